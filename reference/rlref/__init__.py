@@ -1,0 +1,1 @@
+"""A compact reference for RL post-training of language models, with verl's names and config keys."""

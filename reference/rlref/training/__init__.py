@@ -1,0 +1,1 @@
+"""Models, rollouts, rewards and the training loops."""
