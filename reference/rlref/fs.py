@@ -61,7 +61,9 @@ def load_extern_object(path: str, name: str | None, key: str) -> Any:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise ConfigError(f"{key}.path", f"importing {path} raised {type(error).__name__}: {first_line(error)}") from error
+        raise ConfigError(
+            f"{key}.path", f"importing {path} raised {type(error).__name__}: {first_line(error)}"
+        ) from error
     if name is None or not hasattr(module, name):
         defined = [word for word, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
         raise ConfigError(f"{key}.name", f"{path} defines no {name!r}. It defines: {', '.join(defined) or 'nothing'}.")

@@ -86,7 +86,9 @@ class HFModelConfig(Section):
             yield
         except Exception as error:
             if not self.trust_remote_code and "trust_remote_code" in str(error):
-                problem = f"{getattr(self, key)} needs its own Python code to load. If you trust it, set this key to true."
+                problem = (
+                    f"{getattr(self, key)} needs its own Python code to load. If you trust it, set this key to true."
+                )
                 raise ConfigError("trust_remote_code", f"{problem} (data.trust_remote_code is not read.)") from error
             raise ConfigError(key, f"cannot load {getattr(self, key)}: {first_line(error)}") from error
 

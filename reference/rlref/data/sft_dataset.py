@@ -15,7 +15,12 @@ class MultiTurnSFTDataset:
     """An item has `input_ids`, and a `loss_mask` that is 1 on the last reply."""
 
     def __init__(
-        self, parquet_files: str | Sequence[str], tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1
+        self,
+        parquet_files: str | Sequence[str],
+        tokenizer: Any,
+        config: Any,
+        processor: Any = None,
+        max_samples: int = -1,
     ) -> None:
         self.config: SFTDataConfig = omega_conf_to_dataclass(config, SFTDataConfig)
         self.builder = ContinuousTokenBuilder(tokenizer, chat_template_kwargs=self.config.apply_chat_template_kwargs)

@@ -33,7 +33,9 @@ class Engine:
         logits = self.model(ids[:, :-1], use_cache=False).logits / temperature
         return logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).squeeze(-1)
 
-    def update(self, rows: Tensor, micro_batch_size: int | None, loss: Callable[[Tensor], Tensor]) -> tuple[float, float]:
+    def update(
+        self, rows: Tensor, micro_batch_size: int | None, loss: Callable[[Tensor], Tensor]
+    ) -> tuple[float, float]:
         """One optimizer step. `loss` gives a micro-batch's share of the whole. Returns the loss and gradient norm."""
         total = 0.0
         for micro_batch in rows.split(micro_batch_size or len(rows)):

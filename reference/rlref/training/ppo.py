@@ -15,7 +15,9 @@ from rlref.training.steps import run_steps
 from rlref.training.worker import ActorRolloutRefWorker
 
 
-def train(config: DictConfig, settings: PPOConfig, tokenizer: Any, processor: Any, train_set: Any, val_set: Any) -> None:
+def train(
+    config: DictConfig, settings: PPOConfig, tokenizer: Any, processor: Any, train_set: Any, val_set: Any
+) -> None:
     actor, rollout = settings.actor_rollout_ref.actor, settings.actor_rollout_ref.rollout
     reward = RewardManager(settings, tokenizer)
     worker = ActorRolloutRefWorker(config.actor_rollout_ref)
@@ -38,7 +40,9 @@ def train(config: DictConfig, settings: PPOConfig, tokenizer: Any, processor: An
                 scores.append(float(reward(item, response)))
         ids, mask = padded(streams), padded(masks)
         groups = [row // rollout.n for row in range(len(ids))]
-        advantages, _ = ADV_ESTIMATOR_REGISTRY[settings.algorithm.adv_estimator](torch.tensor(scores)[:, None], mask, groups)
+        advantages, _ = ADV_ESTIMATOR_REGISTRY[settings.algorithm.adv_estimator](
+            torch.tensor(scores)[:, None], mask, groups
+        )
         with torch.no_grad():
             old_log_probs = worker.actor.log_probs(ids, rollout.temperature)
 

@@ -21,6 +21,14 @@ class ActorRolloutRefWorker:
         """`rollout.n` responses, each cut after its stop token."""
         stop, rollout = self.model_config.tokenizer.eos_token_id, self.config.rollout
         ids = torch.tensor([prompt] * rollout.n)
-        options = {"do_sample": True, "temperature": rollout.temperature, "top_k": 0, "top_p": 1.0, "eos_token_id": stop}
-        output = self.actor.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, **options)
+        options = {
+            "do_sample": True,
+            "temperature": rollout.temperature,
+            "top_k": 0,
+            "top_p": 1.0,
+            "eos_token_id": stop,
+        }
+        output = self.actor.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, **options
+        )
         return [row[: row.index(stop) + 1] if stop in row else row for row in output[:, len(prompt) :].tolist()]

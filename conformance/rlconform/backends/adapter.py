@@ -1,0 +1,62 @@
+"""What every adapter builds on."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+class Unsupported(Exception):
+    """The stack has nothing like what was asked for. The message says what is missing."""
+
+
+class StackRaised(Exception):
+    """Marks its `__cause__` as the stack's own answer."""
+
+
+@contextmanager
+def stack_call() -> Iterator[None]:
+    """Count what is raised inside as the stack's, though no frame of the stack's package is in the traceback."""
+    try:
+        yield
+    except (Unsupported, StackRaised, ImportError):
+        raise
+    except Exception as error:
+        raise StackRaised from error
+
+
+class Adapter:
+    """Each public method of a subclass is an operation of the protocol. One that is missing is `unsupported`.
+
+    An adapter translates a request into a call of the stack's real code and reports what came out. It computes nothing.
+    """
+
+    name = ""
+    package = ""  # The stack's top-level package. What is raised in it is the stack's answer, not an adapter's error.
+    stand_ins: tuple[str, ...] = ()  # What the adapter replaces, for the report's header.
+
+    def __init__(self, device: str = "cpu", source: str | None = None) -> None:
+        self.device, self.source = device, source
+        self.cache: dict[str, Any] = {}
+
+    def once(self, key: str, make: Callable[[], Any]) -> Any:
+        """What `make` returns, kept for later requests."""
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
+
+    def describe(self) -> dict[str, Any]:
+        """What is being tested. Raising here means that the backend does not start."""
+        description = {"name": self.name or type(self).__name__, "stand_ins": list(self.stand_ins)}
+        if self.package:
+            module = importlib.import_module(self.package)
+            if module.__file__ is None:
+                raise ModuleNotFoundError(f"{self.package} is only a folder without code", name=self.package)
+            version = str(getattr(module, "__version__", ""))
+            description |= {"version": version, "path": str(Path(module.__file__).parent)}
+        return description | {"offers": self.offers()}
+
+    def offers(self) -> dict[str, Any]:
+        """The names that the stack registers, by kind. Each gets the general rules."""
+        return {}

@@ -1,0 +1,25 @@
+"""The adapter of rlref, our reference implementation."""
+
+import importlib.util
+import sys
+
+from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
+
+
+class ReferenceAdapter(Entrypoints):
+    name, package = "reference", "rlref"
+
+    def __init__(self, device: str = "cpu", source: str | None = None) -> None:
+        super().__init__(device, source)
+        if importlib.util.find_spec("rlref") is None:  # An interpreter with torch can run the copy that ships with us.
+            shipped = (DATA / "reference" if IN_CHECKOUT else PACKAGE.parent) / "rlref"
+            spec = importlib.util.spec_from_file_location("rlref", shipped / "__init__.py")
+            assert spec
+            assert spec.loader
+            sys.modules["rlref"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["rlref"])
+        try:
+            importlib.import_module("rlref.config")
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(f"{error}, which comes with rlconform's `reference` extra") from error

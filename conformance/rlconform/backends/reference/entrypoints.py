@@ -1,0 +1,38 @@
+"""The reference's entrypoints, up to where they would load weights."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from rlconform.backends.intercept import find, run_until
+from rlconform.backends.verl_like import VerlLike
+
+
+class Entrypoints(VerlLike):
+    def public(self, name: str) -> Any:
+        return find(name, f"rlref.config:{name}", f"rlref.tokens:{name}")
+
+    def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
+        return self.public("load_config")(name, command, folder)
+
+    def required(self, entrypoint: str) -> dict[str, Any]:
+        return {} if entrypoint == "sft" else {"trainer.use_v1": entrypoint != "v0"}
+
+    def load_processor(self, path: str, **options: Any) -> Any:
+        from transformers import AutoProcessor
+
+        return AutoProcessor.from_pretrained(path, **options)
+
+    def start(self, entrypoint: str, config: Any) -> dict[str, Any]:
+        from rlref import main_ppo, main_sft
+        from rlref.training import engine, ppo, worker
+
+        if entrypoint in ("v0", "v1"):
+            _, _, tokenizer, processor, *_ = run_until(main_ppo, "train", lambda: main_ppo.run_ppo(config))["args"]
+            return {"trainer": types.SimpleNamespace(tokenizer=tokenizer, processor=processor)}
+        if entrypoint == "reward":
+            _, tokenizer = run_until(ppo, "RewardManager", lambda: main_ppo.run_ppo(config))["args"]
+            return {"reward": types.SimpleNamespace(tokenizer=tokenizer, processor=None)}
+        actor = worker.ActorRolloutRefWorker(config.actor_rollout_ref) if entrypoint == "worker" else None
+        call = run_until(engine.Engine, "__init__", actor.init_model if actor else lambda: main_sft.run_sft(config))
+        return {"engine": call["args"][1]}

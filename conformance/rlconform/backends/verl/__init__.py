@@ -1,0 +1,8 @@
+"""The adapter of verl 0.7.1 and later, and of their forks. It finds what a release has by trying."""
+
+from rlconform.backends.verl.entrypoints import Entrypoints
+
+
+class VerlAdapter(Entrypoints):
+    name, package = "verl", "verl"
+    stand_ins = ("Ray actors run in the worker's own process", "TransferQueue is not started")

@@ -1,0 +1,28 @@
+"""The ways in which a run, or one case of it, can end early."""
+
+from typing import Any
+
+
+class UsageError(Exception):
+    """The command line or a file that it names is wrong. The message says how to fix it."""
+
+
+class NothingJudged(Exception):
+    """The backend did not start, or the device is absent."""
+
+
+class Deviation(AssertionError):
+    """The stack breaks the rule: `failed`. An `exhibit` is what a report needs to draw the difference."""
+
+    def __init__(self, reason: str, expected: Any, observed: Any, exhibit: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.expected, self.observed, self.exhibit = reason, expected, observed, exhibit
+
+
+# Neither of these is an Exception, so that Hypothesis does not shrink it. Shrinking would repeat a crash many times.
+class Unsupported(BaseException):
+    """The stack has nothing that the case could judge: `unsupported`."""
+
+
+class BackendError(BaseException):
+    """The worker died or hung, or the adapter could not reach the stack: `error`."""

@@ -1,0 +1,20 @@
+"""What the running case has asked and measured, for its entry in the report."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Evidence:
+    case_id: str = ""
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    tolerance_used: float | None = None  # The largest error, as a share of what its tolerance allows.
+    devices: set[str] = field(default_factory=set)  # Where the stack's results lay.
+
+
+EVIDENCE: ContextVar[Evidence] = ContextVar("evidence")
+
+
+def current_evidence() -> Evidence:
+    return EVIDENCE.get(Evidence())

@@ -1,0 +1,35 @@
+"""What a run was asked to do."""
+
+import shlex
+import sys
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `rlconform run`, under their own names."""
+
+    backend: str = "reference"
+    python: str = sys.executable
+    source: str | None = None
+    device: str = "cpu"
+    tier: str = "quick"
+    model: str | None = None
+    templates: str | None = None
+    recipe: tuple[str, ...] = ()
+    strict: bool = False
+    timeout: float = 120.0
+    rule: tuple[str, ...] = ()
+    case: tuple[str, ...] = ()
+
+    def rerun_command(self, case_id: str) -> str:
+        """The command that runs just this case in the same way."""
+        words = ["rlconform", "run"]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is True:
+                words.append(f"--{field.name}")
+            elif value != field.default and field.name not in ("rule", "case"):
+                for item in value if isinstance(value, tuple) else [value]:
+                    words += [f"--{field.name}", str(item)]
+        return shlex.join([*words, "--case", case_id])

@@ -1,0 +1,74 @@
+"""What transformers itself loads from a checkpoint, and the probes that tell one tokenizer or processor from another."""
+
+from typing import Any
+
+from PIL import Image
+from transformers import AutoProcessor, AutoTokenizer
+
+PROBE_TEXT = "The Tool is <marker>in use.\n\n"
+PROBE_CHAT = [{"role": "user", "content": "Is it on?"}]
+PROBE_IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>The tool"
+PIXEL_STRIDE = 29  # Prime, so that the sample visits every channel and every place in a patch.
+
+
+def picture(width: int, height: int, shade: int = 0) -> Image.Image:
+    """Sharp edges, on which resizing filters differ."""
+    pixels = bytes((37 * index + index * index // 7 + 101 * shade) % 256 for index in range(3 * width * height))
+    return Image.frombytes("RGB", (width, height), pixels)
+
+
+def observe(tokenizer: Any, processor: Any) -> dict[str, Any]:
+    renderer = tokenizer if processor is None else processor
+    return {
+        "tokenizer": None if tokenizer is None else _observe_tokenizer(tokenizer),
+        "processor": None if processor is None else _observe_processor(processor),
+        "prompt": renderer.apply_chat_template(PROBE_CHAT, tokenize=False, add_generation_prompt=True)
+        if getattr(renderer, "chat_template", None)
+        else None,
+    }
+
+
+def _class_of(instance: Any) -> str:
+    custom = type(instance).__module__.startswith("transformers_modules")
+    return f"{'custom ' if custom else ''}{type(instance).__name__}"
+
+
+def _observe_tokenizer(tokenizer: Any) -> dict[str, Any]:
+    return {
+        "class": _class_of(tokenizer),
+        "ids": tokenizer.encode(PROBE_TEXT, add_special_tokens=False),
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "size": len(tokenizer),
+    }
+
+
+def _observe_processor(processor: Any) -> dict[str, Any]:
+    if getattr(processor, "image_processor", None) is None:
+        return {"class": _class_of(processor)}
+    text = PROBE_IMAGE_TEXT.replace("<|image_pad|>", str(getattr(processor, "image_token", "<|image_pad|>")))
+    output = processor(text=[text], images=[picture(21, 13)], return_tensors="pt")
+    return {
+        "class": _class_of(processor),
+        "image_class": _class_of(processor.image_processor),
+        "ids": output["input_ids"][0].tolist(),
+        "pixel_values": output["pixel_values"].flatten()[::PIXEL_STRIDE][:100].tolist(),
+    }
+
+
+def load(
+    path: str,
+    vision: bool,
+    trust_remote_code: bool = False,
+    use_fast: bool | None = None,
+    add_token: str | None = None,
+    chat_template: str | None = None,
+) -> dict[str, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    options = {} if use_fast is None else {"use_fast": use_fast}
+    processor = AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code, **options) if vision else None
+    if add_token:
+        tokenizer.add_tokens([add_token])
+    if chat_template:
+        (processor or tokenizer).chat_template = chat_template
+    return observe(tokenizer, processor)

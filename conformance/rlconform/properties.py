@@ -1,0 +1,70 @@
+"""Hypothesis properties whose verdict is the same on every run."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+from unittest import mock
+
+import hypothesis
+from hypothesis.errors import Flaky
+from hypothesis.internal.conjecture import providers
+from hypothesis.strategies import SearchStrategy
+
+from rlconform.errors import Deviation
+from rlconform.evidence import current_evidence
+
+T = TypeVar("T")
+
+SHRINK_BUDGET = 300  # Each attempt is a call to the backend.
+
+
+class _EnoughShrinking(BaseException):
+    pass
+
+
+def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: Iterable[T] = (), count: int) -> None:
+    """Check the inputs in `first`, then `count` generated ones, of which a failing one is shrunk.
+
+    Inputs that are spelled out come first, so that what a known deviation records outlasts a release of Hypothesis.
+    """
+    evidence = current_evidence()
+    for value in first:
+        evidence.requests.clear()
+        check(value)
+
+    smallest: tuple[Deviation, list] | None = None
+    shrinks = 0
+
+    @hypothesis.seed(zlib.crc32(evidence.case_id.encode()))
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategy)
+    def holds(value: T) -> None:
+        nonlocal smallest, shrinks
+        shrinks += smallest is not None
+        if shrinks > SHRINK_BUDGET:
+            raise _EnoughShrinking
+        evidence.requests.clear()
+        try:
+            check(value)
+        except Deviation as deviation:
+            smallest = deviation, list(evidence.requests)
+            raise
+
+    try:
+        # Hypothesis mixes in the literals of whichever modules are loaded, so that inputs would depend on the selection.
+        with mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants):
+            holds()
+    except (_EnoughShrinking, Flaky):
+        if smallest is None:
+            raise
+        evidence.requests[:] = smallest[1]
+        raise smallest[0] from None

@@ -1,0 +1,68 @@
+"""The report: plain JSON data, from which the exit status and every other form follow."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rlconform import __version__
+from rlconform.errors import UsageError
+from rlconform.options import Options
+
+SCHEMA = 1
+OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
+
+CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
+
+Report = dict[str, Any]
+
+
+def new_report(options: Options) -> Report:
+    return {
+        "schema": SCHEMA,
+        "rlconform": __version__,
+        "backend": {"name": options.backend},
+        "device": options.device,
+        "tier": options.tier,
+        "strict": options.strict,
+        "complete": False,
+        "cases": [],
+    }
+
+
+def fails_the_run(case: dict[str, Any], strict: bool) -> bool:
+    if strict:
+        return case["outcome"] not in ("passed", "known")
+    return case["level"] == "must" and case["outcome"] in ("failed", "error")
+
+
+def exit_status(report: Report) -> int:
+    cases = report["cases"]
+    if all(case["outcome"] == "unsupported" for case in cases):
+        return NOTHING_JUDGED
+    if any(fails_the_run(case, report["strict"]) for case in cases):
+        return DEVIATES
+    return NOTHING_JUDGED if all(case["outcome"] in ("unsupported", "error") for case in cases) else CONFORMS
+
+
+def as_json(report: Report) -> str:
+    """One case a line, so that grep and diff work on it."""
+    head = json.dumps({key: value for key, value in report.items() if key != "cases"}, indent=1, ensure_ascii=False)
+    cases = ",\n".join(f"  {json.dumps(case, ensure_ascii=False, allow_nan=False)}" for case in report["cases"])
+    return f'{head[:-2]},\n "cases": [\n{cases}\n ]\n}}\n'
+
+
+def check_writable(path: str, flag: str) -> None:
+    """Before the run, so that no result is lost to a mistyped path."""
+    file = Path(path)
+    existing = next(place for place in (file, *file.absolute().parents) if place.exists())
+    if file.is_dir() or (existing != file and not existing.is_dir()) or not os.access(existing, os.W_OK):
+        raise UsageError(f"{flag} {path}: cannot write a file there. Name a file in a folder that you can write to.")
+
+
+def write_text(path: str, text: str) -> None:
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from error

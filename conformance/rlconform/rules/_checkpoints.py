@@ -1,0 +1,70 @@
+"""The fixture checkpoints, and the edits that turn one into a checkpoint with a twist."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rlconform.resources import FIXTURES
+
+VISION_MODELS = ("qwen3_5", "qwen3_5_moe")
+MODELS = (*VISION_MODELS, "llama")
+
+
+def update(file: Path, **values: Any) -> None:
+    file.write_text(json.dumps({**json.loads(file.read_bytes()), **values}))
+
+
+def _add_code(folder: Path, module: str) -> None:
+    shutil.copyfile(FIXTURES / "custom_code" / f"{module}.py", folder / f"{module}.py")
+
+
+def custom_code(folder: Path) -> None:
+    """A tokenizer of its own, and a processor of its own if it has one."""
+    _add_code(folder, "tokenization_custom")
+    auto_map = {"AutoTokenizer": [None, "tokenization_custom.CustomTokenizer"]}
+    update(folder / "tokenizer_config.json", tokenizer_class="CustomTokenizer", auto_map=auto_map)
+    if (folder / "preprocessor_config.json").exists():
+        _add_code(folder, "processing_custom")
+        update(folder / "preprocessor_config.json", auto_map={"AutoProcessor": "processing_custom.Qwen3VLProcessor"})
+
+
+def custom_config(folder: Path) -> None:
+    _add_code(folder, "configuration_custom")
+    auto_map = {"AutoConfig": "configuration_custom.CustomConfig"}
+    update(folder / "config.json", model_type="rlconform_custom", auto_map=auto_map)
+
+
+def other_vocabulary(folder: Path) -> None:
+    """Other ids for common words, and other pixel values."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["he"], vocabulary["ool"] = vocabulary["ool"], vocabulary["he"]
+    update(folder / "tokenizer.json", model=tokenizer["model"])
+    if (folder / "preprocessor_config.json").exists():
+        update(folder / "preprocessor_config.json", image_mean=[0.4, 0.5, 0.6])
+
+
+def other_config(folder: Path) -> None:
+    update(folder / "config.json", initializer_range=0.125)
+    update(folder / "generation_config.json", max_new_tokens=77)
+
+
+def tokenizer_only(folder: Path) -> None:
+    for file in folder.iterdir():
+        if not file.name.startswith(("tokenizer", "chat_template")):
+            file.unlink()
+
+
+def broken_processor(folder: Path) -> None:
+    update(folder / "preprocessor_config.json", image_processor_type="NoSuchImageProcessor")
+
+
+def no_pad_token(folder: Path) -> None:
+    update(folder / "tokenizer_config.json", pad_token=None)
+
+
+def template_in_tokenizer(folder: Path) -> None:
+    """The older layout, in which the processor finds no template."""
+    update(folder / "tokenizer_config.json", chat_template=(folder / "chat_template.jinja").read_text("utf-8"))
+    (folder / "chat_template.jinja").unlink()

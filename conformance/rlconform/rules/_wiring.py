@@ -1,0 +1,24 @@
+"""What the wiring rules share."""
+
+import re
+from typing import Any
+
+from rlconform.client import Reply
+from rlconform.compare import expect, require
+from rlconform.rules._tolerances import SAME_PIXELS
+
+ENTRYPOINTS = ("v0", "v1", "sft", "worker")
+ONE_AUTHORITY = "verl PR 7220: the model config is the one authority for the tokenizer and the processor"
+
+
+def expect_everywhere(wired: dict[str, Any], loaded: dict[str, Any], *aspects: str) -> None:
+    """Each part of the entrypoint holds what a direct load gives."""
+    require(wired["parts"], "nothing was given a tokenizer", expected="at least one part", observed={})
+    for part, held in wired["parts"].items():
+        for aspect in aspects or loaded:
+            expect(f"{aspect} in the {part}", held[aspect], loaded[aspect], SAME_PIXELS)
+
+
+def custom_code_that_ran(reply: Reply) -> list[str]:
+    """The fixtures' custom code announces itself as it is imported."""
+    return sorted(set(re.findall(r"\[custom (\w+) ran\]", reply.output)))

@@ -1,0 +1,168 @@
+"""A config means the same by every route, and nothing in it is silently ignored or misread."""
+
+from typing import Any
+
+from rlconform.catalog import cases, rule
+from rlconform.client import Backend
+from rlconform.compare import expect, require
+from rlconform.rules import _checkpoints as edits
+from rlconform.rules._wiring import ENTRYPOINTS, custom_code_that_ran
+from rlconform.workspace import Workspace
+
+CONFIG_DOCS = "verl's config reference"
+ACTOR, ROLLOUT, OPTIMIZER = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.actor.optim"
+
+# Each value differs from its default and from its neighbours, so that a dropped or crossed key shows.
+VALUES: dict[str, dict[str, Any]] = {
+    ACTOR: {"ppo_mini_batch_size": 8, "ppo_epochs": 3, "clip_ratio": 0.15},
+    OPTIMIZER: {"lr": 3e-05, "weight_decay": 0.0, "betas": [0.8, 0.95], "clip_grad": 0.5},
+    ROLLOUT: {"n": 5, "temperature": 0.7},
+    "algorithm": {"adv_estimator": "rloo"},
+}
+KEYS = {section: list(values) for section, values in VALUES.items()}
+
+# A key that takes a name, with a name that it takes and a slip of the finger.
+NAMES = {
+    "algorithm.adv_estimator": ("rloo", "rlooo"),
+}
+FLAGS = {ACTOR: "use_kl_loss", ROLLOUT: "ignore_eos", "algorithm": "use_kl_in_reward"}
+
+
+@rule("config.routes-agree", source=CONFIG_DOCS)
+@cases(route=("command", "yaml", "dataclass"), section=VALUES)
+def routes_agree(backend: Backend, route: str, section: str) -> None:
+    """A value arrives unchanged in its section's dataclass, from the command line, a YAML file or the constructor.
+
+    A key that is dropped or overwritten on one route gives a run that differs from its own config.
+    """
+    read = backend.call("configure", route=route, sections=VALUES, keys=KEYS)
+    expect(section, read[section], VALUES[section])
+
+
+@rule("config.defaults-agree", level="should", source=CONFIG_DOCS)
+@cases(section=VALUES)
+def defaults_agree(backend: Backend, section: str) -> None:
+    """A section's dataclass has the same defaults as its YAML file.
+
+    Tests and recipes that build the dataclass otherwise run another algorithm than the command line does.
+    """
+    composed, constructed = (
+        backend.call("configure", route=r, sections={}, keys=KEYS) for r in ("command", "dataclass")
+    )
+    # An adapter has to set these to start the stack at all.
+    keys = [key for key in KEYS[section] if key not in ("adv_estimator", "lr")]
+    expect("defaults", *({key: read[section].get(key) for key in keys} for read in (constructed, composed)))
+
+
+@rule("config.defaults-accepted", source=CONFIG_DOCS)
+@cases(entrypoint=("v0", "v1", "sft"))
+def defaults_accepted(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """A command line that gives only paths and sizes passes the stack's own validation.
+
+    A default that its own check refuses, or a YAML key that its dataclass lacks, stops every new user.
+    """
+    backend.call("launch", entrypoint=entrypoint, model=files.checkpoint("llama"), command=[])
+
+
+@rule("config.unknown-key", source="Hydra's struct mode")
+@cases(entrypoint=("v1", "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
+def unknown_key(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
+    """A misspelt key is refused by name.
+
+    Accepted, it leaves the default in force while the command line says otherwise.
+    """
+    reply = backend.attempt("launch", entrypoint=entrypoint, model=files.checkpoint("llama"), command=[f"{key}=2"])
+    named = key.rpartition(".")[2] in reply.refusal
+    require(
+        named, f"{key} was not refused by name", expected="a refusal", observed="another" if reply.raised else "a run"
+    )
+
+
+@rule("config.unknown-name", source=CONFIG_DOCS)
+@cases(entrypoint=["v1"], key=NAMES)
+def unknown_name(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
+    """A misspelt name of an estimator, loss, mode or schedule is refused before any model is loaded.
+
+    Found at the first update, it has cost a cluster's start and a rollout.
+    """
+    model, valid = files.checkpoint("llama"), [f"{key}={name}" for key, (name, _) in NAMES.items()]
+    backend.call("launch", entrypoint=entrypoint, model=model, command=valid)  # So that a refusal is due to the name.
+    reply = backend.attempt("launch", entrypoint=entrypoint, model=model, command=[*valid, f"{key}={NAMES[key][1]}"])
+    require(reply.raised, f"{key}={NAMES[key][1]} passes validation", expected="a refusal", observed="a run")
+
+
+@rule("config.boolean-trust", source="YAML 1.2 and Hydra's grammar, in which `no` and a quoted `false` are text")
+@cases(entrypoint=ENTRYPOINTS, value=("no", "false"))
+def boolean_trust(backend: Backend, files: Workspace, entrypoint: str, value: str) -> None:
+    """Text in `model.trust_remote_code` is refused or read as false.
+
+    In Python any text is true, so that `trust_remote_code=no` would run the checkpoint's code.
+    """
+    model = {"path": files.checkpoint("llama", edits.custom_code), "trust_remote_code": value}
+    reply = backend.attempt("wire", entrypoint=entrypoint, model=model)
+    expect("set of untrusted modules that ran", custom_code_that_ran(reply), [])
+
+
+@rule("config.boolean-flag", source="YAML 1.2 and Hydra's grammar, in which `no` and a quoted `false` are text")
+@cases(section=FLAGS)
+def boolean_flag(backend: Backend, section: str) -> None:
+    """Text in any other flag is refused or read as false, too.
+
+    `use_kl_loss=no` must not turn the loss on.
+    """
+    flag = FLAGS[section]
+    backend.call("configure", route="command", sections=VALUES, keys=KEYS)  # So that a refusal is due to the flag.
+    reply = backend.attempt("configure", route="command", sections={section: {flag: "no"}}, keys={section: [flag]})
+    value = False if reply.raised else reply.result[section][flag]
+    require(not value, f"{section}.{flag}=no reads as true", expected="false, or a refusal", observed=value)
+
+
+OVERRIDES = {
+    "flat": ("llama", {"attention_dropout": 0.25}, "hf_config.attention_dropout"),
+    "model-config": ("llama", {"model_config": {"attention_dropout": 0.25}}, "hf_config.attention_dropout"),
+    "nested": ("qwen3_5", {"text_config": {"attention_dropout": 0.25}}, "hf_config.text_config.attention_dropout"),
+}
+
+
+def read_model_config(backend: Backend, entrypoint: str, model: dict[str, Any], *attributes: str) -> list[Any]:
+    wired = backend.call("wire", entrypoint=entrypoint, model=model, read=attributes)
+    return list(wired["read"]["engine"].values())
+
+
+@rule("config.override-config", source=CONFIG_DOCS)
+@cases(entrypoint=("sft", "worker"), form=OVERRIDES)
+def override_config(backend: Backend, files: Workspace, entrypoint: str, form: str) -> None:
+    """`model.override_config` changes the config that the engine builds its model from.
+
+    It is how dropout is turned off and a context is lengthened.
+    """
+    model_type, overrides, attribute = OVERRIDES[form]
+    model = {"path": files.checkpoint(model_type), "override_config": overrides}
+    expect(attribute, read_model_config(backend, entrypoint, model, attribute), [0.25])
+
+
+@rule("config.hf-config-path", source=CONFIG_DOCS)
+@cases(entrypoint=("sft", "worker"))
+def hf_config_path(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """The model config and the generation config come from `model.hf_config_path`, and the weights from `model.path`.
+
+    It is how a checkpoint that cannot be edited gets another config.
+    """
+    model = {"path": files.checkpoint("llama"), "hf_config_path": files.checkpoint("llama", edits.other_config)}
+    attributes = ("hf_config.initializer_range", "generation_config.max_new_tokens", "local_path")
+    expect(
+        ", ".join(attributes), read_model_config(backend, entrypoint, model, *attributes), [0.125, 77, model["path"]]
+    )
+
+
+@rule("config.external-lib", source=CONFIG_DOCS)
+@cases(entrypoint=("sft", "worker"))
+def external_lib(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """The module in `model.external_lib` is imported before the model is built.
+
+    It registers architectures and patches kernels. Without it, the stock model trains.
+    """
+    model = {"path": files.checkpoint("llama"), "external_lib": "external_library"}
+    reply = backend.attempt("wire", entrypoint=entrypoint, model=model)
+    reply.accepted()
+    expect("set of modules that ran", custom_code_that_ran(reply), ["library"])

@@ -1,0 +1,44 @@
+"""The scratch folder of a run, where rules derive the files that they need from the fixtures."""
+
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlconform.resources import FIXTURES
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def checkpoint(self, model_type: str, *edits: Callable[[Path], None], name: str = "") -> str:
+        """A copy of a fixture checkpoint, changed by each of `edits`."""
+        folder = self.root / "checkpoints" / (name or "+".join([model_type, *(edit.__name__ for edit in edits)]))
+        if not folder.exists():
+            shutil.copytree(FIXTURES / "checkpoints" / model_type, folder, copy_function=shutil.copyfile)
+            folder.chmod(0o755)  # An installation may be read-only, and copytree copies that.
+            for edit in edits:
+                edit(folder)
+        return str(folder)
+
+    def write(self, name: str, text: str) -> str:
+        """A file in a folder that its content names, so that equal requests stay equal."""
+        file = self.root / "files" / hashlib.sha256(text.encode()).hexdigest()[:8] / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+        return str(file)
+
+    def portable(self, value: Any) -> Any:
+        """`value` as strict JSON that reads the same on every machine."""
+        if isinstance(value, dict):
+            return {str(key): self.portable(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.portable(item) for item in value]
+        if isinstance(value, str):
+            text = value.replace(str(self.root), "$SCRATCH").replace(str(FIXTURES), "$FIXTURES")
+            return text.encode(errors="backslashreplace").decode()
+        return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

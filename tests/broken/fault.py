@@ -1,0 +1,6 @@
+class Fault:
+    """`edits` are a file of rlref, a text in it and its replacement, and so on. `cases` narrows the search."""
+
+    def __init__(self, rule, what, *edits, cases="", raises=False, device="cpu"):
+        self.rule, self.what, self.cases, self.raises, self.device = rule, what, cases, raises, device
+        self.edits = list(zip(edits[::3], edits[1::3], edits[2::3], strict=True))
