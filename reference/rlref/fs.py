@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -50,21 +51,25 @@ def _copy_to_shared_memory(folder: Path) -> Path:
     return copy
 
 
-def load_extern_object(path: str, name: str | None, key: str) -> Any:
-    """Return `name` from the Python file at `path`. `key` is the config section that holds the two."""
+def load_extern_module(path: str, key: str) -> ModuleType:
+    """Import a user's Python file, which the config names under `key`."""
     file = Path(path).expanduser().resolve()
     module_name = f"rlref_extern_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(module_name, file)
     if not file.is_file() or spec is None or spec.loader is None:
-        raise ConfigError(f"{key}.path", f"{path} is not a Python file. Check the path.")
+        raise ConfigError(key, f"{path} is not a Python file. Check the path.")
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        raise ConfigError(
-            f"{key}.path", f"importing {path} raised {type(error).__name__}: {first_line(error)}"
-        ) from error
+        raise ConfigError(key, f"importing {path} raised {type(error).__name__}: {first_line(error)}") from error
+    return module
+
+
+def load_extern_object(path: str, name: str | None, section: str) -> Any:
+    """Return `name` from the Python file at `path`. The config has the two under `section`."""
+    module = load_extern_module(path, f"{section}.path")
     if name is None or not hasattr(module, name):
-        defined = [word for word, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        raise ConfigError(f"{key}.name", f"{path} defines no {name!r}. It defines: {', '.join(defined) or 'nothing'}.")
+        own = [word for word, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise ConfigError(f"{section}.name", f"{path} defines no {name!r}. It defines: {', '.join(own) or 'nothing'}.")
     return getattr(module, name)

@@ -2,19 +2,24 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
 from rlref.errors import UsageError, suggest
-from rlref.tokens.builder import ContinuousTokenBuilder, QwenVLContinuousTokenBuilder, VLContinuousTokenBuilder
+from rlref.tokens.builder import ContinuousTokenBuilder
+from rlref.tokens.vision import QwenVLContinuousTokenBuilder, VLContinuousTokenBuilder
 
 logger = logging.getLogger(__name__)
 
 Text, Vision, QwenVision = ContinuousTokenBuilder, VLContinuousTokenBuilder, QwenVLContinuousTokenBuilder
 
+# Stop tokens that are neither the end of sequence nor the token that closes a plain turn.
+GLM, GEMMA, HARMONY = "<|user|> <|observation|>", "<|tool_response>", "<|call|>"
+
 
 class ContinuousTokenModelFamily(str, Enum):
-    """One record per family: its name, its builder, its model types, and the family that a processor upgrades it to.
+    """One record per family: name, builder, model types, the family that a processor upgrades it to, and stop tokens.
 
     Only a unified family, whose text and vision checkpoints share a `model_type`, has an upgrade.
     """
@@ -22,11 +27,13 @@ class ContinuousTokenModelFamily(str, Enum):
     builder: type[ContinuousTokenBuilder]
     model_types: list[str]
     upgrade: str | None
+    stop_tokens: list[str]
 
-    def __new__(cls, name: str, builder: Any = Text, model_types: str = "", upgrade: str | None = None) -> Any:
+    def __new__(cls, name: str, builder: Any = Text, model_types: str = "", upgrade: str | None = None, stops: str = "") -> Any:
         family = str.__new__(cls, name)
         family._value_ = name
         family.builder, family.model_types, family.upgrade = builder, model_types.split(), upgrade
+        family.stop_tokens = stops.split()
         return family
 
     def __str__(self) -> str:
@@ -43,10 +50,10 @@ class ContinuousTokenModelFamily(str, Enum):
     MINIMAX_M2 = "minimaxm2", Text, "minimax_m2"
     MINIMAX_M25 = "minimaxm25", Text
     MINIMAX_M27 = "minimaxm27", Text
-    GLM47 = "glm47", Text, "glm4_moe"
-    GLM5 = "glm5", Text, "glm_moe_dsa"
-    GEMMA4 = "gemma4", Text, "gemma4", "gemma4vl"
-    GPTOSS = "gptoss", Text, "gpt_oss"
+    GLM47 = "glm47", Text, "glm4_moe", None, GLM
+    GLM5 = "glm5", Text, "glm_moe_dsa", None, GLM
+    GEMMA4 = "gemma4", Text, "gemma4", "gemma4vl", GEMMA
+    GPTOSS = "gptoss", Text, "gpt_oss", None, HARMONY
     DEEPSEEK = "deepseek", Text, "deepseek_v2 deepseek_v3"
     DEEPSEEKV4 = "deepseekv4", Text, "deepseek_v4"
     VL_DEFAULT = "vldefault", Vision
@@ -54,9 +61,9 @@ class ContinuousTokenModelFamily(str, Enum):
     QWEN25_VL = "qwen25vl", QwenVision, "qwen2_5_vl"
     QWEN3_VL = "qwen3vl", QwenVision, "qwen3_vl qwen3_vl_moe"
     MINIMAX_VL = "minimaxvl", Vision, "minimax_vl_01"
-    GEMMA4_VL = "gemma4vl", Vision
+    GEMMA4_VL = "gemma4vl", Vision, "", None, GEMMA
     KIMI_VL = "kimivl", Vision, "kimi_vl"
-    GLM4V = "glm4v", Vision, "glm4v glm4v_moe"
+    GLM4V = "glm4v", Vision, "glm4v glm4v_moe", None, GLM
     DEEPSEEK_VL2 = "deepseekvl2", Vision, "deepseek_vl_v2"
 
 
@@ -88,7 +95,10 @@ def create_continuous_token_builder(
     model_family: str | Family = "auto",
     hf_model_type: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
+    mm_processor_kwargs: dict[str, Any] | None = None,
     processor: Any | None = None,
+    stop_token_ids: Iterable[int] | int | None = None,
+    **builder_kwargs: Any,
 ) -> ContinuousTokenBuilder:
     """The builder for `model_family`, or with "auto" for the checkpoint's `hf_model_type`."""
     multimodal = getattr(processor, "image_processor", None) is not None
@@ -105,5 +115,12 @@ def create_continuous_token_builder(
         raise UsageError(f"{subject} is text-only, but got a multimodal processor. Check the model's tokenizer_path.")
     if not multimodal and family.builder.supports_multimodal():
         raise UsageError(f"{subject} needs a multimodal processor, but got none. Add the checkpoint's processor files.")
-    arguments = (tokenizer, processor) if multimodal else (tokenizer,)
-    return family.builder(*arguments, chat_template_kwargs=chat_template_kwargs)
+    media: dict[str, Any] = {"processor": processor, "mm_processor_kwargs": mm_processor_kwargs} if multimodal else {}
+    return family.builder(
+        tokenizer,
+        chat_template_kwargs=chat_template_kwargs,
+        stop_token_ids=stop_token_ids,
+        stop_tokens=family.stop_tokens,
+        **media,
+        **builder_kwargs,
+    )

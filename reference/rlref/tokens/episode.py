@@ -1,0 +1,85 @@
+"""The tool-calling loop, for one conversation. The sampler stays outside, so that it can batch many of them."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlref.config.schema import MultiTurnConfig
+from rlref.tokens.builder import ContinuousTokenBuilder, Features
+from rlref.tokens.messages import Message
+from rlref.tokens.tools import Call, Toolbox, find_calls, run_call
+
+
+@dataclass
+class Episode:
+    """Until it is `done`: sample at most `room` tokens after `ids`, and pass them to `add_sample`."""
+
+    builder: ContinuousTokenBuilder
+    messages: list[Message]
+    ids: list[int]  # The first prompt, and in time the response.
+    features: Features
+    response_length: int  # The budget, for sampled tokens and tool results together.
+    tools: Toolbox = field(default_factory=dict)
+    limits: MultiTurnConfig = field(default_factory=MultiTurnConfig)
+
+    mask: list[int] = field(default_factory=list)  # Over the response: 1 where sampled.
+    log_probs: list[float] = field(default_factory=list)
+    turns: int = 0
+    done: bool = False
+
+    @property
+    def room(self) -> int:
+        return self.response_length - len(self.mask)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self.ids[: len(self.ids) - len(self.mask)]
+
+    @property
+    def response_ids(self) -> list[int]:
+        return self.ids[len(self.ids) - len(self.mask) :]
+
+    def add_sample(self, ids: Sequence[int], log_probs: Sequence[float]) -> None:
+        ids, log_probs = list(ids[: self.room]), list(log_probs[: self.room])
+        self._extend(self.builder.merge_assistant_tokens(self.ids, ids), log_probs)
+        self.turns += 1
+        limits, text = self.limits, self.builder.tokenizer.decode(ids) if self.tools else ""
+        calls = list(find_calls(text, limits.format, self.tools))[: limits.max_parallel_calls]
+        last = self.turns == limits.max_assistant_turns or self.turns - 1 == limits.max_user_turns
+        self.done = last or not calls or not self.room or not self._answer(calls)
+
+    def _answer(self, calls: list[Call]) -> bool:
+        """Append the results, unless they would leave no room for a reply. Half an image cannot be trained on."""
+        with ThreadPoolExecutor(len(calls)) as pool:
+            results = list(pool.map(lambda call: run_call(call, self.tools), calls))
+        ids = [f"call{self.turns:03}{index:02}" for index in range(len(calls))]  # Mistral demands nine characters.
+        functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
+        made = [{"id": id, "type": "function", "function": function} for id, function in zip(ids, functions, strict=True)]
+        history = [*self.messages, {"role": "assistant", "content": "", "tool_calls": made}]
+        answers = [
+            {"role": "tool", "tool_call_id": id, "content": self._content(*result)}
+            for id, result in zip(ids, results, strict=True)
+        ]
+        features, schemas = dict(self.features), [tool.schema for tool in self.tools.values()]
+        merged = self.builder.merge_context_tokens(history, history + answers, self.ids, tools=schemas, mm_inputs_out=features)
+        if merged.appended_token_count >= self.room:
+            return False
+        self._extend(merged, None)
+        self.messages, self.features = history + answers, features
+        return True
+
+    def _content(self, text: str, images: list[Any]) -> Any:
+        limit, side = self.limits.max_tool_response_length, self.limits.tool_response_truncate_side
+        if len(text) > limit:
+            head = {"left": 0, "middle": limit // 2, "right": limit}[side]
+            text = f"{text[:head]}[…]{text[len(text) - (limit - head) :]}"
+        if not images:
+            return text
+        if not self.builder.supports_multimodal():
+            raise ValueError("A tool returned an image, but the model has no processor. Use a vision model.")
+        return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+
+    def _extend(self, merged: Any, log_probs: list[float] | None) -> None:
+        self.mask, aligned = self.builder.align_response_metadata(merged, self.mask, self.log_probs, assistant_logprobs=log_probs)
+        self.ids, self.log_probs = merged.token_ids, aligned or []
