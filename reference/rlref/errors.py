@@ -1,6 +1,10 @@
 """Errors that the user can fix. The commands print them without a traceback."""
 
-from collections.abc import Iterable
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -22,14 +26,38 @@ class ConfigError(UsageError):
         return ConfigError(f"{section}.{self.key}" if section else self.key, self.problem)
 
 
-def suggest(wrong: object, valid: Iterable[str]) -> str:
+def suggest(wrong: object, valid: Iterable[str], list_all: bool = True) -> str:
     """A sentence that offers the valid name nearest to `wrong`, or all of them if none is near."""
     names = sorted(valid)
     # Among equally good matches, as `k1` to `k3` are for `k4`, the cutoff must still let one through.
     nearest = get_close_matches(str(wrong), names, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if list_all else "Add --cfg job to list the keys."
 
 
 def first_line(error: BaseException) -> str:
     """The start of a library's message, for quoting in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out: a file's text must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def show_logs() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("rlref").setLevel(logging.INFO)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Around a command: what the user can fix ends it with one message."""
+    show_logs()
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)

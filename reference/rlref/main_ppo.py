@@ -4,6 +4,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from rlref.cluster import launch
 from rlref.config import HFModelConfig, PPOConfig, omega_conf_to_dataclass, run_command
 from rlref.data import create_rl_dataset
 from rlref.training.ppo import train
@@ -16,7 +17,7 @@ class TaskRunner:
         settings: PPOConfig = omega_conf_to_dataclass(config, PPOConfig)
         model_config: HFModelConfig = omega_conf_to_dataclass(config.actor_rollout_ref.model)
         tokenizer, processor = model_config.tokenizer, model_config.processor
-        train(config, settings, tokenizer, processor, *_create_datasets(config.data, tokenizer, processor))
+        train(config, settings, tokenizer, processor, *_create_datasets(config, tokenizer, processor))
 
 
 class PPOTrainer:
@@ -35,27 +36,34 @@ class PPOTrainer:
         self.tokenizer, self.processor = model_config.tokenizer, model_config.processor
 
     def _init_dataloader(self) -> None:
-        self.train_dataset, self.val_dataset = _create_datasets(self.config.data, self.tokenizer, self.processor)
+        self.train_dataset, self.val_dataset = _create_datasets(self.config, self.tokenizer, self.processor)
 
     def fit(self) -> None:
         train(self.config, self.settings, self.tokenizer, self.processor, self.train_dataset, self.val_dataset)
 
 
-def _create_datasets(data: DictConfig, tokenizer: Any, processor: Any) -> tuple[Any, Any]:
+def _create_datasets(config: DictConfig, tokenizer: Any, processor: Any) -> tuple[Any, Any]:
+    data = config.data
     train_set = create_rl_dataset(data.train_files, data, tokenizer, processor, True, data.train_max_samples)
     if not data.val_files:
         return train_set, None
     return train_set, create_rl_dataset(data.val_files, data, tokenizer, processor, False, data.val_max_samples)
 
 
-def run_ppo(config: DictConfig) -> None:
-    # A flag that is not a boolean takes the v0 branch, where the check of the config refuses it.
-    if config.trainer.use_v1 is True:
+def run_rank(config: DictConfig) -> None:
+    """What each device's process does."""
+    if config.trainer.use_v1:
         trainer = PPOTrainer(config)
         trainer.init()
         trainer.fit()
     else:
         TaskRunner().run(config)
+
+
+def run_ppo(config: DictConfig) -> None:
+    settings: PPOConfig = omega_conf_to_dataclass(config, PPOConfig)
+    settings.warn_of_idle_keys()
+    launch("rlref.main_ppo:run_rank", config, settings.trainer)
 
 
 def main() -> None:

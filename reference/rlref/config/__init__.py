@@ -2,12 +2,13 @@
 
 from rlref.config.command import load_config, run_command
 from rlref.config.model import HFModelConfig
-from rlref.config.schema import ActorConfig, AlgoConfig, PPOConfig, RolloutConfig, SFTConfig
+from rlref.config.schema import ActorConfig, AlgoConfig, CriticConfig, PPOConfig, RolloutConfig, SFTConfig
 from rlref.config.section import omega_conf_to_dataclass
 
 __all__ = [
     "ActorConfig",
     "AlgoConfig",
+    "CriticConfig",
     "HFModelConfig",
     "PPOConfig",
     "RolloutConfig",

@@ -1,10 +1,9 @@
 """From a command line to a config, and from a user's mistake to one clear message."""
 
 import argparse
-import logging
 import re
-import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -14,20 +13,29 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlref.config.schema import PPOConfig, SFTConfig
+from rlref.config.model import import_external_libs
+from rlref.config.schema import PPO_LINKS, PPOConfig, SFTConfig
 from rlref.config.section import defaults
-from rlref.errors import UsageError, first_line
+from rlref.config.verl_keys import settle_verl_keys
+from rlref.errors import UsageError, first_line, plain_errors
 
 # Under verl's names, so that a user's YAML file can start with `defaults: [ppo_trainer, _self_]`.
-SCHEMAS = {"ppo_trainer": PPOConfig, "sft_trainer_engine": SFTConfig}
+SCHEMAS = {"ppo_trainer": (PPOConfig, PPO_LINKS), "sft_trainer_engine": (SFTConfig, {})}
 
 
 def load_config(name: str, overrides: Sequence[str] = (), config_dir: str | None = None) -> DictConfig:
     """Compose the built-in config `name`, or the YAML file of that name in `config_dir`, with Hydra's overrides."""
-    for schema_name, schema in SCHEMAS.items():
-        ConfigStore.instance().store(schema_name, defaults(schema))
+    for schema_name, (schema, links) in SCHEMAS.items():
+        node = OmegaConf.create(defaults(schema))
+        for key, leader in links.items():
+            OmegaConf.update(node, key, f"${{{leader}}}")
+        ConfigStore.instance().store(schema_name, node)
     # Hydra lets every key in. The schema then refuses unknown ones, and unlike Hydra it can name the nearest.
-    forced = [re.sub(r"^\+{0,2}(?=\w+\.[^=]*=)", "++", override) for override in overrides]
+    forced = [re.sub(r"^\+{0,2}(?=\w[^=]*=)", "++", override) for override in overrides]
+    # Of verl's config groups, `engine=fsdp` and `optim=fsdp` name sections of ours.
+    forced = [
+        override for override in forced if not re.match(r"\+\+(engine|optim)=\w+$|\+\+hydra\.(?!searchpath)", override)
+    ]
     start = (
         hydra.initialize_config_dir(str(Path(config_dir).expanduser().resolve()), version_base=None)
         if config_dir
@@ -46,6 +54,10 @@ def load_config(name: str, overrides: Sequence[str] = (), config_dir: str | None
         raise UsageError(f"{first_line(error)} Check --config-path and --config-name.") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise UsageError(f"cannot compose {name}: {' '.join(str(error).split())}") from error
+    settle_verl_keys(config, defaults(PPOConfig if "actor_rollout_ref" in config else SFTConfig))
+    # Before any name is checked: a library may register an estimator or a loss.
+    with suppress(Exception):  # The model config imports it again, and reports what went wrong.
+        import_external_libs(OmegaConf.select(config, "actor_rollout_ref.model.external_lib"))
     return config
 
 
@@ -57,15 +69,9 @@ def run_command(schema_name: str, run: Callable[[DictConfig], None]) -> None:
     parser.add_argument("--config-name", "-cn", default=schema_name, help="the name of that file")
     parser.add_argument("--cfg", choices=["job"], help="print the config and stop")
     arguments = parser.parse_intermixed_args()
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    logging.getLogger("rlref").setLevel(logging.INFO)
-    try:
+    with plain_errors():
         config = load_config(arguments.config_name, arguments.overrides, arguments.config_path)
         if arguments.cfg:
             print(OmegaConf.to_yaml(config), end="")
         else:
             run(config)
-    except UsageError as error:
-        sys.exit("error: " + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(error)))
-    except KeyboardInterrupt:
-        sys.exit(130)

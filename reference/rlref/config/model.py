@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def _loaded() -> Any:
-    return field(default=None, init=False, repr=False, compare=False)
-
-
 @dataclass
 class HFModelConfig(Section):
     """Where a model lives and how to load it. Every component takes its tokenizer and processor from here.
@@ -43,17 +39,11 @@ class HFModelConfig(Section):
     override_config: dict[str, Any] = field(default_factory=dict)
     enable_gradient_checkpointing: bool = True
 
-    local_path: str = _loaded()
-    local_hf_config_path: str = _loaded()
-    local_tokenizer_path: str | None = _loaded()
-    hf_config: Any = _loaded()
-    generation_config: Any = _loaded()
-    tokenizer: Any = _loaded()
-    processor: Any = _loaded()
-    architectures: list[str] | None = _loaded()
-
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.local_tokenizer_path: str | None = None
+        self.tokenizer: Any = None
+        self.processor: Any = None
         with self._loading("external_lib"):
             import_external_libs(self.external_lib)
         with self._loading("path"):
@@ -78,6 +68,12 @@ class HFModelConfig(Section):
     def get_processor(self) -> Any:
         """Whichever renders conversations: the processor if there is one, else the tokenizer."""
         return self.tokenizer if self.processor is None else self.processor
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """Those that the checkpoint's generation config names."""
+        named = self.generation_config.eos_token_id
+        return [named] if isinstance(named, int) else list(named or ())
 
     @contextmanager
     def _loading(self, key: str) -> Iterator[None]:

@@ -1,21 +1,20 @@
-"""Every config key, with its type and default. Names and nesting are verl's."""
+"""Every config key, with its type and default. Names and nesting are verl's. `verl_keys` has the rest of verl's."""
 
 import logging
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from rlref.algorithms import ADV_ESTIMATOR_REGISTRY
+from rlref.algorithms import ADV_ESTIMATOR_REGISTRY, KL_ESTIMATORS, LOSS_AGG_MODES, POLICY_LOSS_REGISTRY
 from rlref.config.model import HFModelConfig
-from rlref.config.section import Between, Count, NonNegative, Section, defaults
+from rlref.config.section import Between, Count, Fraction, NonNegative, Positive, Section, defaults
+from rlref.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 Limit = Annotated[int, Between(-1)]  # -1 turns it off.
-
-
-def _model() -> Any:
-    """The model section stays plain data here: building an `HFModelConfig` loads files."""
-    return field(default_factory=lambda: defaults(HFModelConfig))
+AggregationMode = Annotated[str, LOSS_AGG_MODES]
+Dtype = Literal["float32", "fp32", "bfloat16", "bf16"]
+Truncation = Literal["error", "left", "right", "middle"]
 
 
 @dataclass
@@ -33,7 +32,11 @@ class DataConfig(Section):
     train_batch_size: Count = 1024
     shuffle: bool = True
     seed: int | None = None
+    truncation: Truncation = "error"  # The side that an overlong row loses.
+    image_key: str = "images"
+    video_key: str = "videos"
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
     custom_cls: ExternalClass = field(default_factory=ExternalClass)
     trust_remote_code: bool = False  # Grants nothing. It is here so that setting it gets an answer.
 
@@ -44,6 +47,8 @@ class RLDataConfig(DataConfig):
     reward_fn_key: str = "data_source"
     max_prompt_length: Count = 512
     max_response_length: Count = 512
+    filter_overlong_prompts: bool = False
+    function_tool_path: str | None = None  # The rollout's, so that the tools count towards a prompt's length.
 
 
 @dataclass
@@ -52,54 +57,156 @@ class SFTDataConfig(DataConfig):
     val_files: str | list[str] | None = None
     train_batch_size: Count = 256
     micro_batch_size_per_gpu: Count | None = 4
+    use_dynamic_bsz: bool = True
+    max_token_len_per_gpu: Count = 8192
     messages_key: str = "messages"
+    tools_key: str = "tools"
+    enable_thinking_key: str = "enable_thinking"
     max_length: Count = 1024
 
 
 @dataclass
 class OptimizerConfig(Section):
+    """AdamW. The learning rate moves once a training step, and a warm-up starts from zero."""
+
     lr: NonNegative = 1e-6
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     weight_decay: NonNegative = 0.01
-    clip_grad: NonNegative = 1.0
+    clip_grad: Positive = 1.0
+    lr_warmup_steps: Limit = -1
+    lr_warmup_steps_ratio: Fraction = 0.0
+    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    min_lr_ratio: Fraction | None = 0.0
+    num_cycles: Positive = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.betas) != 2 or not all(isinstance(beta, int | float) and 0 <= beta < 1 for beta in self.betas):
+            raise ConfigError("betas", f"expected two numbers from 0 to below 1, got {self.betas}.")
 
 
 @dataclass
-class SFTOptimizerConfig(OptimizerConfig):
-    lr: NonNegative = 1e-3
+class EngineConfig(Section):
+    dtype: Dtype | None = None  # Of the computation. Unset, it is float32 on a CPU and bfloat16 elsewhere.
+    model_dtype: Dtype = "fp32"  # Of the weights and the optimizer's state.
 
 
 @dataclass
-class ActorConfig(Section):
+class LearnerConfig(Section):
+    """What the actor and the critic share."""
+
     ppo_mini_batch_size: Count = 256  # In prompts: each brings its `rollout.n` samples.
-    ppo_micro_batch_size_per_gpu: Count | None = None  # In samples.
+    ppo_micro_batch_size_per_gpu: Count | None = None  # In samples. Unset, the token budget decides.
+    use_dynamic_bsz: bool = False  # Use the token budget in any case, and refuse a sample that exceeds it.
+    ppo_max_token_len_per_gpu: Count = 16384
     ppo_epochs: Count = 1
-    clip_ratio: NonNegative = 0.2
+    shuffle: bool = False
+    data_loader_seed: int = 42
+    loss_agg_mode: AggregationMode = "token-mean"
+    loss_scale_factor: Positive | None = None  # Unset, it is `data.max_response_length`.
     optim: OptimizerConfig = field(default_factory=OptimizerConfig)
 
 
 @dataclass
-class RolloutConfig(Section):
+class PolicyLossConfig(Section):
+    loss_mode: Annotated[str, POLICY_LOSS_REGISTRY] = "vanilla"
+
+
+@dataclass
+class ActorConfig(LearnerConfig):
+    policy_loss: PolicyLossConfig = field(default_factory=PolicyLossConfig)
+    clip_ratio: NonNegative = 0.2
+    clip_ratio_low: NonNegative | None = None  # Unset, each side follows `clip_ratio`.
+    clip_ratio_high: NonNegative | None = None
+    clip_ratio_c: Annotated[float, Between(1)] = 3.0
+    tau_pos: Positive = 1.0
+    tau_neg: Positive = 1.05
+    entropy_coeff: float = 0.0
+    use_kl_loss: bool = False
+    kl_loss_coef: NonNegative = 0.001
+    kl_loss_type: Annotated[str, KL_ESTIMATORS] = "low_var_kl"
+    freeze_vision_tower: bool = False
+    fsdp_config: EngineConfig = field(default_factory=EngineConfig)
+    global_batch_info: dict[str, Any] = field(default_factory=dict, init=False)  # For `agg_loss`, as in verl.
+
+
+@dataclass
+class CriticConfig(LearnerConfig):
+    enable: bool | None = None  # Unset, there is a critic for `gae`.
+    ppo_max_token_len_per_gpu: Count = 32768
+    cliprange_value: NonNegative = 0.5
+    model: dict[str, Any] = field(default_factory=lambda: defaults(HFModelConfig))
+    fsdp: EngineConfig = field(default_factory=EngineConfig)
+
+
+@dataclass
+class SamplingConfig(Section):
     n: Count = 1
+    do_sample: bool = True
     temperature: NonNegative = 1.0
+    top_k: Limit = -1
+    top_p: Annotated[float, Between(1e-12, 1)] = 1.0
+
+
+@dataclass
+class MultiTurnConfig(Section):
+    enable: bool = False
+    function_tool_path: str | None = None
+    format: Literal["hermes", "qwen3_coder"] = "hermes"
+    max_assistant_turns: Count | None = None
+    max_user_turns: Count | None = None
+    max_parallel_calls: Count = 1
+    max_tool_response_length: Count = 256  # In characters.
+    tool_response_truncate_side: Literal["left", "middle", "right"] = "middle"
+
+
+@dataclass
+class RolloutConfig(SamplingConfig):
+    ignore_eos: bool = False
     seed: int = 42
+    max_num_seqs: Count = 256  # How many are sampled at once on a device.
+    val_kwargs: SamplingConfig = field(default_factory=lambda: SamplingConfig(do_sample=False, temperature=0.0))
+    multi_turn: MultiTurnConfig = field(default_factory=MultiTurnConfig)
 
 
 @dataclass
 class ActorRolloutRefConfig(Section):
-    model: dict[str, Any] = _model()
+    # A model section stays plain data here: building an `HFModelConfig` loads files.
+    model: dict[str, Any] = field(default_factory=lambda: defaults(HFModelConfig))
     actor: ActorConfig = field(default_factory=ActorConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
 
 
 @dataclass
+class KLControlConfig(Section):
+    type: Literal["fixed", "adaptive"] = "fixed"
+    kl_coef: NonNegative = 0.001
+    horizon: Count = 10000
+    target_kl: Positive = 0.1
+
+
+@dataclass
+class RolloutCorrectionConfig(Section):
+    rollout_is: Literal["token", "sequence"] | None = None
+    rollout_is_threshold: Positive = 2.0
+
+
+@dataclass
 class AlgoConfig(Section):
-    adv_estimator: Annotated[str, ADV_ESTIMATOR_REGISTRY] = "rloo"
+    adv_estimator: Annotated[str, ADV_ESTIMATOR_REGISTRY] = "gae"
+    gamma: Fraction = 1.0
+    lam: Fraction = 1.0
+    norm_adv_by_std_in_grpo: bool = True
+    use_kl_in_reward: bool = False
+    kl_penalty: Annotated[str, KL_ESTIMATORS] = "kl"
+    kl_ctrl: KLControlConfig = field(default_factory=KLControlConfig)
+    rollout_correction: RolloutCorrectionConfig = field(default_factory=RolloutCorrectionConfig)
 
 
 @dataclass
 class RewardFunction(ExternalClass):
     name: str | None = "compute_score"
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -109,51 +216,107 @@ class RewardConfig(Section):
 
 @dataclass
 class TrainerConfig(Section):
-    project_name: str = "verl_examples"
-    experiment_name: str = "gsm8k"
+    project_name: str | int = "verl_examples"
+    experiment_name: str | int = "gsm8k"
     default_local_dir: str = "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
+    logger: str | list[str] = field(default_factory=lambda: ["console"])
     total_epochs: Count = 30
-    total_training_steps: Count | None = None
-    device: Literal["cpu"] | None = None
+    total_training_steps: Count | None = None  # The run ends here, or with its last epoch if that comes first.
+    save_freq: Limit | Literal["after_each_epoch"] = -1
+    test_freq: Limit | Literal["after_each_epoch"] = -1
+    max_ckpt_to_keep: Count | None = None
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    resume_from_path: str | None = None
+    device: str | None = None  # Unset, it is cuda or npu where there is one, and else cpu.
+    n_gpus_per_node: Count | None = None  # Unset, it is every visible accelerator, or 1 on a CPU.
+    nnodes: Count = 1
 
 
 @dataclass
 class PPOTrainerConfig(TrainerConfig):
     use_v1: bool = True
+    critic_warmup: Annotated[int, Between(0)] = 0  # The first step that updates the actor.
+    val_before_train: bool = True
+    val_only: bool = False
+    rollout_data_dir: str | None = None
+    validation_data_dir: str | None = None
 
 
 @dataclass
 class SFTTrainerConfig(TrainerConfig):
-    project_name: str = "gsm8k-sft"
-    experiment_name: str = "test"
+    project_name: str | int = "gsm8k-sft"
+    experiment_name: str | int = "test"
     total_epochs: Count = 4
+    seed: int = 1
 
 
 @dataclass
 class PPOConfig(Section):
     data: RLDataConfig = field(default_factory=RLDataConfig)
     actor_rollout_ref: ActorRolloutRefConfig = field(default_factory=ActorRolloutRefConfig)
+    critic: CriticConfig = field(default_factory=lambda: CriticConfig(optim=OptimizerConfig(lr=1e-5)))
     algorithm: AlgoConfig = field(default_factory=AlgoConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     trainer: PPOTrainerConfig = field(default_factory=PPOTrainerConfig)
 
+    @property
+    def use_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        actor, rollout, batch = self.actor_rollout_ref.actor, self.actor_rollout_ref.rollout, self.data.train_batch_size
+        learners = {"actor_rollout_ref.actor": actor, **({"critic": self.critic} if self.use_critic else {})}
+        for key, learner in learners.items():
+            learner.loss_scale_factor = learner.loss_scale_factor or self.data.max_response_length
+            if batch % learner.ppo_mini_batch_size:
+                problem = f"{learner.ppo_mini_batch_size} does not divide data.train_batch_size, which is {batch}."
+                raise ConfigError(f"{key}.ppo_mini_batch_size", f"{problem} Both count prompts.")
+        if self.algorithm.adv_estimator == "gae" and not self.use_critic:
+            raise ConfigError(
+                "critic.enable", "gae needs the critic. Leave this key unset, or choose another estimator."
+            )
+        if not rollout.temperature and not self.trainer.val_only:
+            raise ConfigError("actor_rollout_ref.rollout.temperature", "training needs a temperature above 0.")
+        if rollout.multi_turn.enable and not rollout.multi_turn.function_tool_path:
+            raise ConfigError("actor_rollout_ref.rollout.multi_turn.function_tool_path", "name a Python file of tools.")
+
+    def warn_of_idle_keys(self) -> None:
         _answer_data_trust(self.data, "actor_rollout_ref.model")
 
 
 @dataclass
 class SFTConfig(Section):
     data: SFTDataConfig = field(default_factory=SFTDataConfig)
-    model: dict[str, Any] = _model()
-    optim: SFTOptimizerConfig = field(default_factory=SFTOptimizerConfig)
+    model: dict[str, Any] = field(default_factory=lambda: defaults(HFModelConfig))
+    optim: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=1e-3))
+    engine: EngineConfig = field(default_factory=EngineConfig)
     trainer: SFTTrainerConfig = field(default_factory=SFTTrainerConfig)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def warn_of_idle_keys(self) -> None:
         _answer_data_trust(self.data, "model")
 
 
 def _answer_data_trust(data: DataConfig, model_key: str) -> None:
     if data.trust_remote_code:
         logger.warning("data.trust_remote_code is not read. Only %s.trust_remote_code grants trust.", model_key)
+
+
+# Keys that follow another one until they are set.
+_ACTOR = "actor_rollout_ref.actor"
+PPO_LINKS = {
+    "data.function_tool_path": "actor_rollout_ref.rollout.multi_turn.function_tool_path",
+    "critic.model.path": "actor_rollout_ref.model.path",
+    "critic.fsdp.dtype": f"{_ACTOR}.fsdp_config.dtype",
+    **{
+        f"critic.{key}": f"{_ACTOR}.{key}"
+        for key in (
+            "ppo_mini_batch_size",
+            "use_dynamic_bsz",
+            "ppo_epochs",
+            "shuffle",
+            "loss_agg_mode",
+            "loss_scale_factor",
+        )
+    },
+}

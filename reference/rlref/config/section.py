@@ -25,6 +25,7 @@ class Between:
 
 Count = Annotated[int, Between(1)]
 NonNegative = Annotated[float, Between(0)]
+Positive = Annotated[float, Between(1e-12)]
 Fraction = Annotated[float, Between(0, 1)]
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", type(None): "null"}
@@ -127,12 +128,12 @@ def omega_conf_to_dataclass(config: Any, dataclass_type: type | None = None) -> 
     return _build(config, dataclass_type, "") if isinstance(config, Mapping) else config
 
 
-def defaults(section: type) -> dict[str, Any]:
-    """A section's default values as plain data, with the `_target_` that builds it again."""
-    values: dict[str, Any] = {"_target_": f"{section.__module__}.{section.__name__}"}
-    for field in dataclasses.fields(section):
-        if isinstance(field.default_factory, type) and dataclasses.is_dataclass(field.default_factory):
-            values[field.name] = defaults(field.default_factory)
-        elif field.init:
-            values[field.name] = field.default_factory() if callable(field.default_factory) else field.default
+def defaults(section: Any) -> dict[str, Any]:
+    """The default values of a section's class, or an instance's own, as plain data with the `_target_` that builds it."""
+    kind = section if isinstance(section, type) else type(section)
+    values: dict[str, Any] = {"_target_": f"{kind.__module__}.{kind.__name__}"}
+    for field in (field for field in dataclasses.fields(section) if field.init):
+        value = getattr(section, field.name, dataclasses.MISSING)
+        value = field.default_factory() if value is dataclasses.MISSING and callable(field.default_factory) else value
+        values[field.name] = defaults(value) if dataclasses.is_dataclass(value) else value
     return values

@@ -1,17 +1,119 @@
 """A row's conversation, in the form that chat templates take."""
 
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
+from rlref.config.schema import DataConfig
 from rlref.data.files import Row
+from rlref.errors import first_line
+from rlref.tokens import ContinuousTokenBuilder, ContinuousTokenModelFamily, VLContinuousTokenBuilder
+from rlref.tokens.builder import ROLES
+from rlref.tokens.messages import Message, media_parts
 
 
-def read_messages(row: Row, key: str) -> list[dict[str, Any]]:
-    """The messages under `key`. Plain text counts as one message from the user."""
+def create_builder(
+    tokenizer: Any, processor: Any, config: DataConfig, **template_kwargs: Any
+) -> ContinuousTokenBuilder:
+    """A dataset is not told its model's family. Families differ only in their stop tokens, so it takes those of all."""
+    options: dict[str, Any] = {
+        "chat_template_kwargs": {**config.apply_chat_template_kwargs, **template_kwargs},
+        "stop_tokens": {token for family in ContinuousTokenModelFamily for token in family.stop_tokens},
+    }
+    if processor is None:
+        return ContinuousTokenBuilder(tokenizer, **options)
+    return VLContinuousTokenBuilder(tokenizer, processor, mm_processor_kwargs=config.mm_processor_kwargs, **options)
+
+
+def read_messages(row: Row, key: str, config: DataConfig, multimodal: bool) -> list[Message]:
+    """The messages under `key`, with the row's media in place of `<image>` and `<video>`. Text counts as a question."""
     if key not in row.values:
         raise row.error(f"it has no {key!r}. Its fields are: {', '.join(row.values) or 'none'}.")
     messages = row.values[key]
     if isinstance(messages, str) and messages.strip():
-        return [{"role": "user", "content": messages}]
-    if not messages or not isinstance(messages, list) or not all(isinstance(m, dict) and "role" in m for m in messages):
-        raise row.error(f"{key!r} must be text, or a list of messages that each have a role and content.")
+        messages = [{"role": "user", "content": messages}]
+    if not messages or not isinstance(messages, list) or not all(map(_is_message, messages)):
+        raise row.error(
+            f"{key!r} must be text, or a list of messages, each with content and a role from {sorted(ROLES)}."
+        )
+
+    media = {"image": row.values.get(config.image_key, []), "video": row.values.get(config.video_key, [])}
+    waiting = {
+        kind: [_located(item, row) for item in v] if isinstance(v, list) else [_located(v, row)]
+        for kind, v in media.items()
+    }
+    if not multimodal:
+        if any(waiting.values()) or any(media_parts(messages)):
+            raise row.error("it has images or video, but the model has no processor. Use a vision model.")
+        return messages
+    # Templates of vision models may take only parts.
+    has_media = any(waiting.values())
+    messages = [
+        {**message, "content": list(_parts(message.get("content", ""), waiting, has_media, row))}
+        for message in messages
+    ]
+    for kind, left in waiting.items():
+        if left:
+            raise row.error(f"{len(left)} of its {kind}s have no place. Write <{kind}> in the text for each.")
     return messages
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str) or message["role"] not in ROLES:
+        return False
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    return isinstance(content, str) or (isinstance(content, list) and all(isinstance(part, dict) for part in content))
+
+
+def _parts(content: Any, waiting: dict[str, list[Any]], has_media: bool, row: Row) -> Iterator[dict[str, Any]]:
+    for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        kind = part.get("type")
+        if kind in waiting:
+            source = waiting[kind].pop(0) if kind not in part and waiting[kind] else _located(part.get(kind), row)
+            yield part if source is None else {**part, kind: source}
+        elif kind == "text" and has_media:
+            for piece in filter(None, re.split("(<image>|<video>)", part.get("text", ""))):
+                kind = piece[1:-1] if piece in ("<image>", "<video>") else "text"
+                if kind != "text" and not waiting[kind]:
+                    raise row.error(f"its text has more {piece} than it has {kind}s.")
+                yield {"type": kind, kind: piece if kind == "text" else waiting[kind].pop(0)}
+        else:
+            yield part
+
+
+def _located(source: Any, row: Row) -> Any:
+    """A relative path is looked for beside the data file, and then in the working directory."""
+    if isinstance(source, dict):
+        source = next((source[key] for key in ("bytes", "image", "video", "path") if key in source), source)
+    if isinstance(source, list):
+        return [_located(frame, row) for frame in source]
+    beside = isinstance(source, str) and os.path.isfile(row.file.parent / source)  # noqa: PTH113 - Any text may come.
+    return str(Path(row.file.parent, source)) if beside else source
+
+
+def read_json(row: Row, value: Any, what: str) -> Any:
+    """Tools and arguments are often stored as JSON text, because their fields differ from row to row."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value else value
+    except ValueError as error:
+        raise row.error(f"{what} is not valid JSON ({error}).") from error
+
+
+@contextmanager
+def blaming(row: Row) -> Iterator[None]:
+    """Name the row in whatever the template or the processor raises."""
+    try:
+        yield
+    except (TemplateError, ValueError, TypeError, LookupError, AttributeError, OSError) as error:
+        raise row.error(first_line(error) if isinstance(error, ValueError) else f"cannot render it: {error}") from error
+
+
+def truncated(values: list[Any], limit: int, side: str) -> list[Any]:
+    head = {"left": 0, "middle": limit // 2, "right": limit}[side]
+    return values[:head] + values[len(values) - (limit - head) :] if len(values) > limit else values

@@ -5,14 +5,13 @@ from typing import Any
 
 from rlref.config import omega_conf_to_dataclass
 from rlref.config.schema import SFTDataConfig
-from rlref.data.conversation import read_messages
+from rlref.data.conversation import blaming, create_builder, read_json, read_messages, truncated
 from rlref.data.files import choose_rows, read_rows
 from rlref.fs import load_extern_object
-from rlref.tokens import ContinuousTokenBuilder
 
 
 class MultiTurnSFTDataset:
-    """An item has `input_ids`, and a `loss_mask` that is 1 on the last reply."""
+    """An item has `input_ids`, a `loss_mask` that is 1 on what a rollout would have sampled, and `multi_modal_inputs`."""
 
     def __init__(
         self,
@@ -23,18 +22,41 @@ class MultiTurnSFTDataset:
         max_samples: int = -1,
     ) -> None:
         self.config: SFTDataConfig = omega_conf_to_dataclass(config, SFTDataConfig)
-        self.builder = ContinuousTokenBuilder(tokenizer, chat_template_kwargs=self.config.apply_chat_template_kwargs)
+        # A row may turn thinking on or off for itself.
+        options: dict[Any, dict[str, bool]] = {
+            None: {},
+            True: {"enable_thinking": True},
+            False: {"enable_thinking": False},
+        }
+        self.builders = {
+            key: create_builder(tokenizer, processor, self.config, **value) for key, value in options.items()
+        }
         self.rows = choose_rows(read_rows(parquet_files), max_samples, self.config.shuffle, self.config.seed)
+        for index in range(len(self.rows)):  # So that a bad row stops the run before it starts.
+            self[index]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        *context, reply = read_messages(self.rows[index], self.config.messages_key)
-        tokenizer = self.builder.tokenizer
-        prompt = self.builder.build_initial_tokens(context)
-        response = [*tokenizer.encode(reply["content"], add_special_tokens=False), tokenizer.eos_token_id]
-        return {"input_ids": prompt + response, "loss_mask": [0] * len(prompt) + [1] * len(response)}
+        row, config = self.rows[index], self.config
+        thinking = row.values.get(config.enable_thinking_key)
+        if thinking not in (None, True, False):
+            raise row.error(f"{config.enable_thinking_key!r} must be true or false, not {thinking!r}.")
+        builder = self.builders[thinking]
+        messages = read_messages(row, config.messages_key, config, builder.supports_multimodal())
+        if all(message["role"] != "assistant" for message in messages[1:]):
+            raise row.error("it has no reply from the assistant to learn from.")
+        tools = read_json(row, row.values.get(config.tools_key), repr(config.tools_key))
+        features: dict[str, Any] = {}
+        with blaming(row):
+            ids, mask = builder.build_conversation(messages, tools=tools, mm_inputs_out=features)
+        if len(ids) > config.max_length:
+            if config.truncation == "error" or features:
+                fixes = "Raise it" + ("." if features else ", or set data.truncation.")
+                raise row.error(f"it has {len(ids)} tokens, and data.max_length is {config.max_length}. {fixes}")
+            ids, mask = (truncated(values, config.max_length, config.truncation) for values in (ids, mask))
+        return {"input_ids": ids, "loss_mask": mask, "multi_modal_inputs": features}
 
 
 def create_sft_dataset(

@@ -68,7 +68,9 @@ class ContinuousTokenBuilder:
         given = {"image": images, "video": videos, "audio": audios}
         return self._encode(self._render(list(messages), True, tools), messages, mm_inputs_out, given)
 
-    def merge_assistant_tokens(self, runtime_token_ids: Sequence[int], assistant_token_ids: Sequence[int]) -> MergeResult:
+    def merge_assistant_tokens(
+        self, runtime_token_ids: Sequence[int], assistant_token_ids: Sequence[int]
+    ) -> MergeResult:
         return MergeResult([*runtime_token_ids, *assistant_token_ids], len(assistant_token_ids), "assistant")
 
     def merge_context_tokens(
@@ -88,7 +90,9 @@ class ContinuousTokenBuilder:
         self._check_append(history, list(updated_messages[: len(history)]), context)
         ids = []
         if context:
-            anchor, text = self._seam.text(history, self._prepared(history, context), list(runtime_token_ids[-3:]), tools)
+            anchor, text = self._seam.text(
+                history, self._prepared(history, context), list(runtime_token_ids[-3:]), tools
+            )
             ids = self._continue(anchor, text, context, mm_inputs_out)
         return MergeResult([*runtime_token_ids, *ids], len(ids))
 
@@ -102,7 +106,10 @@ class ContinuousTokenBuilder:
     ) -> tuple[list[int], list[float] | None]:
         """Extend the mask and the log-probabilities as `merge_result` extended the stream."""
         sampled, count = merge_result.kind == "assistant", merge_result.appended_token_count
-        kept, inserted = len(response_mask) - merge_result.removed_prefix_token_count, len(merge_result.inserted_token_ids)
+        kept, inserted = (
+            len(response_mask) - merge_result.removed_prefix_token_count,
+            len(merge_result.inserted_token_ids),
+        )
         mask = [*response_mask[:kept], *[0] * inserted, *[int(sampled)] * count]
         if response_logprobs is None:
             if assistant_logprobs is not None:
@@ -132,7 +139,11 @@ class ContinuousTokenBuilder:
             context_ids = self._continue(anchor, prompt, context[:-1], mm_inputs_out)
             reply_ids = self._continue("x", reply, context[-1:], mm_inputs_out)
             # In GLM, a turn is ended by sampling the token that opens the next message.
-            opens = bool(ids and context_ids) and ids[-1] not in self.stop_token_ids and context_ids[0] in self.stop_token_ids
+            opens = (
+                bool(ids and context_ids)
+                and ids[-1] not in self.stop_token_ids
+                and context_ids[0] in self.stop_token_ids
+            )
             ids += context_ids + reply_ids
             mask += [1] * opens + [0] * (len(context_ids) - opens) + [1] * len(reply_ids)
             start = index + 1
@@ -195,7 +206,14 @@ class ContinuousTokenBuilder:
 
     def _prepared(self, history: list[Message], context: list[Message]) -> list[Message]:
         return [
-            {**message, **{key: map_text(message[key], self._vocabulary.escape) for key in ("content", "name") if key in message}}
+            {
+                **message,
+                **{
+                    key: map_text(message[key], self._vocabulary.escape)
+                    for key in ("content", "name")
+                    if key in message
+                },
+            }
             if message["role"] == "tool" and self.escape_tool_output
             else message
             for message in with_tool_names(history[-1], context)
@@ -205,10 +223,14 @@ class ContinuousTokenBuilder:
         if not _equal(kept, history):
             pairs = enumerate(zip(history, kept, strict=False))
             place = next((index for index, pair in pairs if not _equal(*pair)), len(kept))
-            raise UsageError(f"Messages must be append-only, but message {place} was changed or removed. Start a new stream.")
+            raise UsageError(
+                f"Messages must be append-only, but message {place} was changed or removed. Start a new stream."
+            )
         for message in context:
             if message.get("role") not in self.allowed_append_roles:
-                raise UsageError(f"Cannot append role {message.get('role')!r}. Use one of {sorted(self.allowed_append_roles)}.")
+                raise UsageError(
+                    f"Cannot append role {message.get('role')!r}. Use one of {sorted(self.allowed_append_roles)}."
+                )
         if context and (not history or history[-1]["role"] != "assistant" or context[-1]["role"] == "assistant"):
             raise UsageError(
                 "Context goes between two assistant turns: previous_messages must end with the sampled one, and "

@@ -55,14 +55,18 @@ class Episode:
             results = list(pool.map(lambda call: run_call(call, self.tools), calls))
         ids = [f"call{self.turns:03}{index:02}" for index in range(len(calls))]  # Mistral demands nine characters.
         functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
-        made = [{"id": id, "type": "function", "function": function} for id, function in zip(ids, functions, strict=True)]
+        made = [
+            {"id": id, "type": "function", "function": function} for id, function in zip(ids, functions, strict=True)
+        ]
         history = [*self.messages, {"role": "assistant", "content": "", "tool_calls": made}]
         answers = [
             {"role": "tool", "tool_call_id": id, "content": self._content(*result)}
             for id, result in zip(ids, results, strict=True)
         ]
         features, schemas = dict(self.features), [tool.schema for tool in self.tools.values()]
-        merged = self.builder.merge_context_tokens(history, history + answers, self.ids, tools=schemas, mm_inputs_out=features)
+        merged = self.builder.merge_context_tokens(
+            history, history + answers, self.ids, tools=schemas, mm_inputs_out=features
+        )
         if merged.appended_token_count >= self.room:
             return False
         self._extend(merged, None)
@@ -81,5 +85,7 @@ class Episode:
         return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
 
     def _extend(self, merged: Any, log_probs: list[float] | None) -> None:
-        self.mask, aligned = self.builder.align_response_metadata(merged, self.mask, self.log_probs, assistant_logprobs=log_probs)
+        self.mask, aligned = self.builder.align_response_metadata(
+            merged, self.mask, self.log_probs, assistant_logprobs=log_probs
+        )
         self.ids, self.log_probs = merged.token_ids, aligned or []

@@ -29,7 +29,9 @@ class ContinuousTokenModelFamily(str, Enum):
     upgrade: str | None
     stop_tokens: list[str]
 
-    def __new__(cls, name: str, builder: Any = Text, model_types: str = "", upgrade: str | None = None, stops: str = "") -> Any:
+    def __new__(
+        cls, name: str, builder: Any = Text, model_types: str = "", upgrade: str | None = None, stops: str = ""
+    ) -> Any:
         family = str.__new__(cls, name)
         family._value_ = name
         family.builder, family.model_types, family.upgrade = builder, model_types.split(), upgrade

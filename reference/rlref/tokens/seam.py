@@ -50,7 +50,11 @@ class Seam:
 
         Returns the text just before it as well, for the tokenizer to continue from.
         """
-        kind = (*dict.fromkeys(message["role"] for message in context), bool(history[-1].get("tool_calls")), bool(tools))
+        kind = (
+            *dict.fromkeys(message["role"] for message in context),
+            bool(history[-1].get("tool_calls")),
+            bool(tools),
+        )
         if kind not in self._stand_in_suffices:
             self._stand_in_suffices[kind] = self._check(history, context, tools)
         # Templates number images over the whole conversation, and processing one costs more than any render.
@@ -63,7 +67,9 @@ class Seam:
         cut = self._cut(tail, last_ids, ends_in_call)
         return (self.vocabulary.control_pattern.findall(tail[:cut]) or ["x"])[-1], tail[cut:]
 
-    def _split(self, history: list[Message], context: list[Message], tools: Tools, prompt: bool) -> tuple[str, str, bool]:
+    def _split(
+        self, history: list[Message], context: list[Message], tools: Tools, prompt: bool
+    ) -> tuple[str, str, bool]:
         """The render before and after the end of `history`'s last turn, and whether that turn ends in a call."""
         problem = "it does not show the assistant's turn"
         for reply, ends_in_call in _with_sentinel(history[-1]):
@@ -84,7 +90,9 @@ class Seam:
         if opening:
             shown = os.path.commonprefix([self.render(opening, prompt, tools) for prompt in (True, False)])
             if not head.startswith(shown):
-                problem = f"The chat template rewrites the first prompt once a {context[0]['role']} message is appended."
+                problem = (
+                    f"The chat template rewrites the first prompt once a {context[0]['role']} message is appended."
+                )
                 raise TemplateMismatch.between(problem, shown, head)
         # Two rounds further on, too: a template may count turns or calls.
         later = [*history, *context, history[-1], *context, history[-1]]
@@ -107,7 +115,9 @@ class Seam:
             closer = next((mark for mark in shared if mark in self.declared_stops), shared[-1])
             return self.declared_stops | {closer}, closer
         # gpt-oss ends the last turn with <|return|>, and earlier ones with <|end|>.
-        return self.declared_stops | set(marks(alone)[:1]), marks(followed)[0] if marks(alone) and marks(followed) else None
+        return self.declared_stops | set(marks(alone)[:1]), marks(followed)[0] if marks(alone) and marks(
+            followed
+        ) else None
 
     @property
     def stops(self) -> set[str]:
@@ -117,7 +127,9 @@ class Seam:
         """How much of `tail` the sample stands for already."""
         stops, closer = self._plain_ending
         # The turn's own closing tokens and the one after them, which in GLM opens the next message and is a stop token.
-        marks = list(itertools.islice(self.vocabulary.control_pattern.finditer(tail), self._closing_lengths[ends_in_call] + 1))
+        marks = list(
+            itertools.islice(self.vocabulary.control_pattern.finditer(tail), self._closing_lengths[ends_in_call] + 1)
+        )
         end = next((mark for mark in marks if mark[0] in stops or mark[0] == closer), None)
         sampled = self.vocabulary.decode(last_ids)
         last = sampled.rstrip()

@@ -32,7 +32,9 @@ def open_image(source: Any) -> Image.Image:
         return load_image(source)
     except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
         name = "given as bytes" if isinstance(source, bytes) else str(source)[:200]
-        raise UsageError(f"cannot read the image {name} ({first_line(error)}). Give a path or a file's bytes.") from error
+        raise UsageError(
+            f"cannot read the image {name} ({first_line(error)}). Give a path or a file's bytes."
+        ) from error
 
 
 class VLContinuousTokenBuilder(ContinuousTokenBuilder):
@@ -56,11 +58,15 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
         media: dict[str, list[Any]] = {}
         for kind, source in media_parts(messages):
             media.setdefault(kind, []).append(source)
-        media |= {kind: list(sources) for kind, sources in (given or {}).items() if sources is not None and len(sources)}
+        media |= {
+            kind: list(sources) for kind, sources in (given or {}).items() if sources is not None and len(sources)
+        }
         if not media:
             return super()._encode(text, messages, features)
 
-        output = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **self._arguments(media, text))
+        output = self.processor(
+            text=[text], add_special_tokens=False, return_tensors="pt", **self._arguments(media, text)
+        )
         for key, value in output.items():
             if features is not None and key not in PER_TOKEN:
                 features[key] = _joined(features[key], value) if key in features else value
@@ -69,7 +75,9 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
     def _arguments(self, media: dict[str, list[Any]], text: str) -> dict[str, Any]:
         for kind, sources in media.items():
             if any(source is None for source in sources):
-                raise UsageError(f"A message has a {kind} part with nothing in it. Put the {kind} under its {kind!r} key.")
+                raise UsageError(
+                    f"A message has a {kind} part with nothing in it. Put the {kind} under its {kind!r} key."
+                )
             placeholder = getattr(self.processor, f"{kind}_token", None)
             if placeholder and (count := text.count(str(placeholder))) != len(sources):
                 raise UsageError(f"The chat template rendered {count} {placeholder} for {len(sources)} {kind} parts.")
@@ -82,7 +90,9 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
             if isinstance(videos[0], tuple):  # Frames that were sampled already, with their metadata.
                 videos, metadata = map(list, zip(*videos, strict=True))
                 arguments = {"video_metadata": metadata, "do_sample_frames": False, **arguments}
-            arguments["videos"] = [list(map(open_image, video)) if isinstance(video, list) else video for video in videos]
+            arguments["videos"] = [
+                list(map(open_image, video)) if isinstance(video, list) else video for video in videos
+            ]
         return arguments
 
 

@@ -60,7 +60,9 @@ class Vocabulary:
         else:
             ids = self._without_added_tokens.encode(ESCAPE + text).ids[1:]
         # Some vocabularies hold their control tokens as ordinary words too.
-        spelled = ([id for letter in self.control[i] for id in self.encode(letter)] if i in self.control else [i] for i in ids)
+        spelled = (
+            [id for letter in self.control[i] for id in self.encode(letter)] if i in self.control else [i] for i in ids
+        )
         return list(itertools.chain.from_iterable(spelled))
 
     @cached_property

@@ -1,59 +1,176 @@
-"""The one RL loop, under both entrypoints."""
+"""The one RL loop, under both entrypoints: sample, score, estimate advantages, update."""
 
+import inspect
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from torch import Tensor
 
-from rlref.algorithms import ADV_ESTIMATOR_REGISTRY
-from rlref.config import PPOConfig
-from rlref.tokens import create_continuous_token_builder
-from rlref.training.engine import padded
+from rlref import algorithms
+from rlref.config import PPOConfig, omega_conf_to_dataclass
+from rlref.config.schema import LearnerConfig, SamplingConfig
+from rlref.training import reporting
+from rlref.training.batch import Batch, Sample, padded
+from rlref.training.engine import Engine, LossFunction
+from rlref.training.loop import Loop, Metrics
 from rlref.training.reward import RewardManager
-from rlref.training.steps import run_steps
-from rlref.training.worker import ActorRolloutRefWorker
+from rlref.training.rollout import Rollout
+from rlref.training.worker import ActorRolloutRefWorker, split_of
+
+GREEDY = SamplingConfig(do_sample=False)
+
+
+@dataclass
+class Trial(Sample):
+    """A sample, with how it came about and how it was judged."""
+
+    log_probs: Sequence[float] = ()
+    turns: int = 1
+    source: Any = None
+    truth: Any = None
+    scores: Any = None
 
 
 def train(
     config: DictConfig, settings: PPOConfig, tokenizer: Any, processor: Any, train_set: Any, val_set: Any
 ) -> None:
-    actor, rollout = settings.actor_rollout_ref.actor, settings.actor_rollout_ref.rollout
     reward = RewardManager(settings, tokenizer)
-    worker = ActorRolloutRefWorker(config.actor_rollout_ref)
-    worker.init_model()
-    builder = create_continuous_token_builder(
-        tokenizer,
-        hf_model_type=worker.model_config.hf_config.model_type,
-        processor=processor,
-        chat_template_kwargs=settings.data.apply_chat_template_kwargs,
-    )
-    torch.manual_seed(rollout.seed)
+    for row in (*getattr(train_set, "rows", ()), *getattr(val_set, "rows", ())):
+        reward.check(row.values, row)
+    PPOLoop(config, settings, reward, train_set, val_set).run()
 
-    def step(items: list[dict[str, Any]]) -> dict[str, float]:
-        streams, masks, scores = [], [], []
-        for item in items:
-            prompt = builder.build_initial_tokens(item["raw_prompt"])
-            for response in worker.sample(prompt, settings.data.max_response_length):
-                streams.append(prompt + response)
-                masks.append([0] * (len(prompt) - 1) + [1] * len(response))
-                scores.append(float(reward(item, response)))
-        ids, mask = padded(streams), padded(masks)
-        groups = [row // rollout.n for row in range(len(ids))]
-        advantages, _ = ADV_ESTIMATOR_REGISTRY[settings.algorithm.adv_estimator](
-            torch.tensor(scores)[:, None], mask, groups
-        )
-        with torch.no_grad():
-            old_log_probs = worker.actor.log_probs(ids, rollout.temperature)
 
-        for mini_batch in actor.ppo_epochs * torch.arange(len(ids)).split(actor.ppo_mini_batch_size * rollout.n):
+class PPOLoop(Loop):
+    config: PPOConfig
 
-            def loss(rows: Tensor, tokens: Tensor = mask[mini_batch].sum()) -> Tensor:  # noqa: B008
-                ratio = (worker.actor.log_probs(ids[rows], rollout.temperature) - old_log_probs[rows]).exp()
-                clipped = ratio.clamp(1 - actor.clip_ratio, 1 + actor.clip_ratio)
-                return -torch.minimum(ratio * advantages[rows], clipped * advantages[rows]).sum() / tokens
+    def __init__(self, raw: DictConfig, config: PPOConfig, reward: RewardManager, train_set: Any, val_set: Any) -> None:
+        self.actor_config, self.sampling = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+        super().__init__(config, train_set, val_set, self.sampling.seed)
+        self.reward, self.validates_first = reward, config.trainer.val_before_train
+        with_ref = config.algorithm.use_kl_in_reward or self.actor_config.use_kl_loss
+        self.worker = ActorRolloutRefWorker(raw.actor_rollout_ref, self.ranks, with_ref)
+        self.worker.init_model()
+        self.rollout = Rollout(config, self.worker.model_config, self.worker.generate)
+        self.engines["actor"] = self.worker.actor
+        if config.use_critic:
+            critic, model_config = config.critic, omega_conf_to_dataclass(raw.critic.model)
+            self.engines["critic"] = Engine(
+                model_config, self.ranks, critic.fsdp, split_of(critic), critic.optim, critic=True
+            )
+        self.state["kl_coef"] = config.algorithm.kl_ctrl.kl_coef
 
-            pg_loss, grad_norm = worker.actor.update(mini_batch, actor.ppo_micro_batch_size_per_gpu, loss)
-        return {"critic/score/mean": sum(scores) / len(scores), "actor/pg_loss": pg_loss, "actor/grad_norm": grad_norm}
+    def _try(self, dataset: Any, indices: Sequence[int], sampling: SamplingConfig, seed: str) -> list[Trial]:
+        """`sampling.n` scored samples of each row, in order. Each rank samples its share, and learns of the others'."""
+        rank, size = self.ranks.rank, self.ranks.size
+        items = {f"{seed} {index}": dataset[index] for index in indices[rank::size]}
+        own = []
+        for item, episodes in zip(items.values(), self.rollout(items, sampling), strict=True):
+            about = item.get(self.config.data.reward_fn_key), item.get("reward_model", {}).get("ground_truth")
+            for e in episodes:
+                scores = self.reward(item, e.response_ids)
+                own.append(
+                    Trial(e.prompt_ids, e.response_ids, e.mask, e.features, rank, e.log_probs, e.turns, *about, scores)
+                )
+        everyone = self.ranks.gather([replace(trial, features={}) for trial in own])
+        everyone[rank] = own
+        n = sampling.n
+        return [everyone[place % size][place // size * n + k] for place in range(len(indices)) for k in range(n)]
 
-    run_steps(settings, train_set, worker.actor, step)
+    def train_step(self, step: int, indices: list[int]) -> Metrics:
+        n, device = self.sampling.n, self.ranks.device
+        with self.timed("gen"):
+            self.worker.update_sampling_weights()
+            trials = self._try(self.train_set, indices, self.sampling, f"step {step}")
+            batch = Batch(trials, device)
+            batch["index"] = [row // n for row in range(len(trials))]
+            batch["rollout_log_probs"] = padded([trial.log_probs for trial in trials], torch.float32).to(device)
+            batch["token_level_scores"] = padded([_on_last_sampled(trial) for trial in trials], torch.float32).to(
+                device
+            )
+            estimator = algorithms.get_adv_estimator_fn(self.config.algorithm.adv_estimator)
+            if "reward_baselines" in inspect.signature(estimator).parameters:
+                greedy = self._try(self.train_set, indices, GREEDY, "")
+                batch["reward_baselines"] = torch.tensor([t.scores["score"] for t in greedy for _ in range(n)]).to(
+                    device
+                )
+        self._dump(self.config.trainer.rollout_data_dir, step, trials)
+        metrics = self.learn(step, batch)
+        return metrics | reporting.batch_metrics(batch, self.config.data.max_response_length)
+
+    def learn(self, step: int, batch: Batch) -> Metrics:
+        actor, algorithm, metrics = self.actor_config, self.config.algorithm, {}
+        # A single update is on-policy, and its own forward pass gives the old log-probabilities.
+        on_policy = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == self.config.data.train_batch_size
+        if not on_policy or algorithm.use_kl_in_reward or algorithm.rollout_correction.rollout_is:
+            with self.timed("old_log_prob"):
+                batch["old_log_probs"] = self.worker.actor.infer(batch)["log_probs"]
+        if self.worker.ref:
+            with self.timed("ref"):
+                batch["ref_log_prob"] = self.worker.ref.infer(batch)["log_probs"]
+        if "critic" in self.engines:
+            with self.timed("values"):
+                batch["values"] = self.engines["critic"].infer(batch)["values"]
+        with self.timed("adv"):
+            metrics |= add_advantages(batch, algorithm, self.state)
+        if "critic" in self.engines:
+            with self.timed("update_critic"):
+                metrics |= self._update(
+                    "critic", self.config.critic, partial(algorithms.value_loss, self.config.critic), batch
+                )
+        if step >= self.config.trainer.critic_warmup:
+            with self.timed("update_actor"):
+                metrics |= self._update("actor", actor, partial(algorithms.ppo_loss, actor), batch)
+        return metrics
+
+    def _update(self, role: str, config: LearnerConfig, loss: LossFunction, batch: Batch) -> Metrics:
+        engine, n, history = self.engines[role], self.sampling.n, defaultdict(list)
+        history["lr"].append(engine.start_step(self.planned))
+        prompts = list(range(len(batch.samples) // n))
+        for epoch in range(config.ppo_epochs):
+            if config.shuffle:  # Whole groups, so that their responses can still share the prompt.
+                random.Random(f"{config.data_loader_seed} {int(engine.steps)} {epoch}").shuffle(prompts)
+            for start in range(0, len(prompts), config.ppo_mini_batch_size):
+                rows = [
+                    prompt * n + k for prompt in prompts[start : start + config.ppo_mini_batch_size] for k in range(n)
+                ]
+                for key, value in engine.update(batch, rows, loss, entropy=role == "actor").items():
+                    history[key].append(value)
+        return {key if "/" in key else f"{role}/{key}": fmean(values) for key, values in history.items()}
+
+    def validate(self, step: int) -> Metrics:
+        self.worker.update_sampling_weights()
+        trials = self._try(self.val_set, range(len(self.val_set)), self.sampling.val_kwargs, f"validation {step}")
+        self._dump(self.config.trainer.validation_data_dir, step, trials)
+        return reporting.validation_metrics(trials, self.sampling.val_kwargs.n)
+
+    def _dump(self, folder: str | None, step: int, trials: Sequence[Trial]) -> None:
+        if folder and self.ranks.leads:
+            reporting.dump_trials(folder, step, trials, self.reward.tokenizer)
+
+
+def _on_last_sampled(trial: Trial) -> list[float]:
+    """The score belongs to the last token that the policy chose."""
+    last = max((place for place, live in enumerate(trial.mask) if live), default=-1)
+    return [trial.scores["score"] if place == last else 0.0 for place in range(len(trial.mask))]
+
+
+def add_advantages(batch: dict[str, Any], config: Any, state: dict[str, Any]) -> Metrics:
+    """From scores to rewards, importance weights, advantages and returns. `state` holds the KL coefficient."""
+    metrics: Metrics = {}
+    batch["token_level_rewards"] = batch["token_level_scores"]
+    if config.use_kl_in_reward:
+        controller = algorithms.get_kl_controller(config.kl_ctrl)
+        controller.value = state["kl_coef"] if config.kl_ctrl.type == "adaptive" else controller.value
+        metrics = algorithms.apply_kl_penalty(batch, controller, config.kl_penalty)
+        state["kl_coef"] = controller.value
+    if config.rollout_correction.rollout_is:
+        log_probs = batch["old_log_probs"], batch["rollout_log_probs"], batch["response_mask"]
+        batch["rollout_is_weights"] = algorithms.compute_rollout_is_weights(*log_probs, config.rollout_correction)
+    batch["advantages"], batch["returns"] = algorithms.compute_advantage(batch, config)
+    return metrics

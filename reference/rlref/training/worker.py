@@ -1,34 +1,52 @@
-"""The policy, which samples and learns."""
+"""The policy, which samples and learns, and the frozen copy that it is held close to."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from rlref.config import HFModelConfig, omega_conf_to_dataclass
-from rlref.config.schema import ActorRolloutRefConfig
-from rlref.training.engine import Engine
+from rlref.config.schema import ActorRolloutRefConfig, LearnerConfig, SamplingConfig
+from rlref.device import Ranks
+from rlref.training.batch import Split
+from rlref.training.engine import Engine, whole
+from rlref.training.model import load_model
+from rlref.training.sampler import Completion, Request, sample
+
+
+def split_of(config: LearnerConfig) -> Split:
+    return Split(config.ppo_micro_batch_size_per_gpu, config.ppo_max_token_len_per_gpu, config.use_dynamic_bsz)
 
 
 class ActorRolloutRefWorker:
-    def __init__(self, config: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any, ranks: Ranks, with_ref: bool = False) -> None:
+        self.config, self.ranks, self.with_ref = config, ranks, with_ref
 
     def init_model(self) -> None:
         self.model_config: HFModelConfig = omega_conf_to_dataclass(self.config.model)
-        self.actor = Engine(self.model_config, omega_conf_to_dataclass(self.config, ActorRolloutRefConfig).actor.optim)
+        settings: ActorRolloutRefConfig = omega_conf_to_dataclass(self.config, ActorRolloutRefConfig)
+        actor, temperature = settings.actor, settings.rollout.temperature or 1.0
+        shared = self.model_config, self.ranks, actor.fsdp_config, split_of(actor)
+        self.actor = Engine(*shared, actor.optim, temperature=temperature, freeze_vision=actor.freeze_vision_tower)
+        self.ref = Engine(*shared, temperature=temperature) if self.with_ref else None
 
-    def sample(self, prompt: list[int], max_tokens: int) -> list[list[int]]:
-        """`rollout.n` responses, each cut after its stop token."""
-        stop, rollout = self.model_config.tokenizer.eos_token_id, self.config.rollout
-        ids = torch.tensor([prompt] * rollout.n)
-        options = {
-            "do_sample": True,
-            "temperature": rollout.temperature,
-            "top_k": 0,
-            "top_p": 1.0,
-            "eos_token_id": stop,
-        }
-        output = self.actor.model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, **options
-        )
-        return [row[: row.index(stop) + 1] if stop in row else row for row in output[:, len(prompt) :].tolist()]
+    @cached_property
+    def _sampling_model(self) -> Any:
+        """Ranks finish their samples at different times, and so cannot gather shards together. Each has a whole copy."""
+        if self.ranks.size == 1:
+            return self.actor.scorer.model
+        return load_model(self.model_config, self.actor.dtype).to(self.ranks.device)
+
+    @torch.no_grad()
+    def update_sampling_weights(self) -> None:
+        if self.ranks.size > 1:
+            copies = dict(self._sampling_model.named_parameters())
+            for name, parameter in self.actor.scorer.model.named_parameters():
+                copies[name].copy_(whole(parameter))
+
+    def generate(
+        self, requests: Sequence[Request], config: SamplingConfig, stop_ids: Sequence[int]
+    ) -> list[Completion]:
+        with self.actor.autocast():
+            return sample(self._sampling_model.eval(), requests, config, set(stop_ids))

@@ -16,7 +16,8 @@ class Entrypoints(VerlLike):
         return self.public("load_config")(name, command, folder)
 
     def required(self, entrypoint: str) -> dict[str, Any]:
-        return {} if entrypoint == "sft" else {"trainer.use_v1": entrypoint != "v0"}
+        here = {"trainer.device": self.device, "trainer.n_gpus_per_node": 1}
+        return here if entrypoint == "sft" else here | {"trainer.use_v1": entrypoint != "v0"}
 
     def load_processor(self, path: str, **options: Any) -> Any:
         from transformers import AutoProcessor
@@ -25,6 +26,7 @@ class Entrypoints(VerlLike):
 
     def start(self, entrypoint: str, config: Any) -> dict[str, Any]:
         from rlref import main_ppo, main_sft
+        from rlref.device import Ranks
         from rlref.training import engine, ppo, worker
 
         if entrypoint in ("v0", "v1"):
@@ -33,6 +35,10 @@ class Entrypoints(VerlLike):
         if entrypoint == "reward":
             _, tokenizer = run_until(ppo, "RewardManager", lambda: main_ppo.run_ppo(config))["args"]
             return {"reward": types.SimpleNamespace(tokenizer=tokenizer, processor=None)}
-        actor = worker.ActorRolloutRefWorker(config.actor_rollout_ref) if entrypoint == "worker" else None
+        actor = (
+            worker.ActorRolloutRefWorker(config.actor_rollout_ref, Ranks.current("cpu"))
+            if entrypoint == "worker"
+            else None
+        )
         call = run_until(engine.Engine, "__init__", actor.init_model if actor else lambda: main_sft.run_sft(config))
         return {"engine": call["args"][1]}

@@ -1,0 +1,56 @@
+"""From the rows of a dataset to finished episodes."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlref.config import HFModelConfig, PPOConfig
+from rlref.config.schema import SamplingConfig
+from rlref.data.conversation import truncated
+from rlref.tokens import create_continuous_token_builder
+from rlref.tokens.episode import Episode
+from rlref.tokens.tools import load_tools
+from rlref.training.sampler import Completion, Request
+
+Generate = Callable[[Sequence[Request], SamplingConfig, Sequence[int]], list[Completion]]
+
+
+class Rollout:
+    def __init__(self, config: PPOConfig, model_config: HFModelConfig, generate: Generate) -> None:
+        self.data, self.config, self.generate = config.data, config.actor_rollout_ref.rollout, generate
+        self.tools = load_tools(self.config.multi_turn.function_tool_path)
+        self.builder = create_continuous_token_builder(
+            model_config.tokenizer,
+            hf_model_type=model_config.hf_config.model_type,
+            processor=model_config.processor,
+            chat_template_kwargs=self.data.apply_chat_template_kwargs,
+            mm_processor_kwargs=self.data.mm_processor_kwargs,
+            stop_token_ids=model_config.stop_token_ids,
+        )
+
+    def __call__(self, items: dict[str, dict[str, Any]], sampling: SamplingConfig) -> list[list[Episode]]:
+        """`sampling.n` episodes for each item. An item's key seeds its samples."""
+        groups = [self._start(item["raw_prompt"], sampling.n) for item in items.values()]
+        running = [
+            (episode, random.Random(f"{self.config.seed} {key} {number}"))
+            for key, group in zip(items, groups, strict=True)
+            for number, episode in enumerate(group)
+        ]
+        stop_ids = [] if self.config.ignore_eos else self.builder.stop_token_ids
+        while running:
+            for start in range(0, len(running), self.config.max_num_seqs):
+                part = running[start : start + self.config.max_num_seqs]
+                requests = [Request(episode.ids, episode.features, episode.room, dice) for episode, dice in part]
+                for (episode, _), completion in zip(part, self.generate(requests, sampling, stop_ids), strict=True):
+                    episode.add_sample(*completion)
+            running = [(episode, dice) for episode, dice in running if not episode.done]
+        return groups
+
+    def _start(self, messages: list[dict[str, Any]], count: int) -> list[Episode]:
+        features: dict[str, Any] = {}
+        schemas = [tool.schema for tool in self.tools.values()]
+        ids = self.builder.build_initial_tokens(messages, tools=schemas, mm_inputs_out=features)
+        if self.data.truncation != "error":  # Otherwise the dataset has refused what is too long.
+            ids = truncated(ids, self.data.max_prompt_length, self.data.truncation)
+        budget, limits = self.data.max_response_length, self.config.multi_turn
+        return [Episode(self.builder, messages, ids, features, budget, self.tools, limits) for _ in range(count)]

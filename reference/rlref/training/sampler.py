@@ -1,0 +1,93 @@
+"""Sampling in this process, on transformers. Each distinct prompt is run once, and its cache is copied for its samples."""
+
+import inspect
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlref.config.schema import SamplingConfig
+from rlref.training.layout import padded_inputs
+from rlref.training.model import policy_logits, to_device
+
+
+@dataclass
+class Request:
+    ids: list[int]
+    features: dict[str, Any]
+    limit: int
+    dice: random.Random  # Its own, so that a sample does not depend on its batch or on the number of ranks.
+
+
+Completion = tuple[list[int], list[float]]  # The sampled ids, and the log-probability of each.
+
+
+@torch.no_grad()
+def sample(
+    model: Any, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
+) -> list[Completion]:
+    device, parameters = model.device, inspect.signature(model.forward).parameters
+    cache_name = "cache" if "cache" in parameters else "past_key_values"  # It was renamed in transformers 5.
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+
+    distinct: list[Request] = []
+    sources = []
+    for request in requests:
+        if not distinct or request.ids != distinct[-1].ids or request.features is not distinct[-1].features:
+            distinct.append(request)
+        sources.append(len(distinct) - 1)
+    inputs = to_device(
+        padded_inputs(model, [r.ids for r in distinct], [r.features for r in distinct], left=True), device
+    )
+    output = model(**inputs, use_cache=True, **last_only)
+    cache, logits, mask = output[cache_name], output.logits[:, -1], inputs["attention_mask"]
+    # After an image, positions go on from the largest that it used, on any of its three axes.
+    position = inputs["position_ids"].reshape(-1, *mask.shape).amax((0, 2))
+
+    completions: list[Completion] = [([], []) for _ in requests]
+    rows = list(range(len(requests)))  # The request in each row of the cache.
+    kept = torch.tensor(sources).to(device)
+    cache.reorder_cache(kept)
+    logits, mask, position = logits[kept], mask[kept], position[kept]
+    running = set(rows)
+    while True:
+        draws = torch.tensor([requests[row].dice.random() if row in running else 0.0 for row in rows]).to(device)
+        tokens, log_probs = _choose(policy_logits(logits, config.temperature or 1.0, model.config), draws, config)
+        for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
+            if row in running:
+                completions[row][0].append(token)
+                completions[row][1].append(log_prob)
+                if token in stop_ids or len(completions[row][0]) >= requests[row].limit:
+                    running.remove(row)
+        if not running:
+            return completions
+        if len(running) <= 0.75 * len(rows):  # Dropping a row copies the whole cache, so finished rows wait for others.
+            kept = torch.tensor([index for index, row in enumerate(rows) if row in running]).to(device)
+            cache.reorder_cache(kept)
+            tokens, mask, position, rows = tokens[kept], mask[kept], position[kept], sorted(running)
+        mask, position = torch.nn.functional.pad(mask, (0, 1), value=1), position + 1
+        step = {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": position[:, None]}
+        logits = model(**step, **{cache_name: cache}, use_cache=True).logits[:, -1]
+
+
+def _choose(logits: Tensor, draws: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor]:
+    """A token for each row, by inverting the distribution at its draw from [0, 1), with its untruncated log-probability."""
+    log_probs = logits.log_softmax(-1)
+    tokens = log_probs.argmax(-1, keepdim=True)
+    if config.do_sample and config.temperature:
+        weights = log_probs.exp()
+        if 0 < config.top_k < weights.shape[-1]:
+            weights = weights * (log_probs >= log_probs.topk(config.top_k).values[:, -1:])
+        if config.top_p < 1:
+            ordered = weights.sort(descending=True).values
+            needed = (ordered.cumsum(-1) - ordered < config.top_p * ordered.sum(-1, keepdim=True)).sum(-1, keepdim=True)
+            weights = weights * (weights >= ordered.gather(-1, (needed - 1).clamp(min=0)))
+        cumulative = weights.cumsum(-1)
+        drawn = (
+            (cumulative <= draws[:, None] * cumulative[:, -1:]).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
+        )
+        tokens = torch.where(weights.gather(-1, drawn) > 0, drawn, tokens)  # Rounding can land on an excluded token.
+    return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
