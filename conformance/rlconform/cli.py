@@ -17,6 +17,7 @@ from rlconform.options import Options
 from rlconform.reports import report as reports
 from rlconform.reports.terminal import Terminal
 from rlconform.reports.text import printable
+from rlconform.own import is_hub_id, template_files
 from rlconform.runner import open_session
 
 BACKENDS = ("reference", "verl")
@@ -53,7 +54,10 @@ def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} or ADAPTER.py (default: reference)")
     parser.add_argument("--python", metavar="EXE", help="the interpreter that has the stack (default: this one)")
     parser.add_argument("--source", metavar="DIR", help="a checkout to put first on the backend's path")
-    parser.add_argument("--device", choices=["cpu"], help="default: cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "npu", "sim"], help="sim is simulated (default: cpu)")
+    parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
+    parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
+    parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request (default: 120)")
 
 
@@ -68,6 +72,13 @@ def _options(arguments: argparse.Namespace) -> Options:
         raise UsageError(f"--python {options.python}: not a program. Name an interpreter, such as .venv/bin/python.")
     if options.source is not None and not Path(options.source).is_dir():
         raise UsageError(f"--source {options.source}: not a folder. Name the root of the stack's checkout.")
+    if options.templates is not None and not template_files(options.templates):
+        raise UsageError(f"--templates {options.templates}: not a folder that holds .jinja files.")
+    if options.model is not None and not Path(options.model, "config.json").is_file() and not is_hub_id(options.model):
+        raise UsageError(f"--model {options.model}: not a folder with a config.json, nor a Hub id such as org/name.")
+    for script in options.recipe:
+        if not Path(script).is_file():
+            raise UsageError(f"--recipe {script}: no such file.")
     if not options.timeout > 0:
         raise UsageError(f"--timeout {options.timeout:g}: give a number of seconds above 0.")
     check_selection(options)

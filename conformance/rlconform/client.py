@@ -75,7 +75,7 @@ class Client:
         self._number = 0
         self._losses: Counter[str] = Counter()
         self._total_losses = 0
-        self._answers: dict[str, tuple[dict[str, Any], str]] = {}
+        self._answers: dict[str, str] = {}
 
     def greeting(self) -> dict[str, Any]:
         return {"protocol": PROTOCOL}
@@ -121,8 +121,9 @@ class Client:
         """The worker's answer and output. Operations keep no state, so equal requests are sent once."""
         key = json.dumps([op, args])
         if key not in self._answers:
-            self._answers[key] = self._send(op, args, patience)
-        return self._answers[key]
+            self._answers[key] = json.dumps(self._send(op, args, patience))
+        answer, output = json.loads(self._answers[key])
+        return answer, output
 
     def _send(self, op: str, args: dict[str, Any], patience: float) -> tuple[dict[str, Any], str]:
         kind = " ".join([op, *(str(args[key]) for key in ("entrypoint", "name") if key in args)])

@@ -32,6 +32,9 @@ def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: I
         evidence.requests.clear()
         check(value)
 
+    if not count:
+        return
+
     smallest: tuple[Deviation, list] | None = None
     shrinks = 0
 
@@ -61,7 +64,7 @@ def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: I
 
     try:
         # Hypothesis mixes in the literals of whichever modules are loaded, so that inputs would depend on the selection.
-        with mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants):
+        with mock.patch.object(providers, "_get_local_constants", return_value=providers._local_constants):
             holds()
     except (_EnoughShrinking, Flaky):
         if smallest is None:

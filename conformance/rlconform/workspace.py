@@ -25,6 +25,10 @@ class Workspace:
                 edit(folder)
         return str(folder)
 
+    def folder(self, name: str) -> str:
+        """A place for a backend to write to."""
+        return str(self.root / "runs" / name)
+
     def write(self, name: str, text: str) -> str:
         """A file in a folder that its content names, so that equal requests stay equal."""
         file = self.root / "files" / hashlib.sha256(text.encode()).hexdigest()[:8] / name

@@ -17,11 +17,11 @@ class _Stop(BaseException):
 
 
 def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, Any]:
-    """Run `start` until it calls `owner.name`. Returns the `args` and `kwargs` of that call, and the `caller` object."""
+    """Run `start` until it calls `owner.name`. Returns that call's `args` and `kwargs`, and the caller's `locals`."""
     call: dict[str, Any] = {}
 
     def stop(*args: Any, **kwargs: Any) -> None:
-        call.update(args=args, kwargs=kwargs, caller=sys._getframe(1).f_locals.get("self"))
+        call.update(args=args, kwargs=kwargs, locals=dict(sys._getframe(1).f_locals))
         raise _Stop
 
     with mock.patch.object(owner, name, stop), suppress(_Stop):

@@ -131,13 +131,13 @@ class VerlLike(Adapter):
 
     def launch(self, entrypoint: str, model: str, command: list[str]) -> None:
         """Start from a command line, and stop where training would begin."""
-        paths = model_keys(entrypoint, {"path": model}) | self._recorded_data()
+        paths = model_keys(entrypoint, {"path": model}) | self.recorded_data()
         ours = [f"++{as_override(*item)}" for item in paths.items()]
         with stack_call():
             config = self.compose(schema_of(entrypoint), self.command_line(entrypoint, [*ours, *command]))
         self.start(entrypoint, config)
 
-    def _recorded_data(self) -> dict[str, Any]:
+    def recorded_data(self) -> dict[str, Any]:
         DATASETS.clear()
         custom_cls = {"path": str(Path(__file__).with_name("recorder.py")), "name": "RecordingDataset"}
         return under("data.custom_cls", custom_cls) | {"data.train_files": "train", "data.val_files": "validation"}
@@ -158,7 +158,7 @@ class VerlLike(Adapter):
         _forget_custom_code(model.get("external_lib"))
         if subclass is not None:
             model = {**model, "_target_": self._subclass(**subclass)}
-        values = self._recorded_data() | under("data", data or {}) | model_keys(entrypoint, model)
+        values = self.recorded_data() | under("data", data or {}) | model_keys(entrypoint, model)
         with recording(AutoProcessor, "from_pretrained") as processor_calls:
             parts = self.start(entrypoint, self.config(entrypoint, values))
         datasets = zip(("training set", "validation set"), [] if entrypoint == "reward" else DATASETS, strict=False)
@@ -179,6 +179,25 @@ class VerlLike(Adapter):
             "use_fast": [call.get("use_fast") for call in processor_calls],
             "read": {name: {key: _attribute(part, key) for key in read} for name, part in parts.items()},
         }
+
+    def model_config(self, path: str) -> Any:
+        build = self.public("omega_conf_to_dataclass")
+        return self.once(f"model {path}", lambda: build(self.config("sft", {"model.path": path}).model))
+
+    def sft_dataset(self, model: str, files: list[dict[str, Any]], config: dict[str, Any]) -> list[dict[str, Any]]:
+        from rlconform.backends.scripted import write_files
+        from rlconform.oracles.media import summarise
+
+        loaded, data = self.model_config(model), self.config("sft", config).data
+        dataset = self.public("create_sft_dataset")(write_files(files), data, loaded.tokenizer, loaded.processor)
+        return [
+            {
+                "ids": item["input_ids"],
+                "mask": item["loss_mask"],
+                "features": summarise(item.get("multi_modal_inputs", {})),
+            }
+            for item in (dataset[index] for index in range(len(dataset)))
+        ]
 
     def _subclass(self, add_token: str | None = None, use_fast: bool | None = None) -> str:
         """A `_target_` for a subclass of the stack's model config, as a user would write one."""

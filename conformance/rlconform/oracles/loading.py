@@ -2,19 +2,14 @@
 
 from typing import Any
 
-from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
+
+from rlconform.oracles.media import picture
 
 PROBE_TEXT = "The Tool is <marker>in use.\n\n"
 PROBE_CHAT = [{"role": "user", "content": "Is it on?"}]
 PROBE_IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>The tool"
 PIXEL_STRIDE = 29  # Prime, so that the sample visits every channel and every place in a patch.
-
-
-def picture(width: int, height: int, shade: int = 0) -> Image.Image:
-    """Sharp edges, on which resizing filters differ."""
-    pixels = bytes((37 * index + index * index // 7 + 101 * shade) % 256 for index in range(3 * width * height))
-    return Image.frombytes("RGB", (width, height), pixels)
 
 
 def observe(tokenizer: Any, processor: Any) -> dict[str, Any]:

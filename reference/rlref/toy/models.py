@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 CALL = '<tool_call>{"name": "roll", "arguments": {}}</tool_call>'  # One token, so that chance can find it.
 SPECIAL = [
@@ -27,13 +26,11 @@ TEMPLATE = (
 
 
 def _tokenizer() -> Any:
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="?"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex("[a-z]+|."), "isolated"), decoders.Fuse()
-    backend.add_special_tokens(SPECIAL)
-    backend.add_tokens([CALL])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=TEMPLATE
-    )
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], eos_token="<|im_end|>", chat_template=TEMPLATE)
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    tokenizer.add_tokens([word for word in WORDS if len(word) > 1 and word not in SPECIAL])
+    return tokenizer
 
 
 def write_model(folder: Path, model_type: str) -> None:
@@ -79,6 +76,3 @@ def write_model(folder: Path, model_type: str) -> None:
         tokenizer=tokenizer,
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
-    (folder / "tokenizer_config.json").write_text(
-        (folder / "tokenizer_config.json").read_text().replace('"TokenizersBackend"', '"PreTrainedTokenizerFast"')
-    )

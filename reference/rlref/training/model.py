@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,10 @@ class Scorer(nn.Module):
         self.share_prompts = can_share_prompts(self.model)
         if critic:
             self.model.set_output_embeddings(_value_head(model_config, self.model.get_output_embeddings()))
-        if model_config.enable_gradient_checkpointing and self.model.supports_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if model_config.enable_gradient_checkpointing:
+            # It was renamed in transformers 5. A model that cannot do it just needs more memory.
+            with suppress(ValueError):
+                getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
 
     def vision_parameters(self) -> list[nn.Parameter]:
         """All that text alone leaves without a gradient."""

@@ -3,11 +3,12 @@
 import importlib.util
 import sys
 
-from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.backends.reference.maths import ReferenceMaths
+from rlconform.backends.reference.tokens import Tokens
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
 
-class ReferenceAdapter(Entrypoints):
+class ReferenceAdapter(Tokens, ReferenceMaths):
     name, package = "reference", "rlref"
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:

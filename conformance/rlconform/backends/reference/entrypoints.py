@@ -10,7 +10,9 @@ from rlconform.backends.verl_like import VerlLike
 
 class Entrypoints(VerlLike):
     def public(self, name: str) -> Any:
-        return find(name, f"rlref.config:{name}", f"rlref.tokens:{name}")
+        return find(
+            name, f"rlref.config:{name}", f"rlref.tokens:{name}", f"rlref.data:{name}", f"rlref.algorithms:{name}"
+        )
 
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         return self.public("load_config")(name, command, folder)

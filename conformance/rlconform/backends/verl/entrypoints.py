@@ -1,5 +1,6 @@
 """verl's entrypoints, run in this process up to where they would ask Ray for devices."""
 
+import importlib
 import os
 import types
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.intercept import find, run_until
+from rlconform.backends.verl.platform import use_device
 from rlconform.backends.verl_like import VerlLike, model_keys, under
 
 PLACES = (
@@ -16,6 +18,8 @@ PLACES = (
     "verl.workers.config",
     "verl.utils.tokenizer.continuous_token_wiring",
     "verl.utils.continuous_token_wiring",
+    "verl.trainer.ppo.core_algos",
+    "verl.utils.torch_functional",
 )
 ONE_RANK = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -31,13 +35,22 @@ def _never_start_ray(*args: Any, **kwargs: Any) -> None:
 
 class Entrypoints(VerlLike):
     def describe(self) -> dict[str, Any]:
-        description = super().describe()
+        importlib.import_module("verl")
         # Starting Ray queries cloud metadata addresses.
         vars(find("Ray", "ray"))["init"] = _never_start_ray
-        os.environ.update(ONE_RANK)
-        return description
+        os.environ.update(
+            {
+                **ONE_RANK,
+                **{key: os.environ[f"RLCONFORM_{key}"] for key in ONE_RANK if f"RLCONFORM_{key}" in os.environ},
+            }
+        )
+        if self.device in ("cpu", "sim"):
+            use_device(self.device)
+        return super().describe()
 
     def public(self, name: str) -> Any:
+        if name == "create_sft_dataset":
+            return find("SFT trainer", "verl.trainer.sft_trainer:create_sft_dataset")
         what = "Continuous Token builder" if "continuous_token" in name else name
         return find(what, *(f"{place}:{name}" for place in PLACES))
 
@@ -116,7 +129,7 @@ class Entrypoints(VerlLike):
             in_process(task_runner_class or main.TaskRunner)().run(config)
 
         with mock.patch.object(main, "run_ppo", run_ppo), _without_services(main, entrypoint):
-            return run_until(pools, "create_resource_pool", lambda: main.main(config))["caller"]
+            return run_until(pools, "create_resource_pool", lambda: main.main(config))["locals"]["self"]
 
 
 @contextmanager

@@ -1,0 +1,181 @@
+"""The maths operations of any stack that keeps the names and signatures of verl's `core_algos`."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from rlconform.backends.adapter import Unsupported
+from rlconform.backends.verl_like import VerlLike, under
+
+MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+
+
+class Maths(VerlLike):
+    def through_trainer(self, route: str, config: Any, batch: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
+        """`advantages` and `returns` as the v0 or v1 trainer computes them, with the `kl` and the next `kl_coef`."""
+        raise NotImplementedError
+
+    def needs_of(self, name: str) -> dict[str, Any]:
+        """The config keys without which an estimator or a loss does not run."""
+        return {}
+
+    def offers(self) -> dict[str, Any]:
+        modes = []
+        for mode in MODES:  # They are in no registry.
+            with suppress(ValueError, NotImplementedError, KeyError):
+                self.public("agg_loss")(self.tensor([[1.0]]), self.tensor([[1]]), mode)
+                modes.append(mode)
+        names = {"estimators": "ADV_ESTIMATOR_REGISTRY", "losses": "POLICY_LOSS_REGISTRY"}
+        return {"modes": modes, **{kind: list(self.public(registry)) for kind, registry in names.items()}}
+
+    def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
+        import torch
+
+        return torch.tensor(values, dtype=dtype and getattr(torch, dtype)).to(self.device).requires_grad_(grad)
+
+    def section(self, key: str, values: Mapping[str, Any]) -> Any:
+        """The dataclass of the section `key`, once the config has `values`."""
+        from omegaconf import OmegaConf
+
+        build = self.public("omega_conf_to_dataclass")
+        return self.once(f"{key} {values}", lambda: build(OmegaConf.select(self.config("v0", values), key)))
+
+    def advantage(
+        self,
+        route: str,
+        name: str,
+        options: dict[str, Any],
+        rewards: Any,
+        mask: Any,
+        lengths: list[int],
+        groups: list[Any],
+        values: Any,
+        baselines: Any,
+        old_log_probs: Any,
+        ref_log_probs: Any = None,
+        dtype: str = "float32",
+        mask_dtype: str = "int64",
+    ) -> dict[str, Any]:
+        import numpy as np
+
+        tensors = {
+            "token_level_rewards": rewards,
+            "values": values,
+            "reward_baselines": baselines,
+            "old_log_probs": old_log_probs,
+        }
+        batch = {key: self.tensor(value, dtype) for key, value in tensors.items()} | {
+            "response_mask": self.tensor(mask, mask_dtype)
+        }
+        batch["sum_pi_squared"] = batch["old_log_probs"].exp().square() + 0.125
+        if ref_log_probs:
+            batch["ref_log_prob"] = self.tensor(ref_log_probs, dtype)
+        before = {key: value.clone() for key, value in batch.items()}
+        batch["index"] = np.array(groups, dtype=object)
+        keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
+        if route != "function":
+            return self.through_trainer(route, self.config(route, keys), batch, lengths)
+
+        config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
+        estimator = self.public("get_adv_estimator_fn")(name)
+        available = {
+            **{key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo")},
+            **batch,
+            "config": config,
+        }
+        advantages, returns = estimator(
+            **{key: available[key] for key in inspect.signature(estimator).parameters if key in available}
+        )
+        changed = [key for key, value in before.items() if not (value == batch[key]).logical_or(value.isnan()).all()]
+        return {"advantages": advantages, "returns": returns, "changed": changed}
+
+    def policy_loss(
+        self,
+        name: str,
+        mode: str,
+        options: dict[str, Any],
+        mask: Any,
+        log_probs: Any,
+        old_log_probs: Any,
+        advantages: Any,
+        weights: Any = None,
+        whole: dict[str, Any] | None = None,
+        dtype: str = "float32",
+    ) -> dict[str, Any]:
+        import torch
+
+        keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.needs_of(name)
+        config, x = self.section("actor_rollout_ref.actor", keys), self.tensor(log_probs, dtype, grad=True)
+        config.global_batch_info.clear()
+        config.global_batch_info.update(whole or {})
+        torch.manual_seed(0)
+        loss, metrics = self.public("get_policy_loss_fn")(name)(
+            old_log_prob=self.tensor(old_log_probs, dtype),
+            log_prob=x,
+            advantages=self.tensor(advantages, dtype),
+            response_mask=self.tensor(mask, "bool"),
+            loss_agg_mode=mode,
+            config=config,
+            rollout_is_weights=weights and self.tensor(weights, dtype),
+        )
+        return {"loss": loss, "gradient": _gradient(loss, x), "metrics": metrics}
+
+    def aggregate(self, mode: str, values: Any, mask: Any, whole: dict[str, Any]) -> dict[str, Any]:
+        x = self.tensor(values, grad=True)
+        loss = self.public("agg_loss")(loss_mat=x, loss_mask=self.tensor(mask), loss_agg_mode=mode, **whole)
+        return {"loss": loss, "gradient": _gradient(loss, x)}
+
+    def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> dict[str, Any]:
+        x = self.tensor(log_probs, grad=True)
+        kl = self.public("kl_penalty")(x, self.tensor(ref_log_probs), name)
+        return {"kl": kl, "gradient": _gradient(kl.sum(), x)}
+
+    def kl_controller(self, options: dict[str, Any], updates: list[list[Any]]) -> list[float]:
+        controller = self.public("get_kl_controller")(
+            self.config("v0", under("algorithm.kl_ctrl", options)).algorithm.kl_ctrl
+        )
+        return [controller.update(current_kl=kl, n_steps=count) or float(controller.value) for kl, count in updates]
+
+    def value_loss(
+        self, mode: str, cliprange: float, mask: Any, predictions: Any, old_values: Any, returns: Any
+    ) -> dict[str, Any]:
+        x, others = (
+            self.tensor(predictions, grad=True),
+            {"returns": returns, "values": old_values, "response_mask": mask},
+        )
+        tensors = {key: self.tensor(value) for key, value in others.items()}
+        loss, clipped = self.public("compute_value_loss")(
+            vpreds=x, cliprange_value=cliprange, loss_agg_mode=mode, **tensors
+        )
+        return {"loss": loss, "gradient": _gradient(loss, x), "clipped": clipped}
+
+    def from_logits(self, name: str, logits: Any, labels: list[int], dtype: str) -> dict[str, Any]:
+        x = self.tensor(logits, dtype, grad=True)
+        if name not in ("entropy", "log_probs"):
+            raise Unsupported(f"the adapter cannot compute {name} from logits")
+        values = (
+            self.public("entropy_from_logits")(x)
+            if name == "entropy"
+            else self.public("logprobs_from_logits")(x * 1, self.tensor(labels))
+        )
+        return {"values": values, "gradient": _gradient(values.sum(), x)}
+
+    def importance_weights(
+        self, options: dict[str, Any], old_log_probs: Any, rollout_log_probs: Any, mask: Any
+    ) -> dict[str, Any]:
+        config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
+        weights = self.weights_of(
+            config, self.tensor(old_log_probs, grad=True), self.tensor(rollout_log_probs), self.tensor(mask)
+        )
+        return {"weights": weights, "requires_grad": weights.requires_grad}
+
+    def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        raise NotImplementedError
+
+
+def _gradient(loss: Any, x: Any) -> Any:
+    """Zero if the stack has cut the loss off from its input."""
+    if loss.requires_grad:
+        loss.backward()
+    return x.detach() * 0 if x.grad is None else x.grad

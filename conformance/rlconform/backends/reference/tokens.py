@@ -1,0 +1,80 @@
+"""The reference's builder, tool loop and datasets."""
+
+import functools
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.reference.entrypoints import Entrypoints
+
+
+class Tokens(Entrypoints):
+    def build_tokens(
+        self,
+        model: str,
+        model_type: str,
+        vision: bool,
+        template_arguments: dict[str, Any],
+        stop_token_ids: list[int],
+        rewritten: list[dict[str, Any]] | None = None,
+        **conversation: Any,
+    ) -> dict[str, Any]:
+        from rlconform.backends.scripted import walk
+
+        loaded = self.model_config(model)
+        builder = self.public("create_continuous_token_builder")(
+            loaded.tokenizer,
+            hf_model_type=model_type,
+            processor=loaded.processor if vision else None,
+            chat_template_kwargs=template_arguments,
+            stop_token_ids=stop_token_ids,
+        )
+        return walk(builder, **conversation, rewritten=rewritten, later_features=True)
+
+    def rollout(
+        self,
+        model: str,
+        tools: list[dict[str, Any]],
+        samples: list[dict[str, Any]],
+        config: dict[str, Any],
+        prompts: list[Any] | None = None,
+        files: list[dict[str, Any]] | None = None,
+    ) -> list[dict[str, Any]]:
+        from rlconform.backends.scripted import run_tool, write_files
+        from rlconform.oracles.media import summarise, with_pictures
+        from rlref.config import PPOConfig, omega_conf_to_dataclass
+        from rlref.data import create_rl_dataset, rl_dataset
+        from rlref.tokens.tools import FunctionTool
+        from rlref.training import rollout
+
+        composed, loaded, seen = self.config("v1", config), self.model_config(model), []
+        settings = omega_conf_to_dataclass(composed, PPOConfig)
+        names = [schema["function"]["name"] for schema in tools]
+        toolbox = {
+            name: FunctionTool(functools.partial(run_tool, name), schema)
+            for name, schema in zip(names, tools, strict=True)
+        }
+
+        def generate(requests: Any, *_: Any) -> Any:
+            seen.append(requests[0].ids)
+            return [tuple(samples[len(seen) - 1].values())]
+
+        with (
+            mock.patch.object(rollout, "load_tools", return_value=toolbox),
+            mock.patch.object(rl_dataset, "load_tools", return_value=toolbox),
+        ):
+            items = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts or ()]
+            if files:
+                data = composed.data
+                items = create_rl_dataset(
+                    write_files(files), data, loaded.tokenizer, loaded.processor, True, data.train_max_samples
+                )
+            run = rollout.Rollout(settings, loaded, generate)
+        episodes = []
+        for index in range(len(items)):
+            seen = []
+            ((episode,),) = run({"": items[index]}, settings.actor_rollout_ref.rollout)
+            stream = {"prompt": episode.prompt_ids, "response": episode.response_ids, "mask": episode.mask}
+            episodes.append(
+                {**stream, "log_probs": episode.log_probs, "features": summarise(episode.features), "sampler_saw": seen}
+            )
+        return episodes

@@ -1,0 +1,72 @@
+"""What the token operations of all adapters share: stored rows, the scripted tools, and the walk through a builder."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
+
+
+def run_tool(name: str, text: str) -> Any:
+    """Text, or an image."""
+    if name == "fail":
+        raise RuntimeError("the tool is out of order")
+    return picture(32, 16, 7) if name == "look" else text
+
+
+def write_files(files: list[dict[str, Any]]) -> list[str]:
+    import pyarrow
+    import pyarrow.parquet
+
+    folder, paths = Path(tempfile.mkdtemp(dir=Path.cwd())), []
+
+    def save(image: Any) -> str:
+        image.save(path := tempfile.mkstemp(".png", dir=folder)[1])
+        return path
+
+    for number, file in enumerate(files):
+        paths.append(folder / f"{number}.{file['format']}")
+        # Images are bytes in their own column, and paths inside a message.
+        columns = [
+            {**row, **{key: with_pictures(row[key], lambda i: {"bytes": png(i)}) for key in {"images"} & set(row)}}
+            for row in file["rows"]
+        ]
+        rows = with_pictures(columns, save)
+        if file["format"] == "jsonl":
+            paths[-1].write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        else:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), paths[-1])
+    return [str(path) for path in paths]
+
+
+def walk(
+    builder: Any,
+    messages: list[dict[str, Any]],
+    tools: Any,
+    samples: list[dict[str, Any]],
+    rewritten: list[dict[str, Any]] | None,
+    later_features: bool,
+) -> dict[str, Any]:
+    """Take a builder with verl's interface through a conversation, in which each assistant message is a sample."""
+    messages = with_pictures(messages)
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    opening = messages[: replies[0]] if replies else messages
+    features: dict[str, Any] = {}
+    media = {f"{kind}s": media_of(opening, kind) or None for kind in ("image", "video")}
+    media = {**media, "mm_inputs_out": features} if getattr(builder, "supports_multimodal", bool)() else {}
+    ids, mask, log_probs = builder.build_initial_tokens(opening, tools=tools, **media), [], []
+    merge_context = getattr(builder, "merge_context_tokens", None) or builder.merge_non_assistant_tokens
+    for index, end, sample in zip(replies, [*replies[1:], len(messages)], samples, strict=False):
+        merged = builder.merge_assistant_tokens(ids, sample["ids"])
+        mask, log_probs = builder.align_response_metadata(
+            merged, mask, log_probs, assistant_logprobs=sample["log_probs"]
+        )
+        extra = {"mm_inputs_out": features} if later_features else {}
+        merged = merge_context(
+            messages[: index + 1], rewritten or messages[:end], merged.token_ids, tools=tools, **extra
+        )
+        mask, log_probs = builder.align_response_metadata(merged, mask, log_probs)
+        ids = merged.token_ids
+    known = later_features or not replies
+    return {"ids": ids, "mask": mask, "log_probs": log_probs, "features": summarise(features) if known else None}

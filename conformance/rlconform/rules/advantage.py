@@ -1,0 +1,165 @@
+"""Advantage estimators against their papers."""
+
+from dataclasses import replace
+from typing import Any
+
+from rlconform.catalog import cases, rule
+from rlconform.client import Backend
+from rlconform.compare import Tolerance, agrees, expect
+from rlconform.golden import Golden
+from rlconform.oracles import losses
+from rlconform.oracles.advantages import ADVANTAGES, RETURNS
+from rlconform.properties import for_all
+from rlconform.rules._advantages import (
+    ESTIMATORS,
+    NEED_A_GROUP,
+    OPTIONS,
+    TWINS,
+    attempt,
+    estimate,
+    problem,
+    with_options,
+)
+from rlconform.rules._batches import ANCHOR, INPUTS, Response, Rows, group, live, responses, salted, spread
+from rlconform.rules._tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
+
+PAPERS = "Each estimator's paper, as cited in rlref.algorithms.advantages"
+TOLERANCES = {"large-rewards": LARGE_REWARDS, "bf16": BFLOAT16}
+GENERATED = ("ordinary", "unequal-groups", "observations", "dense-rewards")
+
+
+def expect_formula(seen: Rows, name: str, batch: list[Response], options: dict[str, Any], tolerance: Tolerance) -> None:
+    """Any one of the sound readings will do: of a group of one, and of what GPG counts."""
+    readings = [
+        ADVANTAGES[name](problem(batch, {**options, "gpg_counts": counts}, keeps))
+        for counts in ("informative groups", "nonzero rewards")[: 1 + (name == "gpg")]
+        for keeps in (True, False)
+    ]
+    expect(
+        "advantages",
+        seen,
+        next((right for right in readings if agrees(seen, right, tolerance)), readings[0]),
+        tolerance,
+    )
+
+
+@rule("advantage.formula", source=PAPERS)
+@cases(with_options(ADVANTAGES), input=INPUTS)
+def formula(backend: Backend, golden: Golden, estimator: str, option: str, input: str) -> None:
+    """Advantages and returns are those of the paper's formula in float64, on each class of input that training meets.
+
+    Equal rewards must give 0, though a rounded mean divided by a tiny deviation does not. bfloat16 rewards must be
+    widened before they are summed.
+    """
+    options, tolerance = OPTIONS[option], TOLERANCES.get(input, ADVANTAGE)
+
+    def check(batch: list[Response]) -> None:
+        reply = attempt(backend, estimator, batch, options, **({"dtype": "bfloat16"} if input == "bf16" else {}))
+        if reply.raised and input == "groups-of-one" and estimator in NEED_A_GROUP:
+            return
+        seen = {key: live([r.shape for r in batch], reply.accepted()[key]) for key in ("advantages", "returns")}
+        expect_formula(seen["advantages"], estimator, batch, options, tolerance)
+        if estimator in RETURNS:
+            expect("returns", seen["returns"], RETURNS[estimator](problem(batch, options)), tolerance)
+        if batch is INPUTS["dense-rewards"]:
+            golden(f"advantage/{TWINS.get(estimator, estimator)}-{option}", seen["advantages"], tolerance)
+
+    for_all(responses(input), check, first=[INPUTS[input]], count=5 * (input in GENERATED))
+
+
+@rule("advantage.conventions", level="should", source=PAPERS)
+@cases(estimator=[name for name in ADVANTAGES if name not in NEED_A_GROUP], input=["groups-of-one"])
+@cases(estimator=["gpg"], input=("ordinary", "equal-rewards"))
+def conventions(backend: Backend, estimator: str, input: str) -> None:
+    """A group of one keeps its reward, and GPG scales by the share of responses whose group has unequal rewards.
+
+    With one sample a prompt, an estimator that gives 0 trains nothing. Counting zero rewards in place of equal ones
+    makes the step size depend on where the reward's scale starts.
+    """
+    batch = INPUTS[input]
+    expect("advantages", estimate(backend, estimator, batch, {}), ADVANTAGES[estimator](problem(batch, {})), ADVANTAGE)
+
+
+@rule("advantage.equivalent", source="verl offers the vectorised forms as drop-in replacements")
+@cases(with_options(TWINS), input=("ordinary", "unequal-groups", "groups-of-one", "empty-responses"))
+def equivalent(backend: Backend, estimator: str, option: str, input: str) -> None:
+    """A vectorised estimator gives what its plain twin gives.
+
+    A user who changes the name for speed must get the same run.
+    """
+    fast, plain = (estimate(backend, name, INPUTS[input], OPTIONS[option]) for name in (estimator, TWINS[estimator]))
+    expect(f"advantages, against {TWINS[estimator]}", fast, plain, ADVANTAGE)
+
+
+# A trainer draws the same number of samples for each prompt.
+ROLLOUT = salted(
+    [*group("a", [1.0, 0.0, 0.5], ("111", "10011", "1")), *group("b", [-1.0, 2.0, 0.0], ("1", "1111", "101"))]
+)
+
+
+@rule("advantage.dispatch", source="The trainer's own call must reach the estimator with all of its inputs and options")
+@cases(with_options(ESTIMATORS), entrypoint=("v0", "v1"))
+def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> None:
+    """Every registered name gives the same through the trainer as it does when called directly.
+
+    Options get lost on the way, fields are never fetched, and prompts are repeated in one order and grouped in another.
+    """
+    through = attempt(backend, estimator, ROLLOUT, OPTIONS[option], route=entrypoint).accepted()
+    direct = attempt(backend, estimator, ROLLOUT, OPTIONS[option]).accepted()
+    shapes = [response.shape for response in ROLLOUT]
+    for key in ("advantages", "returns"):
+        expect(key, live(shapes, through[key]), live(shapes, direct[key]), ADVANTAGE)
+
+
+@rule("advantage.kl-in-reward", source="Ziegler et al., arXiv:1909.08593")
+@cases(entrypoint=("v0", "v1"), kl=("kl", "low_var_kl"), controller=("fixed", "adaptive"))
+def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) -> None:
+    """With `use_kl_in_reward`, each live token's reward loses β times its KL, and β adapts only afterwards.
+
+    A penalty on tool output, or with the wrong sign, is invisible in every metric.
+    """
+    batch = [replace(response, dense=0.0) for response in ROLLOUT]
+    shapes = [response.shape for response in batch]
+    old, reference = ([[value - 1.25 for value in response.series(step)] for response in batch] for step in (3, 7))
+    penalties = [
+        [losses.kl(kl, o, o, r) for o, r in zip(*rows, strict=True)] for rows in zip(old, reference, strict=True)
+    ]
+    control = {"type": controller, "kl_coef": 0.5, "horizon": 12, "target_kl": 0.01}
+    options = {
+        "use_kl_in_reward": True,
+        "kl_penalty": kl,
+        **{f"kl_ctrl.{key}": value for key, value in control.items()},
+    }
+    fields = {"route": entrypoint, "ref_log_probs": spread(shapes, reference, -3.0)}
+    seen = attempt(backend, "rloo", batch, options, **fields).accepted()
+
+    rewarded = problem(batch, {})
+    rewarded.rewards = [
+        [r - 0.5 * k for r, k in zip(*rows, strict=True)] for rows in zip(rewarded.rewards, penalties, strict=True)
+    ]
+    expect("advantages", live(shapes, seen["advantages"]), ADVANTAGES["rloo"](rewarded), ADVANTAGE)
+    mean = sum(sum(row) / len(row) for row in penalties) / len(batch)
+    adapted = 0.5 * (1 + losses.clip(mean / 0.01 - 1, -0.2, 0.2) * len(batch) / 12) if controller == "adaptive" else 0.5
+    expect("KL and next β", [seen["kl"], seen["kl_coef"]], [mean, adapted], ADVANTAGE)
+
+
+BAD_INPUTS: dict[str, dict[str, Any]] = {
+    "nan-reward": {"rewards": [[0.0, 0.0, 1.0], [float("nan"), 0.0, 0.0]]},
+    "wrong-shape": {"rewards": [[1.0], [0.0]]},
+    "missing-group": {"groups": ["anchor"]},
+    "nan-baseline": {"baselines": [0.0, float("nan")]},
+    "missing-baseline": {"baselines": [0.0]},
+}
+
+
+@rule("advantage.bad-input", level="should", source="A wrong input must not become a wrong number")
+@cases(estimator=("rloo", "grpo"), input=("nan-reward", "wrong-shape", "missing-group"))
+@cases(estimator=("gae", "remax"), input=("nan-reward", "wrong-shape"))
+@cases(estimator=["remax"], input=("nan-baseline", "missing-baseline"))
+def bad_input(backend: Backend, estimator: str, input: str) -> None:
+    """A reward that is not finite, or a tensor of the wrong shape, is refused.
+
+    One NaN spreads over its group, and an optimizer that skips such steps then hides it. Broadcasting hides a shape.
+    """
+    estimate(backend, estimator, ANCHOR, {})
+    expect("refusal", bool(attempt(backend, estimator, ANCHOR, {}, **BAD_INPUTS[input]).raised), True)

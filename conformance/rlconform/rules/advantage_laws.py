@@ -1,0 +1,194 @@
+"""What holds for any advantage estimator, a fork's own too."""
+
+import math
+import random
+from dataclasses import replace
+from typing import Any
+
+from rlconform.catalog import Scope, cases, rule
+from rlconform.client import Backend
+from rlconform.compare import expect, require
+from rlconform.properties import for_all
+from rlconform.rules import _advantages as known
+from rlconform.rules._advantages import ESTIMATORS, OPTIONS, attempt, estimate, with_options
+from rlconform.rules._batches import ANCHOR, INPUTS, Response, finite, group, live, responses, salted
+from rlconform.rules._tolerances import ADVANTAGE
+
+INVARIANCE = "An estimator is a function of the responses, not of how a batch happens to store them"
+
+
+@rule("advantage.row-order", source=INVARIANCE)
+@cases(with_options(ESTIMATORS))
+def row_order(backend: Backend, estimator: str, option: str) -> None:
+    """A response's advantage does not depend on the order of the rows.
+
+    Trainers reorder a batch to balance its tokens over the ranks, so that a group's rows are not adjacent.
+    """
+
+    def check(batch: list[Response]) -> None:
+        order = random.Random(len(batch)).sample(range(len(batch)), len(batch))
+        straight = estimate(backend, estimator, batch, OPTIONS[option])
+        shuffled = estimate(backend, estimator, [batch[row] for row in order], OPTIONS[option])
+        expect("advantages", shuffled, [straight[row] for row in order], ADVANTAGE)
+
+    for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
+
+
+SPELLINGS: dict[str, list[Any]] = {
+    "uuids": [
+        "9f1c2a1e-0000-4000-8000-00000000000a",
+        "0b7d3c55-0000-4000-8000-00000000000b",
+        "5e00aa10-0000-4000-8000-00000000000c",
+    ],
+    "integers": [7, 0, 1000],
+    "negative": [-1, -2, 1],
+    "numerals": ["1", "01", "10"],
+}
+
+
+@rule("advantage.group-ids", source=INVARIANCE)
+@cases(estimator=ESTIMATORS, spelling=SPELLINGS)
+def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
+    """Group ids are only labels: any distinct values do.
+
+    Used as indices, negative ids wrap around. Parsed as numbers, "1" and "01" become one group.
+    """
+    batch = INPUTS["unequal-groups"]
+    ids = [SPELLINGS[spelling]["abc".index(response.group)] for response in batch]
+    expect(
+        "advantages",
+        estimate(backend, estimator, batch, {}, groups=ids),
+        estimate(backend, estimator, batch, {}),
+        ADVANTAGE,
+    )
+
+
+@rule("advantage.other-groups", source=INVARIANCE)
+@cases(with_options(known.IGNORE_OTHER_GROUPS))
+def other_groups(backend: Backend, estimator: str, option: str) -> None:
+    """Where the baseline is the group's own, other groups do not matter.
+
+    A mean or a deviation over the whole batch mixes easy prompts with hard ones.
+    """
+    alone = estimate(backend, estimator, ANCHOR, OPTIONS[option])
+
+    def check(batch: list[Response]) -> None:
+        others = [response for response in batch if response.group != "anchor"]
+        expect(
+            "advantages",
+            estimate(backend, estimator, [*others, *ANCHOR], OPTIONS[option])[len(others) :],
+            alone,
+            ADVANTAGE,
+        )
+
+    for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
+
+
+@rule("advantage.reward-shift", source="A baseline cancels whatever is added to every reward")
+@cases(with_options(known.IGNORE_A_SHIFT))
+def reward_shift(backend: Backend, estimator: str, option: str) -> None:
+    """Adding a constant to every reward changes nothing, in groups of two or more.
+
+    Rewards of 0 and 1 must train as rewards of -1 and 0 do.
+    """
+
+    def check(batch: list[Response]) -> None:
+        shifted = [replace(response, score=response.score + 3) for response in batch]
+        expect(
+            "advantages", *(estimate(backend, estimator, rows, OPTIONS[option]) for rows in (shifted, batch)), ADVANTAGE
+        )
+
+    for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
+
+
+@rule("advantage.masked", source=INVARIANCE)
+@cases(estimator=ESTIMATORS, junk=("finite", "nan"))
+def masked(backend: Backend, estimator: str, junk: str) -> None:
+    """What the masked positions hold does not matter, even if it is NaN.
+
+    A critic gives values for padding and for tool output too, and a kernel may leave anything there.
+    """
+    batch, options = INPUTS["observations"], OPTIONS["discounted"]
+    dirty = estimate(backend, estimator, batch, options, junk=math.nan if junk == "nan" else -7.0)
+    expect("advantages", dirty, estimate(backend, estimator, batch, options), ADVANTAGE)
+
+
+def token_aligned(scope: Scope) -> list[str]:
+    return [name for name in ESTIMATORS(scope) if name not in known.COMPARE_BY_POSITION]
+
+
+@rule("advantage.observations", source=INVARIANCE)
+@cases(with_options(token_aligned))
+def observations(backend: Backend, estimator: str, option: str) -> None:
+    """Taking the observation spans and the padding out of the responses changes nothing.
+
+    Otherwise a long tool result discounts or cuts off the reward of the call that asked for it.
+    """
+
+    def check(batch: list[Response]) -> None:
+        compact = [replace(response, shape=response.shape.replace("0", "")) for response in batch]
+        expect(
+            "advantages", *(estimate(backend, estimator, rows, OPTIONS[option]) for rows in (batch, compact)), ADVANTAGE
+        )
+
+    for_all(responses("observations"), check, first=[INPUTS["observations"]], count=3)
+
+
+DEGENERATE = {
+    "all-zero": salted(group("a", [0.0] * 4)),
+    "one-token-each": salted(group("a", [1.0, 1.0], ["1"])),
+    **{name: INPUTS[name] for name in ("groups-of-one", "equal-rewards", "empty-responses")},
+}
+
+
+@rule("advantage.finite", source="One NaN in a batch makes the whole gradient NaN")
+@cases(estimator=ESTIMATORS, input=DEGENERATE)
+def stays_finite(backend: Backend, estimator: str, input: str) -> None:
+    """Degenerate groups give finite advantages and returns, at the masked positions too.
+
+    Early in training whole batches are all wrong, and an aborted group has no token at all.
+    """
+    reply = attempt(backend, estimator, DEGENERATE[input], {})
+    if not (reply.raised and input == "groups-of-one" and estimator in known.NEED_A_GROUP):
+        for key in ("advantages", "returns"):
+            require(
+                finite(reply.accepted()[key]),
+                f"the {key} are not finite",
+                expected="finite values",
+                observed=reply.result[key],
+            )
+
+
+@rule("advantage.mask-dtype", source=INVARIANCE)
+@cases(estimator=ESTIMATORS, mask=("bool", "float32"))
+def mask_dtype(backend: Backend, estimator: str, mask: str) -> None:
+    """A mask of booleans or of floats gives what one of integers gives.
+
+    All three reach an estimator, depending on which step made the mask.
+    """
+    batch = INPUTS["observations"]
+    expect(
+        "advantages",
+        estimate(backend, estimator, batch, {}, mask_dtype=mask),
+        estimate(backend, estimator, batch, {}),
+        ADVANTAGE,
+    )
+
+
+@rule("advantage.inputs-kept", source="The rewards and values are used again, for metrics and for the critic's loss")
+@cases(estimator=ESTIMATORS)
+def inputs_kept(backend: Backend, estimator: str) -> None:
+    """An estimator does not change its inputs.
+
+    A sum over one token can be a view, so that normalising it in place overwrites the rewards.
+    """
+    for batch in (INPUTS["dense-rewards"], salted(group("a", [1.0, 0.0, 0.5], ["1"]))):
+        for mask in ("int64", "float32"):
+            result = attempt(backend, estimator, batch, {}, mask_dtype=mask).accepted()
+            expect("set of inputs that were changed", result["changed"], [])
+            require(
+                finite(live([r.shape for r in batch], result["advantages"])),
+                "not finite",
+                expected="finite",
+                observed=None,
+            )

@@ -1,0 +1,231 @@
+"""The RL dataset and the SFT dataset, from files to token ids."""
+
+from typing import Any
+
+from rlconform.catalog import Own, Scope, cases, rule
+from rlconform.client import Backend, Oracle
+from rlconform.compare import expect, require
+from rlconform.options import Options
+from rlconform.rules._conversations import TOOLS, Message, conversation, image
+from rlconform.rules._streams import FULL_RENDER, expect_ids
+from rlconform.rules._templates import subject
+from rlconform.rules._tolerances import SAME_PIXELS
+from rlconform.workspace import Workspace
+
+DATA_DOCS = "verl's data config"
+SAMPLE = [{"ids": [48], "log_probs": [-1.0]}]
+
+
+def row(text: Any, **others: Any) -> dict[str, Any]:
+    return {"prompt": [{"role": "user", "content": text}], "data_source": "any", **others}
+
+
+def parquet(*rows: dict[str, Any]) -> dict[str, Any]:
+    return {"format": "parquet", "rows": rows}
+
+
+def request(model: str, files: list[dict[str, Any]], tools: Any = (), **data: Any) -> dict[str, Any]:
+    """Rows go from files, through the dataset, to the sampler."""
+    config = {f"data.{key}": value for key, value in {"max_prompt_length": 2048, "shuffle": False, **data}.items()}
+    return {"model": model, "files": files, "tools": tools, "samples": SAMPLE, "config": config}
+
+
+def prompts(backend: Backend, *arguments: Any, **data: Any) -> list[list[int]]:
+    return [episode["prompt"] for episode in backend.call("rollout", **request(*arguments, **data))]
+
+
+EXTRAS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "text": ("llama", {}, {}),
+    "tools": ("llama", {}, {"tools": TOOLS}),
+    "template-arguments": ("llama", {}, {"apply_chat_template_kwargs": {"style": "terse"}}),
+    "processor": ("qwen3_5", {}, {"tools": TOOLS, "apply_chat_template_kwargs": {"enable_thinking": False}}),
+    "image": ("qwen3_5", {"images": [image(1, 32, 48)["image"]]}, {}),
+}
+
+
+@rule("data.length-filter", source=DATA_DOCS)
+@cases(prompt=EXTRAS)
+def length_filter(backend: Backend, oracle: Oracle, files: Workspace, prompt: str) -> None:
+    """`filter_overlong_prompts` keeps a prompt of exactly `max_prompt_length` tokens, and drops one of a token more.
+
+    It must count what the rollout builds: tools, template arguments and the expanded image too.
+    """
+    model_type, media, data = EXTRAS[prompt]
+    path, options = (
+        files.checkpoint(model_type),
+        {"tools": data.get("tools"), **data.get("apply_chat_template_kwargs", {})},
+    )
+    content = [{"type": "image", "image": media["images"][0]}, {"type": "text", "text": "11"}] if media else "11"
+    messages = row(content)["prompt"]
+    fits = oracle.call(
+        "template.whole", path=path, vision=model_type != "llama", messages=messages, options=options, prompt=True
+    )["ids"]
+    rows = [row("<image>" * bool(media) + digits, **media) for digits in ("111", "11", "1")]
+    kept = prompts(backend, path, [parquet(*rows)], filter_overlong_prompts=True, max_prompt_length=len(fits), **data)
+    expect("lengths of the prompts that are kept", [len(ids) for ids in kept], [len(fits), len(fits) - 1])
+    expect_ids(oracle, path, "prompt", (fits, []), (kept[0], []))
+
+
+@rule("data.truncation", source=DATA_DOCS)
+@cases(truncation=("error", "left", "right"))
+def truncation(backend: Backend, files: Workspace, truncation: str) -> None:
+    """Without the filter, an overlong prompt is refused, or loses the side that `data.truncation` names.
+
+    Cut on the left where an error was asked for, a prompt silently loses its instructions.
+    """
+    path, stored = files.checkpoint("llama"), [parquet(row("0123456789"))]
+    (whole,) = prompts(backend, path, stored)
+    reply = backend.attempt("rollout", **request(path, stored, truncation=truncation, max_prompt_length=len(whole) - 1))
+    if truncation == "error":
+        require(reply.raised, "an overlong prompt was cut silently", expected="a refusal", observed="a prompt")
+    else:
+        expect("prompt", reply.accepted()[0]["prompt"], whole[1:] if truncation == "left" else whole[:-1])
+
+
+PARTS = [{"type": "text", "text": "What is on?"}]
+STORAGE = {
+    "json-lines": lambda rows: [{"format": "jsonl", "rows": rows}],
+    "two-files": lambda rows: [parquet(rows[0]), parquet(rows[1])],
+    "with-neighbour": lambda rows: [
+        parquet(*rows, {**rows[0], "prompt": [{"role": "user", "content": [image(2), *PARTS]}]})
+    ],
+}
+
+
+@rule("data.storage-form", source="A row means the same however it is stored")
+@cases(form=STORAGE)
+def storage_form(backend: Backend, files: Workspace, form: str) -> None:
+    """A row gives the same prompt from Parquet or JSON Lines, from one file or two, and beside any other row.
+
+    Parquet gives each row its neighbours' fields as nulls, and a template may take a null `image` for an image.
+    """
+    path, rows = files.checkpoint("qwen3_5"), [row(PARTS), row([{"type": "text", "text": "And now?"}])]
+    expect("prompts", prompts(backend, path, STORAGE[form](rows))[:2], prompts(backend, path, [parquet(*rows)]))
+
+
+@rule("data.max-samples", source=DATA_DOCS)
+@cases(shuffle=("false", "true"))
+def max_samples(backend: Backend, files: Workspace, shuffle: str) -> None:
+    """`train_max_samples` keeps that many distinct rows: the first ones, unless `shuffle` is set.
+
+    Drawn with replacement, a subset holds some rows twice.
+    """
+    path, stored = files.checkpoint("llama"), [parquet(*(row(str(number)) for number in range(10)))]
+    everything = prompts(backend, path, stored)
+    expect("number of rows", len(everything), 10)
+    chosen = [
+        everything.index(ids)
+        for ids in prompts(backend, path, stored, train_max_samples=8, shuffle=shuffle == "true", seed=1)
+    ]
+    expect("rows", len(set(chosen)) if shuffle == "true" else chosen, 8 if shuffle == "true" else list(range(8)))
+    expect("number of rows", len(chosen), 8)
+
+
+@rule("data.nothing-left", source="An empty dataset has no honest output but none")
+def nothing_left(backend: Backend, files: Workspace) -> None:
+    """When the filter leaves no row, the dataset is empty or refuses.
+
+    It must not fall back on the rows that it was told to drop.
+    """
+    path, stored = files.checkpoint("llama"), [parquet(row("0123456789"))]
+    prompts(backend, path, stored)
+    reply = backend.attempt("rollout", **request(path, stored, filter_overlong_prompts=True, max_prompt_length=4))
+    expect("rows that are left", [] if reply.raised else reply.result, [])
+
+
+def answered(rounds: list[str], opening: str = "user") -> list[Message]:
+    messages = conversation(rounds, opening=opening)
+    return [*messages, {"role": "assistant", "content": f"w{len(messages)}q"}]
+
+
+SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
+    "one-turn": ("llama", answered([]), {}),
+    "three-turns": ("llama", answered(["user", "user"], "system user"), {}),
+    "tools": ("llama", answered(["tool"]), {"tools": TOOLS}),
+    "template-arguments": ("llama", answered(["user"]), {"style": "terse"}),
+    "thinking": ("qwen3_5", answered([]), {}),
+    "image": ("qwen3_5", answered([], "image"), {}),
+}
+
+
+def sft_item(backend: Backend, path: str, messages: list[Message], options: dict[str, Any], **data: Any) -> Any:
+    """Images are stored as datasets have them: in a column, with `<image>` in the text."""
+    stored: dict[str, Any] = {"messages": [], **({"tools": options["tools"]} if "tools" in options else {})}
+    for message in messages:
+        if isinstance(message["content"], list):
+            stored.setdefault("images", []).append(message["content"][0]["image"])
+            message = {**message, "content": f"<image>{message['content'][1]['text']}"}
+        stored["messages"].append(message)
+    arguments = {"apply_chat_template_kwargs": {key: value for key, value in options.items() if key != "tools"}}
+    config = {f"data.{key}": value for key, value in {"max_length": 2048, **arguments, **data}.items()}
+    return backend.attempt("sft_dataset", model=path, files=[parquet(stored)], config=config)
+
+
+def own_model(scope: Scope) -> list[str]:
+    return [Own("own-model")] * bool(scope.options.model)
+
+
+@rule("tokens.sft", source=FULL_RENDER)
+@cases(conversation=SFT)
+@cases(conversation=own_model)
+def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, conversation: str) -> None:
+    """An SFT row has the template's text, and its loss mask covers each reply and its stop token, and no other message.
+
+    Whether the line break after a stop token or an empty thought is trained is the stack's choice.
+    """
+    model_type, messages, arguments = SFT.get(conversation, SFT["one-turn"])
+    checkpoint = subject(files, options, oracle, conversation if isinstance(conversation, Own) else "qwen3_5")
+    path = checkpoint.path if isinstance(conversation, Own) else files.checkpoint(model_type)
+    vision = checkpoint.vision and path == checkpoint.path
+    (item,) = sft_item(backend, path, messages, arguments).accepted()
+    parts = [
+        {**m, "content": [{"type": "text", "text": m["content"]}]} if vision and isinstance(m["content"], str) else m
+        for m in messages
+    ]
+    right = oracle.call("template.whole", path=path, vision=vision, messages=parts, options=arguments, prompt=False)
+    tokens, wanted = (oracle.call("template.spell", path=path, ids=ids) for ids in (item["ids"], right["ids"]))
+    expect("text", "".join(tokens).rstrip("\n"), "".join(wanted).rstrip("\n"))
+    expect("features", item["features"], right["features"], SAME_PIXELS)
+
+    trained = "".join(token if bit else "░" for token, bit in zip(tokens, item["mask"], strict=True))
+    for place, message in enumerate(messages):
+        word = f"{dict(assistant='w', tool='r').get(message['role'], 'u')}{place}{'q' if message['role'] == 'assistant' else 'z'}"
+        require(
+            (word in trained) == (message["role"] == "assistant"),
+            f"wrong mask on message {place}",
+            expected=f"{word} only if a reply",
+            observed=trained[-200:],
+        )
+    if not isinstance(conversation, Own):
+        replies = sum(message["role"] == "assistant" for message in messages)
+        counts = {word: trained.count(word) for word in ("<|im_end|>", "<|im_start|>", "assistant")}
+        expect("trained markup", counts, {"<|im_end|>": replies, "<|im_start|>": 0, "assistant": 0})
+        starts = [run[0] for run in trained.split("░") if run]
+        require(
+            model_type != "llama" or "\n" not in starts,
+            "the header is trained",
+            expected="a reply's first token",
+            observed="\n",
+        )
+
+
+@rule("data.sft-limit", source=DATA_DOCS)
+@cases(truncation=("fits", "error", "left", "right"))
+def sft_limit(backend: Backend, files: Workspace, truncation: str) -> None:
+    """An SFT row of exactly `max_length` tokens is whole. A longer one is refused, or cut as `data.truncation` says.
+
+    Cut on the right where the left was asked for, a row loses its answer.
+    """
+    path, messages = files.checkpoint("llama"), SFT["three-turns"][1]
+    (whole,) = sft_item(backend, path, messages, {}).accepted()
+    limit = len(whole["ids"]) - (0 if truncation == "fits" else 3)
+    reply = sft_item(backend, path, messages, {}, max_length=limit, truncation=truncation.replace("fits", "error"))
+    if truncation == "error":
+        require(reply.raised, "an overlong row was accepted", expected="a refusal", observed="a row")
+        return
+    kept = slice(-limit, None) if truncation == "left" else slice(limit)
+    expect(
+        "ids and mask",
+        [reply.accepted()[0][key] for key in ("ids", "mask")],
+        [whole[key][kept] for key in ("ids", "mask")],
+    )
