@@ -23,6 +23,9 @@ def get_mutated_code(loader, name):
 
 class MutableReference(ReferenceAdapter):
     def mutate(self, sources):
+        for rank in self.cache.get("ranks", ()):
+            rank.kill()
+        self.history[1:] = [{"op": "mutate", "args": {"sources": sources}}]
         SOURCES.clear()
         SOURCES.update(sources)
         mock.patch.object(importlib.machinery.SourceFileLoader, "get_code", get_mutated_code).start()

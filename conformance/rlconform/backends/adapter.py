@@ -38,6 +38,7 @@ class Adapter:
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
+        self.history: list[dict[str, Any]] = []  # The requests that bring another worker to this one's state.
         self.cache: dict[str, Any] = {}
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:

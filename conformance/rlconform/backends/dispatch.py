@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.adapter import Adapter, StackRaised, Unsupported
+from rlconform.backends.hosts import open_device
 
 PROTOCOL = 1
 LIBRARIES = ("torch", "torch-npu", "transformers", "ray")
@@ -69,11 +70,15 @@ class Dispatcher:
         if source:
             layouts = [Path(source), Path(source, "reference"), Path(source, "src")]
             sys.path[:0] = [str(folder) for folder in layouts if folder.is_dir()]
+        device_name = open_device(device)
         self.adapter = _adapter_class(adapter)(device=device, source=source)
+        self.adapter.history.append(
+            {"op": "start", "args": {"protocol": protocol, "adapter": adapter, "source": source}}
+        )
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
-        python = {"python": sys.executable, "python_version": platform.python_version()}
+        python = {"python": sys.executable, "python_version": platform.python_version(), "device_name": device_name}
         return {**python, "libraries": _library_versions(), **description}
 
     def _blame(self, error: BaseException) -> dict[str, Any]:
@@ -87,8 +92,14 @@ class Dispatcher:
         ours = {"rlconform", type(self.adapter).__module__}
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         owners = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        last = max(index for index, owner in enumerate(owners) if owner == package or owner in ours)
-        unreachable = isinstance(error, ImportError | SyntaxError) or frames[last].f_code.co_name == "<module>"
+        # The simulated device raises as a real one would: on behalf of its caller.
+        ranked = [
+            i for i, frame in enumerate(frames) if frame.f_globals.get("__name__") != "rlconform.backends.simulated"
+        ]
+        last = max((index for index in ranked if owners[index] == package or owners[index] in ours), default=0)
+        unreachable = not marked and (
+            isinstance(error, ImportError | SyntaxError) or frames[last].f_code.co_name == "<module>"
+        )
         if marked or (owners[last] == package and not unreachable):
             return {"raised": {"type": type(error).__name__, "message": _message(error)}}
         where = f"{Path(frames[last].f_code.co_filename).name}:{frames[last].f_lineno}"

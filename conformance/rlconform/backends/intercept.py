@@ -12,7 +12,7 @@ from unittest import mock
 from rlconform.backends.adapter import Unsupported
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """No Exception, so that it passes the stack's own handlers."""
 
 
@@ -22,9 +22,9 @@ def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, A
 
     def stop(*args: Any, **kwargs: Any) -> None:
         call.update(args=args, kwargs=kwargs, locals=dict(sys._getframe(1).f_locals))
-        raise _Stop
+        raise Stop
 
-    with mock.patch.object(owner, name, stop), suppress(_Stop):
+    with mock.patch.object(owner, name, stop), suppress(Stop):
         start()
     if not call:
         raise RuntimeError(f"the stack returned without calling {name}")

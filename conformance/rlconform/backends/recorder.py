@@ -1,13 +1,17 @@
-"""A dataset for `data.custom_cls` that keeps what the entrypoint hands it. The stack loads this file by its path."""
+"""Datasets for `data.custom_cls`. The stack loads this file by its path."""
 
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
+from rlconform.backends.training import ROWS
 from rlconform.backends.verl_like import DATASETS
 
 
 class RecordingDataset(Dataset):
+    """Keeps what the entrypoint hands it."""
+
     def __init__(self, tokenizer: Any, processor: Any = None, max_samples: int = -1, **others: Any) -> None:
         files = others.get("data_files", others.get("parquet_files"))
         DATASETS.append({"tokenizer": tokenizer, "processor": processor, "files": files, "max_samples": max_samples})
@@ -17,3 +21,26 @@ class RecordingDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {}
+
+
+class FixedDataset(Dataset):
+    """The samples of an `update` request: whole for SFT, and for RL as a number that the scripted rollout looks up."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self.sft = "parquet_files" in arguments
+
+    def __len__(self) -> int:
+        return len(ROWS)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = ROWS[index]
+        if not self.sft:
+            about = {
+                "data_source": "openai/gsm8k",
+                "reward_model": {"ground_truth": "0"},
+                "extra_info": {},
+                "index": index,
+            }
+            return {"raw_prompt": [{"role": "user", "content": str(index)}], "dummy_tensor": torch.zeros(1), **about}
+        ids, mask = torch.tensor(row["prompt"] + row["response"]), torch.tensor([0] * len(row["prompt"]) + row["mask"])
+        return {"input_ids": ids, "loss_mask": mask, "position_ids": torch.arange(len(ids))}

@@ -2,14 +2,25 @@
 
 import importlib.util
 import sys
+from typing import Any
 
 from rlconform.backends.reference.maths import ReferenceMaths
 from rlconform.backends.reference.tokens import Tokens
+from rlconform.backends.reference.training import ReferenceTraining
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
 
-class ReferenceAdapter(Tokens, ReferenceMaths):
+class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceTraining):
     name, package = "reference", "rlref"
+    stand_ins = ("a scripted sampler", "simulated hosts in the device area")
+
+    def offers(self) -> dict[str, Any]:
+        recipes = self.recipes()
+        return super().offers() | {
+            "recipes": recipes,
+            "pinned_recipes": list(recipes),
+            "traits": ["suppresses placeholders"],
+        }
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         super().__init__(device, source)

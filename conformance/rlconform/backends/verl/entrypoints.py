@@ -12,6 +12,7 @@ from unittest import mock
 from rlconform.backends.intercept import find, run_until
 from rlconform.backends.verl.platform import use_device
 from rlconform.backends.verl_like import VerlLike, model_keys, under
+from rlconform.resources import FIXTURES
 
 PLACES = (
     "verl.utils.config",
@@ -120,16 +121,24 @@ class Entrypoints(VerlLike):
             return find("v1 trainer", "verl.trainer.main_ppo_sync")
         return main
 
-    def trainer(self, entrypoint: str, config: Any) -> Any:
-        """The trainer that `main` builds, as it stands when it asks for its resource pool."""
+    def run_main(self, entrypoint: str, config: Any) -> None:
         main = self.main_module(entrypoint)
-        pools = find("resource pool", "verl.single_controller.ray.base:ResourcePoolManager")
 
         def run_ppo(config: Any, task_runner_class: Any = None) -> None:
             in_process(task_runner_class or main.TaskRunner)().run(config)
 
         with mock.patch.object(main, "run_ppo", run_ppo), _without_services(main, entrypoint):
-            return run_until(pools, "create_resource_pool", lambda: main.main(config))["locals"]["self"]
+            main.main(config)
+
+    def trainer(self, entrypoint: str, config: Any) -> Any:
+        """The trainer that `main` builds, as it stands when it asks for its resource pool."""
+        pools = find("resource pool", "verl.single_controller.ray.base:ResourcePoolManager")
+        return run_until(pools, "create_resource_pool", lambda: self.run_main(entrypoint, config))["locals"]["self"]
+
+    def idle(self, entrypoint: str) -> Any:
+        """Such a trainer for a plain model, built once."""
+        keys = model_keys(entrypoint, {"path": str(FIXTURES / "checkpoints" / "llama")}) | self.recorded_data()
+        return self.once(entrypoint, lambda: self.trainer(entrypoint, self.config(entrypoint, keys)))
 
 
 @contextmanager

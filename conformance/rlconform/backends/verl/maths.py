@@ -9,8 +9,6 @@ from rlconform.backends.intercept import find, run_until
 from rlconform.backends.maths import Maths
 from rlconform.backends.verl.entrypoints import Entrypoints
 from rlconform.backends.verl.queue import in_memory_queue
-from rlconform.backends.verl_like import model_keys
-from rlconform.resources import FIXTURES
 
 NEEDS = {
     "dro": {"actor_rollout_ref.actor.policy_loss.dro_beta": 0.1},
@@ -35,8 +33,7 @@ class VerlMaths(Entrypoints, Maths):
 
     def idle_trainer(self, entrypoint: str, config: Any) -> Any:
         """A trainer that `main` built and that has no workers yet, now under `config`."""
-        keys = model_keys(entrypoint, {"path": str(FIXTURES / "checkpoints" / "llama")}) | self.recorded_data()
-        trainer = copy.copy(self.once(entrypoint, lambda: self.trainer(entrypoint, self.config(entrypoint, keys))))
+        trainer = copy.copy(self.idle(entrypoint))
         trainer.config, trainer.global_steps = config, 1
         trainer.kl_ctrl_in_reward = self.public("get_kl_controller")(config.algorithm.kl_ctrl)
         return trainer

@@ -27,7 +27,7 @@ def use_device(device: str) -> None:
     import torch
     import torch.distributed as dist
 
-    members = {"device_name": device, "device_module": _DeviceModule(), "vendor_name": "none"}
+    members = {"device_name": device, "device_module": property(lambda _: _DeviceModule()), "vendor_name": "none"}
     answers = {"current_device": device, "communication_backend_name": "gloo", "device_count": 1, "is_available": True}
     try:
         platforms = find("platform plugins", "verl.plugin.platform.platform_manager")

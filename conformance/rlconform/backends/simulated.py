@@ -1,0 +1,107 @@
+"""A simulated accelerator, `sim`. It computes on the CPU, and refuses what a real one does: mixed devices and float64.
+
+It rests on a private interface of torch, changes the whole process, and says nothing about any real device's numerics.
+"""
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map
+
+aten = torch.ops.aten
+# Their indices, or their source, may lie on the host.
+FROM_HOST = (aten.copy_, aten._to_copy, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+MATMULS = (aten.mm, aten.addmm, aten.bmm)
+
+
+class SimTensor(torch.Tensor):
+    host: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, host: torch.Tensor) -> "SimTensor":
+        if host.dtype == torch.float64:
+            raise TypeError("the sim device has no float64")
+        layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=torch.device("sim", 0), **layout)  # type: ignore[arg-type]
+        tensor.host = host
+        return tensor
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"sim {self.host!r}"
+
+    def tolist(self) -> Any:
+        return self.host.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, packet = dict(kwargs or {}), function.overloadpacket
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        strangers = [tensor for tensor in tensors if not isinstance(tensor, SimTensor) and tensor.dim()]
+        if strangers and (packet not in FROM_HOST or (packet is not aten.copy_ and not isinstance(args[0], SimTensor))):
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {function} got sim:0 and cpu")
+        to_host = torch.device(kwargs.get("device") or "sim").type == "cpu"
+        plain_args, plain_kwargs = tree_map(
+            lambda leaf: leaf.host if isinstance(leaf, SimTensor) else leaf, (args, kwargs)
+        )
+        if "device" in kwargs:
+            plain_kwargs["device"] = torch.device("cpu")
+        if packet in MATMULS and torch.get_float32_matmul_precision() != "highest":  # As TF32 and HF32 do.
+            plain_args = [tensor.half().to(tensor.dtype) for tensor in plain_args]
+        result = function(*plain_args, **plain_kwargs)
+        if to_host or (packet is aten.copy_ and not isinstance(args[0], SimTensor)):
+            return result
+        wrapped = tree_map(lambda leaf: SimTensor(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
+        return return_and_correct_aliasing(function, args, kwargs, wrapped)
+
+
+def _create(function: Any, *args: Any, **kwargs: Any) -> SimTensor:
+    return SimTensor(function(*args, **{**kwargs, "device": torch.device("cpu"), "pin_memory": False}))
+
+
+def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> Any:
+    getattr(target, "host", target).copy_(getattr(source, "host", source))
+    return target
+
+
+@functools.cache
+def install() -> Any:
+    """Returns the registrations, which must stay alive."""
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+    answers = {
+        "is_available": True,
+        "is_initialized": True,
+        "device_count": 1,
+        "current_device": 0,
+        "_is_in_bad_fork": False,
+    }
+    answers |= {"manual_seed_all": None, "set_rng_state": None, "set_device": None, "synchronize": None}  # type: ignore[dict-item]
+    answers |= {"get_amp_supported_dtype": [torch.bfloat16], "get_rng_state": torch.zeros(1, dtype=torch.uint8)}  # type: ignore[dict-item]
+    module = types.SimpleNamespace(**{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
+    _setup_privateuseone_for_python_backend(rename="sim", backend_module=module)
+    library = torch.library.Library("aten", "IMPL")
+    for function in (
+        aten.empty.memory_format,
+        aten.empty_strided.default,
+        aten.arange.default,
+        aten.arange.start,
+        aten.arange.start_step,
+        aten.eye.default,
+    ):
+        library.impl(function, functools.partial(_create, function), "PrivateUse1")
+    library.impl("_copy_from", _copy_from, "PrivateUse1")
+    # Autocast, for the operations that decide a model's precision.
+    library.impl("linear", _autocast_linear, "AutocastPrivateUse1")
+    fallback = torch.library.Library("_", "IMPL")
+    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    return library, fallback
+
+
+def _autocast_linear(*tensors: Any) -> Any:
+    dtype = torch.get_autocast_dtype("sim")
+    with torch.autocast("sim", enabled=False):
+        return torch.nn.functional.linear(*(None if tensor is None else tensor.to(dtype) for tensor in tensors))  # type: ignore[arg-type]

@@ -1,0 +1,168 @@
+"""Watches any stack's training through torch's own hooks, so that no adapter has to know where it keeps its weights."""
+
+import errno
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.adapter import Adapter, StackRaised, Unsupported
+from rlconform.backends.intercept import Stop
+
+
+class Watch(ExitStack):
+    """The adapter passes on what the stack logs, and each prompt that it samples for."""
+
+    def __init__(self, killed_after: int | None = None, disk_full_after: int | None = None) -> None:
+        super().__init__()
+        self.killed_after, self.disk_full_after = killed_after, disk_full_after
+        self.steps: list[dict[str, Any]] = []
+        self.validated: list[int] = []
+        self.metrics: dict[str, Any] = {}
+        self.gradients: dict[str, list[float]] = {}
+        self.largest_pass, self.update_count, self.weight = 0, 0, None
+        self.current: dict[str, Any] = {"actor": [], "critic": []}
+        self.prompts: set[str] = set()
+
+    def __enter__(self) -> "Watch":
+        import torch
+        from torch.optim import optimizer
+
+        self.enter_context(optimizer.register_optimizer_step_pre_hook(self._before_update))
+        self.enter_context(optimizer.register_optimizer_step_post_hook(self._after_update))
+        self.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward))
+        save = torch.save
+
+        def save_unless_full(*args: Any, **kwargs: Any) -> None:
+            if self.disk_full_after and self.update_count >= self.disk_full_after:
+                raise DiskFull(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            save(*args, **kwargs)
+
+        self.enter_context(mock.patch.object(torch, "save", save_unless_full))
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, DiskFull):
+            raise StackRaised from error
+        return isinstance(error, Stop)
+
+    def _before_forward(self, module: Any, inputs: Any) -> None:
+        if type(module).__name__.endswith("Embedding") and getattr(module, "num_embeddings", 0) > 256 and inputs:
+            self.largest_pass = max(self.largest_pass, inputs[0].numel())
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        import torch
+
+        from rlconform.oracles.probes import on_host, summarise_gradient
+
+        if self.killed_after is not None and len(self.steps) >= self.killed_after:
+            raise Stop
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.role = (
+            "critic"
+            if any(
+                parameter.dim() == 2 and len(parameter) == 1 and parameter is self.parameters[-2]
+                for parameter in self.parameters
+            )
+            else "actor"
+        )
+        self.gradients[self.role] = summarise_gradient(self.parameters)
+        self.before = torch.cat([on_host(parameter) for parameter in self.parameters])
+        self.weight = (
+            self.parameters[0].new_zeros(1)
+            if not hasattr(self.parameters[0], "to_local")
+            else self.parameters[0].to_local().new_zeros(1)
+        )
+
+    def _after_update(self, *_: Any) -> None:
+        import torch
+
+        from rlconform.oracles.probes import on_host
+
+        move = (torch.cat([on_host(parameter) for parameter in self.parameters]) - self.before).norm().item()
+        self.current[self.role].append({"gradient": self.gradients[self.role][0], "move": move})
+        self.current.setdefault("prompts", sorted(self.prompts))
+        self.update_count += 1
+        print("[an update was made]")
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.metrics |= metrics
+        if any(key.startswith(("val-", "val/")) for key in metrics):
+            self.validated.append(step)
+        if self.current["actor"] or self.current["critic"]:
+            score = metrics.get("critic/score/mean")
+            self.steps.append({"step": step, "score": score and float(score), **self.current})
+        self.current, self.prompts = {"actor": [], "critic": []}, set()
+
+    def run_result(self, folder: str) -> dict[str, Any]:
+        saved = sorted(
+            int(match[1]) for path in Path(folder).glob("*") if (match := re.fullmatch(r"global_step_(\d+)", path.name))
+        )
+        return {"steps": self.steps, "validated": self.validated, "checkpoints": saved}
+
+    def update_result(self, role: str, scores: Any) -> dict[str, Any]:
+        prefix = "train" if role == "sft" else role
+        return {
+            "scores": scores,
+            "loss": float(self.metrics[f"{prefix}/loss"]),
+            "reported_norm": float(self.metrics[f"{prefix}/grad_norm"]),
+            "gradient": self.gradients["critic" if role == "critic" else "actor"],
+            "largest_pass": self.largest_pass,
+            "beside_the_weights": self.weight,
+        }
+
+
+class DiskFull(OSError):
+    pass
+
+
+def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
+    """Have two workers of this adapter perform `op` as one process group, and return the first one's result."""
+    if adapter.device != "cpu":
+        raise Unsupported("several ranks are only run on the CPU")
+
+    def start() -> list[Any]:
+        store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
+        workers = []
+        for rank in (0, 1):
+            environment = {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": "2", "RLCONFORM_STORE": str(store)}
+            command = [sys.executable, str(Path(__file__).with_name("worker.py"))]
+            environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+            workers.append(
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment, text=True
+                )
+            )
+        for greeting in adapter.history:
+            ask(workers, greeting)
+        return workers
+
+    def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
+        for worker in workers:
+            print(json.dumps({"id": 0, **request}), file=worker.stdin, flush=True)
+        answers = []
+        for worker in workers:
+            answers.append(
+                next((json.loads(line) for line in worker.stdout if line.startswith('{"id"')), {"error": "a rank died"})
+            )
+            if "result" not in answers[-1]:
+                for other in adapter.cache.pop("ranks", workers):  # One may be waiting in a collective.
+                    other.kill()
+                    other.wait()
+                return answers[-1]
+        return answers[0]
+
+    answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
+    if "raised" in answer:
+        raise StackRaised from type(answer["raised"]["type"], (Exception,), {})(answer["raised"]["message"])
+    if "result" not in answer:
+        raise (Unsupported if "unsupported" in answer else RuntimeError)(answer.get("unsupported") or answer["error"])
+    return answer["result"]

@@ -1,0 +1,136 @@
+"""A plain forward and backward pass: one sample at a time, unpadded, in float32 on the CPU, with the loss in float64."""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rlconform.oracles import advantages, losses
+from rlconform.oracles.media import with_pictures
+from rlconform.oracles.probes import summarise_gradient
+
+Rows = list[list[float]]
+
+
+class Model(torch.nn.Module):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        config = transformers.AutoConfig.from_pretrained(path)
+        self.processor = transformers.AutoProcessor.from_pretrained(path) if hasattr(config, "vision_config") else None
+        auto = transformers.AutoModelForImageTextToText if self.processor else transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+        stored = load_file(Path(path, "model.safetensors"))
+        self.head = [torch.nn.Parameter(stored[key].float()) for key in ("score.weight", "score.bias") if key in stored]
+        self.trained = [*self.model.parameters(), *self.head]
+
+    def score(self, sample: dict[str, Any], temperature: float, suppress: bool) -> dict[str, torch.Tensor]:
+        """For each live token of the response."""
+        ids, inputs = torch.tensor([sample["prompt"] + sample["response"]]), {}
+        if sample.get("images"):
+            inputs = dict(self.processor.image_processor(with_pictures(sample["images"]), return_tensors="pt"))  # type: ignore[union-attr]
+            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
+        self.model.base_model.rope_deltas = None
+        hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
+        places = torch.tensor([len(sample["prompt"]) + t for t, live in enumerate(sample["mask"]) if live])
+        if self.head:
+            return {"values": torch.nn.functional.linear(hidden[places - 1], *self.head)[:, 0]}
+        logits = self.model.lm_head(hidden[places - 1]).double() / temperature
+        if suppress and self.processor:
+            logits[:, [self.model.config.image_token_id, self.model.config.video_token_id]] = -1e9
+        log_p = logits.log_softmax(-1)
+        return {"log_probs": log_p[range(len(places)), ids[0, places]], "entropy": -(log_p.exp() * log_p).sum(-1)}
+
+    def backward(self, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool) -> float:
+        """Leave the gradient of the role's loss on the weights, and return that loss."""
+        for parameter in self.trained:
+            parameter.grad = None
+        outputs = [self.score(sample, settings.get("temperature", 1.0), suppress) for sample in samples]
+        total, surrogate = 0.0, []
+        for key in outputs[0]:
+            term = functools.partial(_term, role, key, samples, settings)
+            value, slopes = losses.value_and_gradient(term, [output[key].tolist() for output in outputs])
+            total += value
+            surrogate += [
+                (output[key] * torch.tensor(slope)).sum() for output, slope in zip(outputs, slopes, strict=True)
+            ]
+        torch.stack(surrogate).sum().backward()
+        return total
+
+
+def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str, Any], x: Rows, frozen: Rows) -> float:
+    """The part of the loss that depends on the model's output `key`."""
+    mode, scale = settings.get("loss_agg_mode", "token-mean"), settings.get("loss_scale_factor", 1)
+
+    def field(name: str) -> Rows:
+        return [sample.get(name, [1.0] * len(row)) for sample, row in zip(samples, x, strict=True)]
+
+    def each(formula: Any, *columns: Rows) -> Rows:
+        return [[formula(*token) for token in zip(*rows, strict=True)] for rows in zip(*columns, strict=True)]
+
+    if key == "entropy":
+        return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, mode, scale)
+    if role == "sft":
+        return -losses.aggregate(x, "token-mean", 1)
+    if role == "critic":
+        error = functools.partial(losses.value_error, cliprange=settings.get("cliprange_value", 0.5))
+        return losses.aggregate(each(error, x, field("old_values"), field("returns")), mode, scale)
+    name = settings.get("policy_loss.loss_mode", "vanilla")
+    terms = losses.policy_losses(
+        name, x, frozen, field("old_log_probs"), field("advantages"), field("weights"), settings
+    )
+    kl = each(functools.partial(losses.kl, settings.get("kl_loss_type", "k3")), x, frozen, field("ref_log_probs"))
+    weight = settings.get("kl_loss_coef", 0.001) * settings.get("use_kl_loss", False)
+    return losses.aggregate(terms, mode, scale) + weight * losses.aggregate(kl, mode, scale)
+
+
+@functools.cache
+def _model(path: str) -> Model:
+    return Model(path)
+
+
+@torch.no_grad()
+def forward(path: str, samples: list[dict[str, Any]], temperature: float, suppress: bool) -> dict[str, Rows]:
+    outputs = [_model(path).score(sample, temperature, suppress) for sample in samples]
+    return {key: [output[key].tolist() for output in outputs] for key in outputs[0]}
+
+
+def update(
+    path: str, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool
+) -> dict[str, Any]:
+    loss = _model(path).backward(role, samples, settings, suppress)
+    return {"loss": loss, "gradient": summarise_gradient(_model(path).trained)}
+
+
+def run(path: str, steps: list[list[dict[str, Any]]], settings: dict[str, Any]) -> list[dict[str, float]]:
+    """Train on each step's scored samples. Returns the size of each update's clipped gradient, and of its move."""
+    model, updates, reference = copy.deepcopy(_model(path)), [], _model(path)
+    optimizer = torch.optim.AdamW(model.trained, betas=settings["betas"], weight_decay=settings["weight_decay"])
+    for number, samples in enumerate(steps):
+        optimizer.param_groups[0]["lr"] = settings["lr"] * min(number / settings["lr_warmup_steps"], 1)
+        with torch.no_grad():
+            old, frozen = (
+                [m.score(s, settings["temperature"], False)["log_probs"].tolist() for s in samples]
+                for m in (model, reference)
+            )
+        rewards = [
+            [-settings["kl_coef"] * (a - b) for a, b in zip(*rows, strict=True)]
+            for rows in zip(old, frozen, strict=True)
+        ]
+        for row, sample in zip(rewards, samples, strict=True):
+            row[-1] += sample["score"]
+        problem = advantages.Problem(rewards, [], [tuple(sample["prompt"]) for sample in samples], [], settings)
+        columns = zip(samples, old, frozen, advantages.ADVANTAGES[settings["adv_estimator"]](problem), strict=True)
+        batch = [{**sample, "old_log_probs": o, "ref_log_probs": r, "advantages": a} for sample, o, r, a in columns]
+        for start in list(range(0, len(batch), settings["mini_batch_rows"])) * settings["ppo_epochs"]:
+            model.backward("actor", batch[start : start + settings["mini_batch_rows"]], settings, False)
+            torch.nn.utils.clip_grad_norm_(model.trained, settings["clip_grad"])
+            before, norm = torch.nn.utils.parameters_to_vector(model.trained), summarise_gradient(model.trained)[0]
+            optimizer.step()
+            updates.append(
+                {"gradient": norm, "move": (torch.nn.utils.parameters_to_vector(model.trained) - before).norm().item()}
+            )
+    return updates

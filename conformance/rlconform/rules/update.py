@@ -1,0 +1,275 @@
+"""Fixed weights and a fixed batch, through the stack's real engine."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlconform.catalog import Scope, cases, rule
+from rlconform.client import Backend, Oracle
+from rlconform.compare import expect, require
+from rlconform.golden import Golden
+from rlconform.oracles.losses import POLICY_LOSSES
+from rlconform.rules._batches import require_offered
+from rlconform.rules._checkpoints import MODELS, update
+from rlconform.rules._tolerances import GRADIENT, LOG_PROBS
+from rlconform.rules.loss import LOG_RATIOS, MODES, PER_RESPONSE
+from rlconform.workspace import Workspace
+
+PLAIN_PASS = "A plain forward and backward pass over each sample alone"
+TEMPERATURE = 0.8
+PICTURE, PLACEHOLDERS = {"size": [16, 24], "shade": 3}, [294, *[296] * 6, 295]
+SPLITS = {"whole": {"size": 4}, "pairs": {"size": 2}, "singles": {"size": 1}, "budget": {"tokens": 48}}
+
+
+def samples_of(media: str) -> list[dict[str, Any]]:
+    """Two prompts with two responses each, all of unequal lengths. One response has an observation in it."""
+    first = [292, 273, 10, *(PLACEHOLDERS if media == "image" else range(70, 78)), *range(97, 106), 293, 10]
+    second = [292, 273, 10, *range(110, 125), 293]
+    rows = [(first, "111111"), (first, "1"), (second, "11001"), (second, "111")]
+    return [
+        {
+            "prompt": prompt,
+            "response": [48 + 11 * row + 3 * t for t in range(len(shape))],
+            "mask": [int(bit) for bit in shape],
+            "images": [PICTURE] * (media == "image" and prompt is first),
+        }
+        for row, (prompt, shape) in enumerate(rows)
+    ]
+
+
+def value_head(folder: Path) -> None:
+    """A token classifier with one label, so that a critic has fixed weights too."""
+    data = (folder / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8 : 8 + size]), data[8 + size :]
+    for name, shape, values in (
+        ("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)]),
+        ("score.bias", [1], [0.25]),
+    ):
+        packed = b"".join(struct.pack("<f", value)[2:] for value in values)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(body), len(body) + len(packed)]}
+        body += packed
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
+    update(folder / "config.json", id2label={"0": "value"})
+
+
+@dataclass(frozen=True)
+class Setup:
+    role: str = "actor"
+    entrypoint: str = "v1"
+    model_type: str = "llama"
+    media: str = "text"
+    loss: str = "vanilla"
+    mode: str = "token-mean"
+    split: str = "pairs"
+    layout: str = "padded"
+    dtype: str = "float32"
+    ranks: str = "1"
+
+
+class Experiment:
+    """One setup, as the stack computes it and as the oracle does."""
+
+    def __init__(self, backend: Backend, oracle: Oracle, files: Workspace, setup: Setup) -> None:
+        self.backend, self.oracle, self.setup = backend, oracle, setup
+        self.path = files.checkpoint(setup.model_type, *[value_head] * (setup.role == "critic"))
+        # A stack may take the media placeholders out of the distribution, if it samples without them too.
+        self.suppress = "suppresses placeholders" in backend.describe().get("offers", {}).get("traits", ())
+        self.settings: dict[str, Any] = (
+            {} if setup.role == "sft" else {"loss_agg_mode": setup.mode, "loss_scale_factor": 8}
+        )
+        if setup.role == "critic":
+            self.settings["cliprange_value"] = 0.2
+        if setup.role == "actor":
+            require_offered(backend, "losses", setup.loss)
+            self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE, "clip_ratio_high": 0.4}
+            self.settings |= {"entropy_coeff": 0.05, "use_kl_loss": True, "kl_loss_coef": 0.25, "kl_loss_type": "k3"}
+        require_offered(backend, "modes", setup.mode)
+
+    def forward(self, suppress: bool) -> dict[str, Any]:
+        temperature = self.settings.get("temperature", 1.0)
+        return self.oracle.call(
+            "model.forward",
+            path=self.path,
+            samples=samples_of(self.setup.media),
+            temperature=temperature,
+            suppress=suppress,
+        )
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Off-policy, on both sides of the clips. In bfloat16 on-policy, or its rounding would decide what is clipped."""
+        samples, now = samples_of(self.setup.media), next(iter(self.forward(self.suppress).values()))
+        for row, (sample, values) in enumerate(zip(samples, now, strict=True)):
+            moves = [
+                LOG_RATIOS[(3 * row + 2 * t + 1) % 10] * (self.setup.dtype == "float32") for t in range(len(values))
+            ]
+            old = [round(value - move, 4) for value, move in zip(values, moves, strict=True)]
+            targets = [(1.0, -0.5, -1.5, 0.75)[row]] * len(old)
+            if self.setup.role == "critic":
+                sample |= {"old_values": old, "returns": targets}
+            elif self.setup.role == "actor":
+                sample |= {
+                    "old_log_probs": old,
+                    "advantages": targets,
+                    "ref_log_probs": [value + 0.25 for value in old],
+                }
+                sample["weights"] = [(0.5, 1.5, 1.0)[(row + t) % 3] for t in range(len(old))]
+        return samples
+
+    def observe(self) -> dict[str, Any]:
+        setup = self.setup
+        return self.backend.call(
+            "update",
+            patience=3 if setup.ranks != "1" else 1,
+            **{"role": setup.role, "entrypoint": setup.entrypoint, "model": self.path, "samples": self.samples()},
+            **{"settings": self.settings, "split": SPLITS[setup.split], "packed": setup.layout == "packed"},
+            **{"dtype": setup.dtype, "ranks": int(setup.ranks)},
+        )
+
+    def right(self, suppress: bool) -> dict[str, Any]:
+        arguments = {"path": self.path, "role": self.setup.role, "settings": self.settings, "suppress": suppress}
+        return self.oracle.call("model.update", samples=self.samples(), **arguments)
+
+
+def _row(text: str) -> dict[str, str]:
+    return dict(
+        zip(("entrypoint", "model_type", "media", "loss", "mode", "split", "layout"), text.split(), strict=True)
+    )
+
+
+# Each loss, mode, entrypoint, model, split and layout at least once.
+ACTORS = [
+    _row("v0 llama text vanilla token-mean whole padded"),
+    _row("v1 llama text vanilla token-mean budget packed"),
+    _row("v0 llama text cispo seq-mean-token-sum-norm pairs packed"),
+    _row("v1 llama text gpg token-sum singles padded"),
+    _row("v1 llama text geo_mean seq-mean-token-mean pairs padded"),
+    _row("v0 qwen3_5 image gspo seq-mean-token-mean pairs padded"),
+    _row("v1 qwen3_5 text sapo seq-mean-token-mean singles padded"),
+    _row("v1 qwen3_5_moe image vanilla seq-mean-token-sum pairs padded"),
+    _row("v0 qwen3_5_moe text vanilla token-mean whole padded"),
+]
+INPUTS = [
+    {"model_type": name, "media": media}
+    for name in MODELS
+    for media in ("text", "image")
+    if (name, media) != ("llama", "image")
+]
+
+
+def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
+    for entrypoint in ("v0", "v1"):
+        for loss in POLICY_LOSSES:
+            modes = ["seq-mean-token-mean"] if loss in PER_RESPONSE else MODES
+            yield from (_row(f"{entrypoint} llama text {loss} {mode} singles padded") for mode in modes)
+        for inputs, split in ((inputs, split) for inputs in INPUTS for split in ("whole", "singles")):
+            yield _row(f"{entrypoint} {inputs['model_type']} {inputs['media']} vanilla token-mean {split} padded")
+
+
+def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:
+    seen, right, setup = experiment.observe(), experiment.right(experiment.suppress), experiment.setup
+    scale = right["gradient"][0]
+    scaled = [[value / scale for value in side["gradient"]] for side in (seen, right)]
+    expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])
+    expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
+    expect("reported loss", seen["loss"], right["loss"], GRADIENT[setup.dtype])
+    if golden and setup.model_type == "llama" and setup.dtype == "float32":
+        name = "-".join([setup.role, setup.loss, setup.mode] if setup.role == "actor" else [setup.role, setup.mode])
+        golden(f"update/{name}", [seen["loss"], *scaled[0][1:]], GRADIENT[setup.dtype])
+
+
+@rule("update.log-probs", source=PLAIN_PASS)
+@cases(lambda _: ACTORS)
+@cases(_all_actors, tier="full")
+def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """A sample has the log-probabilities and the entropy of a plain pass at the sampling temperature.
+
+    That holds whether it is alone, padded or packed. Otherwise the first ratio is not 1, and clipping starts at once.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(**params))
+    seen = experiment.observe()["scores"]
+    expect("scores", seen, experiment.forward(experiment.suppress), LOG_PROBS["float32"])
+    # The golden has the plain distribution. For a stack that narrows it, the oracle stands between the two.
+    plain = experiment.forward(False) if experiment.suppress and params["model_type"] != "llama" else seen
+    golden(f"update/{params['model_type']}-{params['media']}", plain, LOG_PROBS["float32"])
+
+
+@rule("update.actor", source=PLAIN_PASS)
+@cases(lambda _: ACTORS)
+@cases(_all_actors, tier="full")
+def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The actor's gradient and its reported loss are those of the whole mini-batch, however that is split.
+
+    The loss has all its terms here: clipping, importance weights, the entropy bonus and the KL.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(**params)), golden if params in ACTORS else None)
+
+
+@rule("update.critic", source=PLAIN_PASS)
+@cases(entrypoint=["v0"], model_type=["llama"], mode=["token-mean"], split=["pairs"])
+@cases(entrypoint=["v1"], model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
+@cases(entrypoint=("v0", "v1"), model_type=["llama"], mode=MODES, split=["singles"], tier="full")
+@cases(entrypoint=["v1"], model_type=MODELS, mode=["token-mean"], split=["pairs"], tier="full")
+def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The critic's values, gradient and reported loss are those of a plain pass, however the mini-batch is split.
+
+    A token's value is that of the state before it. Taken one place later, it has seen the action that it judges.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(role="critic", **params))
+    expect("values", experiment.observe()["scores"], experiment.forward(False), LOG_PROBS["float32"])
+    check_gradient(experiment, golden if params["mode"] == "token-mean" else None)
+
+
+@rule("update.sft", source=PLAIN_PASS)
+@cases(entrypoint=["sft"], model_type=["llama"], split=["budget"], layout=["packed"])
+@cases(entrypoint=["sft"], model_type=["qwen3_5"], split=["singles"], layout=["padded"])
+@cases(entrypoint=["sft"], model_type=MODELS, split=("whole", "pairs"), layout=["padded"], tier="full")
+def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The SFT loss is the mean over the batch's trained tokens, and its gradient does not depend on the split.
+
+    A mean of the micro-batches' means weighs a short answer's tokens more.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(role="sft", **params)), golden)
+
+
+@rule("update.token-budget", source="verl's `use_dynamic_bsz`")
+@cases(entrypoint=("v1", "sft"))
+def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
+    """No pass through the model has more tokens than the budget.
+
+    The budget is what keeps a run within the device's memory.
+    """
+    setup = Setup(
+        role="sft" if entrypoint == "sft" else "actor", entrypoint=entrypoint, split="budget", layout="packed"
+    )
+    largest, budget = Experiment(backend, oracle, files, setup).observe()["largest_pass"], SPLITS["budget"]["tokens"]
+    require(0 < largest <= budget, "a pass is over the budget", expected=f"at most {budget} tokens", observed=largest)
+
+
+@rule("update.bf16", source=PLAIN_PASS)
+@cases(entrypoint=["v1"], model_type=["llama"])
+@cases(entrypoint=["v0"], model_type=["qwen3_5"], tier="full")
+def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+    """In bfloat16 the log-probabilities and the gradient are those of float32, within that format's rounding.
+
+    Real runs use no other precision, and its code path is another one.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(dtype="bfloat16", loss="gpg", **params))
+    expect("scores", experiment.observe()["scores"], experiment.forward(experiment.suppress), LOG_PROBS["bfloat16"])
+    check_gradient(experiment)
+
+
+@rule("update.ranks", source=PLAIN_PASS)
+@cases(role=("actor", "critic"), entrypoint=["v0"], model_type=["llama"], mode=MODES, tier="full")
+@cases(role=["actor"], entrypoint=["v0"], model_type=["qwen3_5_moe"], mode=["token-mean"], tier="full")
+@cases(role=["sft"], entrypoint=["sft"], model_type=["llama"], mode=["token-mean"], tier="full")
+def ranks(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+    """Two ranks with unequal numbers of tokens give the gradient and the reported loss of one.
+
+    Data parallelism averages the ranks' gradients, so that each must divide by the whole batch's size, not its own.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(split="singles", ranks="2", **params)))
