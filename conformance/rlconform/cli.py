@@ -1,4 +1,4 @@
-"""The `rlconform` command."""
+"""The `rlconform` command line."""
 
 import argparse
 import os
@@ -10,18 +10,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlconform import __version__
-from rlconform.catalog import check_selection, matching_rules, nearest, select_cases
+from rlconform import __version__, commands
+from rlconform.catalog import check_selection, nearest
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.options import Options
-from rlconform.reports import report as reports
-from rlconform.reports.terminal import Terminal
+from rlconform.own import is_hub_id, read_file, template_files
+from rlconform.reports.report import INTERRUPTED, NOTHING_JUDGED, WRONG_USAGE
 from rlconform.reports.text import printable
-from rlconform.own import is_hub_id, template_files
-from rlconform.runner import open_session
 
-BACKENDS = ("reference", "verl")
-WRITERS = {"json": reports.as_json}
+BACKENDS = ("reference", "verl", "trl")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,21 +29,41 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rlconform", description="Find where an RL post-training stack deviates.")
     parser.add_argument("--version", action="version", version=f"rlconform {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="judge a stack", allow_abbrev=False)
-    run.set_defaults(command=_run)
+    run = subparsers.add_parser("run", help="judge a stack", allow_abbrev=False)
+    run.set_defaults(
+        command=lambda given: commands.run(_options(given), {name: getattr(given, name) for name in commands.WRITERS})
+    )
     _add_target(run)
     run.add_argument("--tier", choices=["quick", "full"], help="full adds several ranks and whole training runs")
     run.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
     run.add_argument("--case", action="append", metavar="ID", help="only this case")
+    run.add_argument(
+        "--known", metavar="FILE_OR_NAME", help="expected deviations: a file, or a list such as verl-0.9.1"
+    )
     run.add_argument("--strict", action="store_true", help="also fail on a failed `should` or an unsupported case")
-    for name in WRITERS:
-        run.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {name.upper()}")
+    for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
+        run.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}")
 
-    rules = commands.add_parser("rules", help="what each rule demands, why, and its source")
-    rules.set_defaults(command=_rules)
+    rules = subparsers.add_parser("rules", help="what each rule demands, why, and its source")
+    rules.set_defaults(command=lambda given: commands.rules(given.glob))
     rules.add_argument("glob", nargs="?", default="*", metavar="GLOB")
+
+    diff = subparsers.add_parser("diff", help="what changed between two runs")
+    diff.set_defaults(command=lambda given: commands.diff(given.old, given.new))
+    diff.add_argument("old", metavar="OLD.json")
+    diff.add_argument("new", metavar="NEW.json")
+
+    accept = subparsers.add_parser("accept", help="a known-deviations file for a run")
+    accept.set_defaults(command=lambda given: commands.accept(given.report, given.output))
+    accept.add_argument("report", metavar="REPORT.json")
+    accept.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+
+    replay = subparsers.add_parser("replay", help="a case's requests, under pdb in the backend's interpreter")
+    replay.set_defaults(command=lambda given: commands.replay(_options(given)))
+    replay.add_argument("case", nargs=1, metavar="ID")
+    _add_target(replay)
     return parser
 
 
@@ -72,54 +89,17 @@ def _options(arguments: argparse.Namespace) -> Options:
         raise UsageError(f"--python {options.python}: not a program. Name an interpreter, such as .venv/bin/python.")
     if options.source is not None and not Path(options.source).is_dir():
         raise UsageError(f"--source {options.source}: not a folder. Name the root of the stack's checkout.")
-    if options.templates is not None and not template_files(options.templates):
+    templates = template_files(options.templates) if options.templates is not None else None
+    if templates == {}:
         raise UsageError(f"--templates {options.templates}: not a folder that holds .jinja files.")
     if options.model is not None and not Path(options.model, "config.json").is_file() and not is_hub_id(options.model):
         raise UsageError(f"--model {options.model}: not a folder with a config.json, nor a Hub id such as org/name.")
-    for script in options.recipe:
-        if not Path(script).is_file():
-            raise UsageError(f"--recipe {script}: no such file.")
+    for file in (*map(Path, options.recipe), *(templates or {}).values()):
+        read_file(file)
     if not options.timeout > 0:
         raise UsageError(f"--timeout {options.timeout:g}: give a number of seconds above 0.")
     check_selection(options)
     return options
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    options, terminal = _options(arguments), Terminal()
-    outputs = {name: path for name in WRITERS if (path := getattr(arguments, name))}
-    for name, path in outputs.items():
-        reports.check_writable(path, f"--{name}")
-    report = reports.new_report(options)
-    try:
-        with open_session(options) as session:
-            report["backend"] = {key: value for key, value in session.backend.describe().items() if key != "offers"}
-            cases = select_cases(session.scope)
-            terminal.header(report, cases)
-            with terminal.progress(cases) as advance:
-
-                def record(entry: dict[str, Any]) -> None:
-                    report["cases"].append(entry)
-                    advance()
-
-                session.run(cases, record)
-            report["complete"] = len(report["cases"]) == len(cases)
-    except KeyboardInterrupt:
-        pass
-    except UsageError:
-        outputs = {}
-        raise
-    finally:
-        # Also when nothing was judged: CI must not pick up the report of an earlier run.
-        for name, path in outputs.items():
-            reports.write_text(path, WRITERS[name](report))
-    terminal.results(report, options)
-    return reports.exit_status(report) if report["complete"] else reports.INTERRUPTED
-
-
-def _rules(arguments: argparse.Namespace) -> int:
-    Terminal().rules(matching_rules([arguments.glob]))
-    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -133,9 +113,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.command(arguments)
     except (UsageError, NothingJudged) as error:
         print(f"rlconform: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
-        return reports.WRONG_USAGE if isinstance(error, UsageError) else reports.NOTHING_JUDGED
+        return WRONG_USAGE if isinstance(error, UsageError) else NOTHING_JUDGED
     except KeyboardInterrupt:
-        return reports.INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

@@ -17,10 +17,15 @@ class Options:
     model: str | None = None
     templates: str | None = None
     recipe: tuple[str, ...] = ()
+    known: str | None = None
     strict: bool = False
     timeout: float = 120.0
     rule: tuple[str, ...] = ()
     case: tuple[str, ...] = ()
+
+    @property
+    def selects_all(self) -> bool:
+        return "*" in self.rule or not (self.rule or self.case or self.model or self.templates or self.recipe)
 
     def rerun_command(self, case_id: str) -> str:
         """The command that runs just this case in the same way."""

@@ -4,9 +4,9 @@ import codecs
 import re
 from pathlib import Path
 
-from rlconform.errors import Unsupported
+from rlconform.errors import Unsupported, UsageError
 
-MAX_BYTES = 1_000_000  # Of a template, a script or a known-deviations file's line.
+MAX_BYTES = 100_000_000  # Of any file that a flag names.
 
 
 def is_hub_id(name: str) -> bool:
@@ -29,17 +29,26 @@ def template_files(folder: str) -> dict[str, Path]:
     }
 
 
-def decode(data: bytes) -> str:
-    """Text as editors save it: in UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
-    text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def read_file(file: Path) -> str:
+    """Text as editors and shells save it: in UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{file} is larger than the limit of {MAX_BYTES:,} bytes.")
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if ends[0].endswith("\n") else len(ends[0])), text).removesuffix(
+        "\x1a"
+    )
 
 
 def read_text(file: Path) -> str:
     """For a rule. A file that cannot be read makes its cases `unsupported`."""
     try:
-        if file.stat().st_size > MAX_BYTES:
-            raise Unsupported(f"{file} is larger than the limit of {MAX_BYTES:,} bytes")
-        return decode(file.read_bytes())
-    except (OSError, UnicodeError) as error:
-        raise Unsupported(f"{file} cannot be read as UTF-8 text: {error}") from error
+        return read_file(file)
+    except UsageError as error:
+        raise Unsupported(str(error)) from error

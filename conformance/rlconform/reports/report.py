@@ -8,6 +8,7 @@ from typing import Any
 from rlconform import __version__
 from rlconform.errors import UsageError
 from rlconform.options import Options
+from rlconform.own import read_file
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
@@ -31,6 +32,8 @@ def new_report(options: Options) -> Report:
 
 
 def fails_the_run(case: dict[str, Any], strict: bool) -> bool:
+    if "stale" in case:
+        return True
     if strict:
         return case["outcome"] not in ("passed", "known")
     return case["level"] == "must" and case["outcome"] in ("failed", "error")
@@ -38,9 +41,9 @@ def fails_the_run(case: dict[str, Any], strict: bool) -> bool:
 
 def exit_status(report: Report) -> int:
     cases = report["cases"]
-    if all(case["outcome"] == "unsupported" for case in cases):
+    if all(case["outcome"] == "unsupported" and "stale" not in case for case in cases):
         return NOTHING_JUDGED
-    if any(fails_the_run(case, report["strict"]) for case in cases):
+    if report.get("unmatched") or any(fails_the_run(case, report["strict"]) for case in cases):
         return DEVIATES
     return NOTHING_JUDGED if all(case["outcome"] in ("unsupported", "error") for case in cases) else CONFORMS
 
@@ -50,6 +53,22 @@ def as_json(report: Report) -> str:
     head = json.dumps({key: value for key, value in report.items() if key != "cases"}, indent=1, ensure_ascii=False)
     cases = ",\n".join(f"  {json.dumps(case, ensure_ascii=False, allow_nan=False)}" for case in report["cases"])
     return f'{head[:-2]},\n "cases": [\n{cases}\n ]\n}}\n'
+
+
+def load(path: str) -> Report:
+    try:
+        report = json.loads(read_file(Path(path)))
+        if type(report["schema"]) is int and report["schema"] > SCHEMA:
+            raise UsageError(f"{path} has schema {report['schema']}, which needs a newer rlconform.")
+        for case in report["cases"]:
+            texts = (case["id"], case["rule"], case["level"], case.setdefault("reason", ""))
+            if case["outcome"] not in OUTCOMES or not all(isinstance(text, str) for text in texts):
+                raise ValueError(f"case {case['id']} is malformed")
+            case.setdefault("observed", None)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise UsageError(f"{path} is no report ({problem}). `rlconform run --json FILE` writes one.") from error
+    return report
 
 
 def check_writable(path: str, flag: str) -> None:

@@ -13,8 +13,9 @@ from rich.text import Text
 
 from rlconform.catalog import Case, Rule, all_rules
 from rlconform.options import Options
-from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Report, exit_status, fails_the_run
-from rlconform.reports.text import describe_backend, details, printable
+from rlconform.reports.diff import KINDS
+from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Report, exit_status
+from rlconform.reports.text import describe_backend, details, printable, verdict
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
 
@@ -27,46 +28,54 @@ class Terminal:
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
         self.console.print(Text.assemble(*((printable(text), style) for text, style in styled)))
 
-    def header(self, report: Report, cases: Sequence[Case]) -> None:
+    def header(self, report: Report, cases: Sequence[Case], options: Options) -> None:
         self.line((f"rlconform {report['rlconform']}", "bold"), f": {len(cases)} cases, {report['tier']} tier")
         for label, text in describe_backend(report):
             self.line((f"  {label:<14}", "dim"), text)
+        if not (options.selects_all or options.rule or options.case):
+            self.line((f"  {'selection':<14}", "dim"), "the cases on your own files. Add --rule '*' for all.")
         self.line()
 
     @contextmanager
-    def progress(self, cases: Sequence[Case]) -> Iterator[Callable[[], None]]:
-        """A bar in a terminal. In a log, a line as each area starts."""
+    def progress(self, cases: Sequence[Case]) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """A bar in a terminal. In a log, a line as each area is done."""
         columns = (
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
         )
+        left = Counter(case.rule.area for case in cases)
         with Progress(*columns, console=self.console, transient=True, disable=not self.console.is_terminal) as bar:
-            task, waiting = bar.add_task("", total=len(cases)), enumerate(cases)
+            task = bar.add_task("", total=len(cases))
 
-            def advance() -> None:
-                for done, case in waiting:
-                    bar.update(task, completed=done, description=case.id)
-                    if bar.disable and (done == 0 or case.rule.area != cases[done - 1].rule.area):
-                        self.line(f"[{done}/{len(cases)}] {case.rule.area}")
-                    return
+            def advance(entry: dict[str, Any]) -> None:
+                left[area := entry["rule"].partition(".")[0]] -= 1
+                bar.update(task, advance=1, description=entry["rule"])
+                if bar.disable and not left[area]:
+                    self.line(f"[{len(cases) - left.total()}/{len(cases)}] {area}")
 
-            advance()
             yield advance
 
     def results(self, report: Report, options: Options) -> None:
         statements = {rule.id: rule.statement for rule in all_rules()}
-        bad = [case for case in report["cases"] if case["outcome"] in ("failed", "error")]
+        bad = [case for case in report["cases"] if case["outcome"] in ("failed", "error") or "stale" in case]
         for rule_id, group in groupby(bad, key=lambda case: case["rule"]):
             cases = list(group)
             self.line()
             self.line((f"{rule_id} ({cases[0]['level']})", "bold"), f"  {statements[rule_id]}")
             for case in cases:
-                self.line((f"  {case['outcome'].upper()} ", STYLES[case["outcome"]]), case["id"])
+                self.line(
+                    ("  STALE ", "red")
+                    if "stale" in case
+                    else (f"  {case['outcome'].upper()} ", STYLES[case["outcome"]]),
+                    case["id"],
+                )
                 lines = details(case, limit=2000 if len(bad) <= 5 else 400)
                 for label, text in [*lines, ("rerun", options.rerun_command(case["id"]))]:
                     self.line((f"    {label:<9}", "dim"), text)
+        for case_id in report.get("unmatched", []):
+            self.line(("STALE ", "red"), f"{case_id} is a known deviation that matches no case. Remove its line.")
         self._unsupported(report["cases"])
         self._summary(report)
 
@@ -91,7 +100,12 @@ class Terminal:
         self.line()
         self.console.print(table, soft_wrap=False)
         self.line()
-        self.line(_verdict(report))
+        colour = (
+            "yellow"
+            if not report["complete"]
+            else {CONFORMS: "green", DEVIATES: "red"}.get(exit_status(report), "yellow")
+        )
+        self.line((verdict(report), f"bold {colour}"))
 
     def rules(self, rules: Sequence[Rule]) -> None:
         for rule in rules:
@@ -100,15 +114,11 @@ class Terminal:
                 self.line((f"  {label}", "dim"), text)
             self.line()
 
-
-def _verdict(report: Report) -> tuple[str, str]:
-    if not report["complete"]:
-        return f"Incomplete: the run stopped after {len(report['cases'])} cases.", "bold yellow"
-    status = exit_status(report)
-    blocking = sum(fails_the_run(case, report["strict"]) for case in report["cases"])
-    if status == DEVIATES:
-        return f"Deviates: the run fails on {blocking} of {len(report['cases'])} cases.", "bold red"
-    if status != CONFORMS:
-        return "Nothing was judged: no selected case got a verdict.", "bold yellow"
-    advisory = sum(case["outcome"] in ("failed", "error") for case in report["cases"])
-    return "Conforms" + (f", apart from {advisory} `should` cases." if advisory else "."), "bold green"
+    def changes(self, found: dict[str, list[dict[str, Any]]]) -> None:
+        for kind, cases in found.items():
+            self.line((f"{kind} ({len(cases)})", "bold red" if KINDS[kind] else "bold green"))
+            for case in cases:
+                reason = " ".join(case["reason"].split())[:200] if KINDS[kind] else ""
+                self.line(f"  {case['id']} ({case['level']})", (f"  {reason}".rstrip(), "dim"))
+        if not found:
+            self.line("No case changed.")

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from rlconform.reports.report import CONFORMS, DEVIATES, Report, exit_status, fails_the_run
+
 # Control characters, and those that reorder text. XML cannot hold most of them, and a terminal obeys them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -19,7 +21,8 @@ def shown(value: Any, limit: int = 2000) -> str:
 
 def details(case: dict[str, Any], limit: int = 2000) -> list[tuple[str, str]]:
     """The labelled lines that explain a case that did not pass."""
-    lines = [("reason", printable(" ".join(case["reason"].split()))[:limit])] if "reason" in case else []
+    texts = ((key, case[key]) for key in ("stale", "known", "reason") if case.get(key))
+    lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
     return lines + [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
 
@@ -36,3 +39,26 @@ def describe_backend(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("stand-ins", "; ".join(backend.get("stand_ins", []))),
     ]
     return [(label, printable(str(text))) for label, text in lines if text]
+
+
+def verdict(report: Report) -> str:
+    cases = report["cases"]
+    if not report["complete"]:
+        return f"Incomplete: the run stopped after {len(cases)} cases."
+    status, blocking = exit_status(report), sum(fails_the_run(case, report["strict"]) for case in cases)
+    if status == DEVIATES:
+        unmatched = (
+            f", and on {len(report['unmatched'])} known deviations that match no case"
+            if report.get("unmatched")
+            else ""
+        )
+        return f"Deviates: the run fails on {blocking} of {len(cases)} cases{unmatched}."
+    if status != CONFORMS:
+        return "Nothing was judged: no selected case got a verdict."
+    counts = {
+        "known deviations": sum(case["outcome"] == "known" for case in cases),
+        "`should` cases": sum(case["outcome"] in ("failed", "error") for case in cases),
+        "cases that were not tested": sum(case["outcome"] == "unsupported" for case in cases),
+    }
+    exceptions = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+    return f"Conforms, apart from {exceptions}." if exceptions else f"Conforms: all {len(cases)} cases passed."

@@ -12,6 +12,8 @@ from rlconform.errors import Unsupported
 
 Rows = list[list[float]]
 
+MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+
 
 def offered(kind: str, standard: Iterable[str]) -> Callable[[Scope], list[str]]:
     """The standard names, whether or not the backend has them, and then its own."""
@@ -86,7 +88,7 @@ INPUTS = {
     "large-rewards": salted([*group("a", [1000.0, 1001.0, 1003.5]), *group("b", [998.0, 1000.5])]),
     "empty-responses": salted([*group("a", [1.0, 0.0, 2.0], ("11", "", "1")), *group("b", [0.0, 0.0], [""]), *ANCHOR]),
     "observations": salted([*group("a", [1.0, 0.0, 0.5], ("10011", "1100", "10101"), 0.25), *ANCHOR]),
-    "dense-rewards": salted([*group("a", [1.0, 0.0, 0.5], dense=-0.25), *group("b", [0.0, 2.0], dense=0.5)]),
+    "dense-rewards": salted([*group("a", [1.0, 1.5, 0.5], dense=-0.25), *group("b", [0.0, 2.0], dense=0.5)]),
     "bf16": salted(group("a", [100.0, 100.5, 101.0], ["11"])),
 }
 

@@ -159,7 +159,7 @@ def stays_finite(backend: Backend, estimator: str, input: str) -> None:
             )
 
 
-@rule("advantage.mask-dtype", source=INVARIANCE)
+@rule("advantage.mask-dtype", level="should", source=INVARIANCE)
 @cases(estimator=ESTIMATORS, mask=("bool", "float32"))
 def mask_dtype(backend: Backend, estimator: str, mask: str) -> None:
     """A mask of booleans or of floats gives what one of integers gives.

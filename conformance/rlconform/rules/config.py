@@ -6,6 +6,7 @@ from rlconform.catalog import cases, rule
 from rlconform.client import Backend
 from rlconform.compare import expect, require
 from rlconform.rules import _checkpoints as edits
+from rlconform.rules._batches import MODES, require_offered
 from rlconform.rules._wiring import ENTRYPOINTS, custom_code_that_ran
 from rlconform.workspace import Workspace
 
@@ -14,16 +15,27 @@ ACTOR, ROLLOUT, OPTIMIZER = "actor_rollout_ref.actor", "actor_rollout_ref.rollou
 
 # Each value differs from its default and from its neighbours, so that a dropped or crossed key shows.
 VALUES: dict[str, dict[str, Any]] = {
-    ACTOR: {"ppo_mini_batch_size": 8, "ppo_epochs": 3, "clip_ratio": 0.15},
-    OPTIMIZER: {"lr": 3e-05, "weight_decay": 0.0, "betas": [0.8, 0.95], "clip_grad": 0.5},
-    ROLLOUT: {"n": 5, "temperature": 0.7},
-    "algorithm": {"adv_estimator": "rloo"},
+    ACTOR: {
+        **{"ppo_mini_batch_size": 8, "ppo_epochs": 3, "shuffle": True, "loss_agg_mode": "seq-mean-token-sum"},
+        **{"clip_ratio": 0.15, "clip_ratio_low": 0.1, "clip_ratio_high": 0.28, "clip_ratio_c": 10.0},
+        **{"entropy_coeff": 0.01, "use_kl_loss": True, "kl_loss_coef": 0.0, "kl_loss_type": "k2"},
+    },
+    OPTIMIZER: {"lr": 3e-05, "weight_decay": 0.0, "betas": [0.8, 0.95], "clip_grad": 0.5, "lr_warmup_steps_ratio": 0.1},
+    ROLLOUT: {"n": 5, "temperature": 0.7, "top_p": 0.9, "top_k": 20, "ignore_eos": True},
+    "critic": {"ppo_mini_batch_size": 4, "ppo_epochs": 2, "cliprange_value": 0.3},
+    "algorithm": {"adv_estimator": "rloo", "gamma": 0.99, "lam": 0.95, "use_kl_in_reward": True, "kl_penalty": "abs"},
 }
 KEYS = {section: list(values) for section, values in VALUES.items()}
 
 # A key that takes a name, with a name that it takes and a slip of the finger.
 NAMES = {
     "algorithm.adv_estimator": ("rloo", "rlooo"),
+    "algorithm.kl_penalty": ("k3", "k4"),
+    "algorithm.kl_ctrl.type": ("adaptive", "adaptiv"),
+    f"{ACTOR}.kl_loss_type": ("k3", "k4"),
+    f"{ACTOR}.loss_agg_mode": ("token-mean", "token_mean"),
+    f"{ACTOR}.policy_loss.loss_mode": ("gspo", "gpso"),
+    f"{OPTIMIZER}.lr_scheduler_type": ("cosine", "cosin"),
 }
 FLAGS = {ACTOR: "use_kl_loss", ROLLOUT: "ignore_eos", "algorithm": "use_kl_in_reward"}
 
@@ -64,6 +76,20 @@ def defaults_accepted(backend: Backend, files: Workspace, entrypoint: str) -> No
     backend.call("launch", entrypoint=entrypoint, model=files.checkpoint("llama"), command=[])
 
 
+@rule("config.names-accepted", source=CONFIG_DOCS)
+@cases(mode=MODES)
+def names_accepted(backend: Backend, mode: str) -> None:
+    """The config accepts every aggregation mode that the stack implements.
+
+    A list of valid names that is kept by hand falls behind the code.
+    """
+    require_offered(backend, "modes", mode)
+    read = backend.call(
+        "configure", route="dataclass", sections={ACTOR: {"loss_agg_mode": mode}}, keys={ACTOR: ["loss_agg_mode"]}
+    )
+    expect("mode", read[ACTOR]["loss_agg_mode"], mode)
+
+
 @rule("config.unknown-key", source="Hydra's struct mode")
 @cases(entrypoint=("v1", "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
 def unknown_key(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
@@ -86,6 +112,7 @@ def unknown_name(backend: Backend, files: Workspace, entrypoint: str, key: str) 
     Found at the first update, it has cost a cluster's start and a rollout.
     """
     model, valid = files.checkpoint("llama"), [f"{key}={name}" for key, (name, _) in NAMES.items()]
+    valid += ["algorithm.use_kl_in_reward=true", f"{ACTOR}.use_kl_loss=true"]
     backend.call("launch", entrypoint=entrypoint, model=model, command=valid)  # So that a refusal is due to the name.
     reply = backend.attempt("launch", entrypoint=entrypoint, model=model, command=[*valid, f"{key}={NAMES[key][1]}"])
     require(reply.raised, f"{key}={NAMES[key][1]} passes validation", expected="a refusal", observed="a run")

@@ -14,16 +14,16 @@ from rlconform.compare import Tolerance, agrees, expect, require
 from rlconform.golden import Golden
 from rlconform.oracles import losses
 from rlconform.properties import for_all
-from rlconform.rules._batches import Rows, finite, live, mask_of, offered, require_offered, spread
+from rlconform.rules._batches import MODES, Rows, finite, live, mask_of, offered, require_offered, spread
 from rlconform.rules._tolerances import BFLOAT16, FLOAT32
 
 PAPERS = "Each loss's paper, as cited in rlref.algorithms.policy_losses"
 LOSSES = offered("losses", losses.POLICY_LOSSES)
-MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # Their papers weigh every response equally. A stack may keep to that, or follow `loss_agg_mode`.
 PER_RESPONSE = ("gspo", "sapo", "geo_mean")
 # They treat a set share of the batch's tokens apart, and so depend on the batch by design.
 SELECT_TOKENS = ("clip_cov", "kl_cov")
+OWN_WEIGHTS = ("bypass_mode",)  # Documented to compute its importance weights itself.
 
 ASYMMETRIC = {"clip_ratio": 0.3, "clip_ratio_low": 0.1, "clip_ratio_high": 0.4, "clip_ratio_c": 2.0}
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -212,7 +212,7 @@ def split(backend: Backend, loss: str, mode: str) -> None:
 
 
 @rule("loss.weights", source="Importance sampling multiplies each token's term by its weight")
-@cases(loss=LOSSES)
+@cases(loss=lambda scope: [name for name in LOSSES(scope) if name not in OWN_WEIGHTS])
 def weights(backend: Backend, loss: str) -> None:
     """Importance weights of one half, on every token, halve the loss and the gradient.
 

@@ -8,9 +8,8 @@ from rlconform.catalog import cases, rule
 from rlconform.client import Backend
 from rlconform.compare import agrees, expect
 from rlconform.oracles import losses
-from rlconform.rules._batches import Rows, live, mask_of, require_offered, spread
+from rlconform.rules._batches import MODES, Rows, live, mask_of, require_offered, spread
 from rlconform.rules._tolerances import BFLOAT16, FLOAT32, LARGE_LOGITS
-from rlconform.rules.loss import MODES
 
 SHAPES, VALUES = ["111", "1", "10011"], [[1.0, -0.5, 2.0], [3.0], [0.25, 0.5, -1.0]]
 AGGREGATES: dict[str, tuple[list[str], Rows, float, dict[str, Any]]] = {

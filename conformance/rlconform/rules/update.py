@@ -12,10 +12,10 @@ from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.oracles.losses import POLICY_LOSSES
-from rlconform.rules._batches import require_offered
+from rlconform.rules._batches import MODES, require_offered
 from rlconform.rules._checkpoints import MODELS, update
 from rlconform.rules._tolerances import GRADIENT, LOG_PROBS
-from rlconform.rules.loss import LOG_RATIOS, MODES, PER_RESPONSE
+from rlconform.rules.loss import LOG_RATIOS, PER_RESPONSE
 from rlconform.workspace import Workspace
 
 PLAIN_PASS = "A plain forward and backward pass over each sample alone"
@@ -168,6 +168,7 @@ def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
             yield from (_row(f"{entrypoint} llama text {loss} {mode} singles padded") for mode in modes)
         for inputs, split in ((inputs, split) for inputs in INPUTS for split in ("whole", "singles")):
             yield _row(f"{entrypoint} {inputs['model_type']} {inputs['media']} vanilla token-mean {split} padded")
+        yield _row(f"{entrypoint} qwen3_5 text vanilla token-mean whole packed")
 
 
 def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:

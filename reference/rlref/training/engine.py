@@ -67,7 +67,7 @@ class Engine:
             if type(module).__name__ in (self.scorer.model._no_split_modules or ())
         ]
         for module in [*layers, self.scorer]:
-            for parameter in (parameter for parameter in module.parameters() if not hasattr(parameter, "full_tensor")):
+            for parameter in (parameter for parameter in module.parameters() if parameter.dtype != dtype):
                 parameter.data = parameter.data.to(dtype)  # Not the buffers: rotary frequencies need float32.
             module.to(self.ranks.device)
             if self.ranks.size > 1:

@@ -74,6 +74,8 @@ class VerlTraining(Entrypoints, Training):
         with ExitStack() as stack:
             queue = stack.enter_context(local_cluster(sampler))
             stack.enter_context(mock.patch.object(tracking, "log", lambda _, data, step, **__: watch.log(step, data)))
+            if self.device == "cpu":
+                stack.enter_context(_critic_without_flash_attention())
             if entrypoint == "sft":
                 sft = find("SFT trainer", "verl.trainer.sft_trainer")
                 stack.enter_context(mock.patch.object(sft, "destroy_global_process_group"))
@@ -98,8 +100,8 @@ class VerlTraining(Entrypoints, Training):
         scores: dict[str, Any] = {}
         if role == "sft":
             return self._run(entrypoint, config, None, watch, prepare=True)
-        if role == "critic" and "llama" not in self.model_config(config.critic.model.path).hf_config.model_type:
-            raise Unsupported("verl's critic needs a token classifier, which transformers lacks for Qwen3.5")
+        if role == "critic" and self.model_config(config.critic.model.path).hf_config.model_type == "qwen3_5_moe":
+            raise Unsupported("verl's critic needs a token classifier, which transformers lacks for qwen3_5_moe")
         config.actor_rollout_ref.rollout.agent.default_agent_loop = "fixed"
         vars(find("agent loop", "verl.experimental.agent_loop.agent_loop"))["_agent_loop_registry"]["fixed"] = {
             "_target_": f"{__name__}.FixedLoop"
@@ -207,6 +209,16 @@ class VerlTraining(Entrypoints, Training):
             os.environ.update({} if narrowed else {f"RAY_EXPERIMENTAL_NOSET_{variable}_VISIBLE_DEVICES": "1"})
             worker.Worker()
         return chosen[-1] if chosen else 0
+
+
+def _critic_without_flash_attention() -> Any:
+    """verl asks for it whatever the config says, and a CPU has none."""
+    from transformers import AutoModelForTokenClassification as Classifier
+
+    load = Classifier.from_pretrained
+    return mock.patch.object(
+        Classifier, "from_pretrained", lambda *a, **k: load(*a, **k | {"attn_implementation": "sdpa"})
+    )
 
 
 def _place_of(samples: Sequence[dict[str, Any]], response: Any) -> int:

@@ -1,0 +1,37 @@
+"""The report as JUnit XML. A case is a failure or an error there exactly if it fails the run."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any
+from xml.etree import ElementTree
+
+from rlconform.reports.report import Report, fails_the_run
+from rlconform.reports.text import details, printable
+
+
+def _element(case: dict[str, Any], strict: bool) -> ElementTree.Element:
+    element = ElementTree.Element("testcase", classname=case["rule"], name=printable(case["id"]), time="0")
+    blocking = fails_the_run(case, strict)
+    if blocking or case["outcome"] != "passed":
+        lines = details(case)
+        kind = "skipped" if not blocking else "error" if case["outcome"] == "error" else "failure"
+        child = ElementTree.SubElement(element, kind, message=f"{case['outcome']} ({case['level']}): {lines[0][1]}")
+        child.text = "\n".join(f"{label}: {text}" for label, text in lines)
+    return element
+
+
+def as_junit(report: Report) -> str:
+    problems = [{"id": name, "stale": "this known deviation matches no case"} for name in report.get("unmatched", [])]
+    problems += [] if report["complete"] else [{"id": "complete", "stale": "the run did not reach its end"}]
+    cases = [*report["cases"], *({"rule": "rlconform.run", "level": "must", "outcome": "error", **p} for p in problems)]
+    root = ElementTree.Element("testsuites", name="rlconform")
+    for area, group in groupby(cases, lambda case: case["rule"].partition(".")[0]):
+        ElementTree.SubElement(root, "testsuite", name=area).extend(
+            [_element(case, report["strict"]) for case in group]
+        )
+    for node in (root, *root):
+        tags = Counter(element.tag for element in node.iter())
+        counts = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        node.attrib |= {name: str(tags[tag]) for name, tag in counts.items()}
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
