@@ -51,6 +51,8 @@ class SimTensor(torch.Tensor):
             plain_kwargs["device"] = torch.device("cpu")
         if packet in MATMULS and torch.get_float32_matmul_precision() != "highest":  # As TF32 and HF32 do.
             plain_args = [tensor.half().to(tensor.dtype) for tensor in plain_args]
+        if packet is aten.histc:  # Accelerators take integers too.
+            plain_args = [plain_args[0].float(), *plain_args[1:]]
         result = function(*plain_args, **plain_kwargs)
         if to_host or (packet is aten.copy_ and not isinstance(args[0], SimTensor)):
             return result
@@ -95,13 +97,16 @@ def install() -> Any:
         library.impl(function, functools.partial(_create, function), "PrivateUse1")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     # Autocast, for the operations that decide a model's precision.
-    library.impl("linear", _autocast_linear, "AutocastPrivateUse1")
+    for function in (aten.linear.default, aten.scaled_dot_product_attention.default, aten.matmul.default, aten.conv1d.default):
+        library.impl(function, functools.partial(_autocast, function), "AutocastPrivateUse1")
     fallback = torch.library.Library("_", "IMPL")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return library, fallback
 
 
-def _autocast_linear(*tensors: Any) -> Any:
+def _autocast(function: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype("sim")
+    floating = torch.is_floating_point
+    args, kwargs = tree_map(lambda x: x.to(dtype) if isinstance(x, torch.Tensor) and floating(x) else x, (args, kwargs))
     with torch.autocast("sim", enabled=False):
-        return torch.nn.functional.linear(*(None if tensor is None else tensor.to(dtype) for tensor in tensors))  # type: ignore[arg-type]
+        return function(*args, **kwargs)

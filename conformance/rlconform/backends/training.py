@@ -78,7 +78,7 @@ class Training(VerlLike):
         ROWS[:] = samples
         with Watch() as watch:
             scores = self.one_update(role, entrypoint, self.config(entrypoint, keys), samples, packed, watch)
-        return watch.update_result(role, scores)
+        return {} if os.environ.get("RLCONFORM_RANK") == "1" else watch.update_result(role, scores)
 
     def train(
         self,

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import io
 import json
 import pickle
 import shutil
@@ -17,6 +18,7 @@ from typing import Any
 
 from rlconform.backends.adapter import Adapter, Unsupported, stack_call
 from rlconform.backends.intercept import logging_from, recording
+from rlconform.resources import FIXTURES
 
 DATASETS: list[dict[str, Any]] = []  # What each `RecordingDataset` of the current request was given.
 SHARED_MEMORY = Path("/dev/shm")
@@ -63,10 +65,17 @@ class VerlLike(Adapter):
 
     def describe(self) -> dict[str, Any]:
         description = super().describe()
-        from omegaconf import base, grammar_parser
+        from omegaconf import OmegaConf, base, grammar_parser
+        from transformers import PretrainedConfig as PreTrainedConfig
 
         # The same few interpolations are parsed hundreds of times a request.
         vars(base)["parse"] = functools.cache(grammar_parser.parse)
+        # So are the same YAML files. And transformers formats each config that it loads, for a log line that is off.
+        parsed = functools.cache(lambda text, load=OmegaConf.load: pickle.dumps(load(io.StringIO(text))))
+        OmegaConf.load = lambda file: pickle.loads(
+            parsed(file.read() if hasattr(file, "read") else Path(file).read_text("utf-8"))
+        )  # type: ignore[method-assign, assignment]
+        PreTrainedConfig.__repr__ = object.__repr__
         return description
 
     def unset(self, entrypoint: str) -> Any:
@@ -94,6 +103,7 @@ class VerlLike(Adapter):
         from omegaconf import OmegaConf
 
         values = {key: value for section, given in sections.items() for key, value in under(section, given).items()}
+        values |= model_keys("v0", {"path": str(FIXTURES / "checkpoints" / "llama")})  # The critic's section loads it.
         with stack_call():
             if route == "command":
                 config = self.compose("ppo_trainer", self.command_line("v0", [as_override(*i) for i in values.items()]))
@@ -258,8 +268,6 @@ def _forget_custom_code(external_lib: str | None) -> None:
         del sys.modules[name]
     logging.warning_once.cache_clear()
     if external_lib:
-        from rlconform.resources import FIXTURES
-
         sys.path.append(str(FIXTURES / "custom_code"))
 
 

@@ -44,6 +44,18 @@ def require_offered(backend: Any, kind: str, name: str) -> None:
         raise Unsupported(f"the stack has no {name} among its {kind}")
 
 
+def has_trait(backend: Any, trait: str) -> bool:
+    """Whether the adapter declares a sound choice of its stack that a rule must allow for."""
+    return trait in backend.describe().get("offers", {}).get("traits", ())
+
+
+def require_token_rewards(backend: Any) -> None:
+    if has_trait(backend, "one reward a response"):
+        raise Unsupported(
+            "the stack takes one reward a response in a fixed order, so that it never sees a mask or an id"
+        )
+
+
 @dataclass(frozen=True)
 class Response:
     """`score` is the reward of its last live token, and `dense` that of each other one."""

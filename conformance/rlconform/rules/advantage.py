@@ -20,7 +20,18 @@ from rlconform.rules._advantages import (
     problem,
     with_options,
 )
-from rlconform.rules._batches import ANCHOR, INPUTS, Response, Rows, group, live, responses, salted, spread
+from rlconform.rules._batches import (
+    ANCHOR,
+    INPUTS,
+    Response,
+    Rows,
+    group,
+    live,
+    require_token_rewards,
+    responses,
+    salted,
+    spread,
+)
 from rlconform.rules._tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
 
 PAPERS = "Each estimator's paper, as cited in rlref.algorithms.advantages"
@@ -161,5 +172,6 @@ def bad_input(backend: Backend, estimator: str, input: str) -> None:
 
     One NaN spreads over its group, and an optimizer that skips such steps then hides it. Broadcasting hides a shape.
     """
+    require_token_rewards(backend)
     estimate(backend, estimator, ANCHOR, {})
     expect("refusal", bool(attempt(backend, estimator, ANCHOR, {}, **BAD_INPUTS[input]).raised), True)

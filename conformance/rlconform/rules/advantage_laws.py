@@ -11,7 +11,17 @@ from rlconform.compare import expect, require
 from rlconform.properties import for_all
 from rlconform.rules import _advantages as known
 from rlconform.rules._advantages import ESTIMATORS, OPTIONS, attempt, estimate, with_options
-from rlconform.rules._batches import ANCHOR, INPUTS, Response, finite, group, live, responses, salted
+from rlconform.rules._batches import (
+    ANCHOR,
+    INPUTS,
+    Response,
+    finite,
+    group,
+    live,
+    require_token_rewards,
+    responses,
+    salted,
+)
 from rlconform.rules._tolerances import ADVANTAGE
 
 INVARIANCE = "An estimator is a function of the responses, not of how a batch happens to store them"
@@ -24,6 +34,7 @@ def row_order(backend: Backend, estimator: str, option: str) -> None:
 
     Trainers reorder a batch to balance its tokens over the ranks, so that a group's rows are not adjacent.
     """
+    require_token_rewards(backend)
 
     def check(batch: list[Response]) -> None:
         order = random.Random(len(batch)).sample(range(len(batch)), len(batch))
@@ -53,6 +64,7 @@ def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
 
     Used as indices, negative ids wrap around. Parsed as numbers, "1" and "01" become one group.
     """
+    require_token_rewards(backend)
     batch = INPUTS["unequal-groups"]
     ids = [SPELLINGS[spelling]["abc".index(response.group)] for response in batch]
     expect(
@@ -108,6 +120,7 @@ def masked(backend: Backend, estimator: str, junk: str) -> None:
 
     A critic gives values for padding and for tool output too, and a kernel may leave anything there.
     """
+    require_token_rewards(backend)
     batch, options = INPUTS["observations"], OPTIONS["discounted"]
     dirty = estimate(backend, estimator, batch, options, junk=math.nan if junk == "nan" else -7.0)
     expect("advantages", dirty, estimate(backend, estimator, batch, options), ADVANTAGE)
@@ -124,6 +137,7 @@ def observations(backend: Backend, estimator: str, option: str) -> None:
 
     Otherwise a long tool result discounts or cuts off the reward of the call that asked for it.
     """
+    require_token_rewards(backend)
 
     def check(batch: list[Response]) -> None:
         compact = [replace(response, shape=response.shape.replace("0", "")) for response in batch]
@@ -166,6 +180,7 @@ def mask_dtype(backend: Backend, estimator: str, mask: str) -> None:
 
     All three reach an estimator, depending on which step made the mask.
     """
+    require_token_rewards(backend)
     batch = INPUTS["observations"]
     expect(
         "advantages",
@@ -182,6 +197,7 @@ def inputs_kept(backend: Backend, estimator: str) -> None:
 
     A sum over one token can be a view, so that normalising it in place overwrites the rewards.
     """
+    require_token_rewards(backend)
     for batch in (INPUTS["dense-rewards"], salted(group("a", [1.0, 0.0, 0.5], ["1"]))):
         for mask in ("int64", "float32"):
             result = attempt(backend, estimator, batch, {}, mask_dtype=mask).accepted()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from rlconform.catalog import Scope, cases, rule
 from rlconform.client import Backend, Reply
 from rlconform.compare import Tolerance, agrees, expect, require
+from rlconform.errors import Unsupported
 from rlconform.golden import Golden
 from rlconform.oracles import losses
 from rlconform.properties import for_all
@@ -280,4 +281,6 @@ def diagnostics(backend: Backend, loss: str) -> None:
         attempt(backend, loss, BOTH_SIDES, "token-mean", ASYMMETRIC).accepted()["metrics"],
         dict(clipped_shares(loss)),
     )
+    if metrics is None:
+        raise Unsupported("the stack does not report under verl's metric names")
     expect("metrics", {key: metrics.get(key) for key in right}, right, FLOAT32)

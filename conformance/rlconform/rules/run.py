@@ -17,7 +17,7 @@ PROMPTS = ["1", "22", "333", "4444"]  # Two steps an epoch.
 RESPONSES = [[97, 98, 99, 293], [100, 293], [101, 102, 103, 104, 105, 293]]
 SAMPLES = {prompt: [RESPONSES[(len(prompt) + k) % 3] for k in range(2)] for prompt in PROMPTS}
 REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None, **_):\n    return len(solution_str) / 10\n"
-OPTIMIZER = {"lr": 1e-3, "lr_warmup_steps": 2, "betas": [0.8, 0.9], "weight_decay": 0.5, "clip_grad": 6.0}
+OPTIMIZER = {"lr": 1e-3, "lr_warmup_steps": 2, "betas": [0.8, 0.9], "weight_decay": 0.5, "clip_grad": 12.0}
 
 
 class Run:

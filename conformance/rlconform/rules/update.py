@@ -12,7 +12,7 @@ from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.oracles.losses import POLICY_LOSSES
-from rlconform.rules._batches import MODES, require_offered
+from rlconform.rules._batches import MODES, has_trait, require_offered
 from rlconform.rules._checkpoints import MODELS, update
 from rlconform.rules._tolerances import GRADIENT, LOG_PROBS
 from rlconform.rules.loss import LOG_RATIOS, PER_RESPONSE
@@ -78,7 +78,8 @@ class Experiment:
         self.backend, self.oracle, self.setup = backend, oracle, setup
         self.path = files.checkpoint(setup.model_type, *[value_head] * (setup.role == "critic"))
         # A stack may take the media placeholders out of the distribution, if it samples without them too.
-        self.suppress = "suppresses placeholders" in backend.describe().get("offers", {}).get("traits", ())
+        self.suppress = has_trait(backend, "suppresses placeholders")
+        self.whole_loss = not has_trait(backend, "no entropy bonus")
         self.settings: dict[str, Any] = (
             {} if setup.role == "sft" else {"loss_agg_mode": setup.mode, "loss_scale_factor": 8}
         )
@@ -87,7 +88,12 @@ class Experiment:
         if setup.role == "actor":
             require_offered(backend, "losses", setup.loss)
             self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE, "clip_ratio_high": 0.4}
-            self.settings |= {"entropy_coeff": 0.05, "use_kl_loss": True, "kl_loss_coef": 0.25, "kl_loss_type": "k3"}
+            self.settings |= {
+                "entropy_coeff": 0.05 * self.whole_loss,
+                "use_kl_loss": True,
+                "kl_loss_coef": 0.25,
+                "kl_loss_type": "k3",
+            }
         require_offered(backend, "modes", setup.mode)
 
     def forward(self, suppress: bool) -> dict[str, Any]:
@@ -178,7 +184,7 @@ def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None
     expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])
     expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
     expect("reported loss", seen["loss"], right["loss"], GRADIENT[setup.dtype])
-    if golden and setup.model_type == "llama" and setup.dtype == "float32":
+    if golden and experiment.whole_loss and setup.model_type == "llama" and setup.dtype == "float32":
         name = "-".join([setup.role, setup.loss, setup.mode] if setup.role == "actor" else [setup.role, setup.mode])
         golden(f"update/{name}", [seen["loss"], *scaled[0][1:]], GRADIENT[setup.dtype])
 

@@ -28,9 +28,9 @@ def load_model(model_config: HFModelConfig, dtype: Any = "auto") -> Any:
     vision = getattr(config, "vision_config", None) is not None
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     try:
-        return auto.from_pretrained(
-            model_config.local_path, config=config, dtype=dtype, trust_remote_code=model_config.trust_remote_code
-        )
+        # Newer releases would swap in kernels from the Hub, which is code that no trust_remote_code has allowed.
+        options = {"trust_remote_code": model_config.trust_remote_code, "use_kernels": False}
+        return auto.from_pretrained(model_config.local_path, config=config, dtype=dtype, **options)
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"cannot load the weights of {model_config.path}: {first_line(error)}") from error
 

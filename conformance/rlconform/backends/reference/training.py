@@ -26,7 +26,8 @@ class ReferenceTraining(Entrypoints, Training):
         return {str(script.relative_to(folder)): str(script) for script in sorted(folder.rglob("*.sh"))}
 
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> dict[str, Any]:
-        return {"engine.dtype" if entrypoint == "sft" else "actor_rollout_ref.actor.fsdp_config.dtype": dtype}
+        sections = ["engine"] if entrypoint == "sft" else ["actor_rollout_ref.actor.fsdp_config", "critic.fsdp"]
+        return {f"{section}.dtype": dtype for section in sections}
 
     def launch_config(self, entrypoint: str, values: dict[str, Any]) -> Any:
         """From a command line, where verl's other spellings are understood."""
@@ -100,9 +101,6 @@ class ReferenceTraining(Entrypoints, Training):
                 nullcontext() if packed else mock.patch.object(model, "can_share_prompts", return_value=False)
             )
             self._run(entrypoint, config, watch)
-        if dist.is_initialized():  # Only the first rank logs.
-            dist.broadcast_object_list(shared := [watch.metrics])
-            watch.metrics = shared[0]
         return scores
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:

@@ -88,8 +88,12 @@ class VerlTraining(Entrypoints, Training):
             self.run_main(entrypoint, config)
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
+        versions = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)
+
         async def generate(request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> Any:
-            return token_output(token_ids=respond(prompt_ids, not sampling_params["temperature"]))
+            return token_output(
+                token_ids=respond(prompt_ids, not sampling_params["temperature"]), extra_fields=versions
+            )
 
         self._run(entrypoint, config, types.SimpleNamespace(generate=generate), watch)
 
