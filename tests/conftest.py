@@ -1,30 +1,5 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
-
-ROOT = Path(__file__).parents[1]
-ADAPTERS = Path(__file__).parent / "adapters"
-
-# The suite needs no torch. tox names the interpreter that has it.
-REFERENCE_PYTHON = os.environ.get("RLCONFORM_REFERENCE_PYTHON", sys.executable)
-
-
-def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=None):
-    """Run the command as a user would. `run` also writes a report, which comes back parsed."""
-    report = Path(cwd) / "report.json"
-    report.unlink(missing_ok=True)
-    words = [*command, *map(str, arguments)]
-    if arguments[0] == "run" and "--json" not in arguments:
-        words += ["--json", str(report)]
-    done = subprocess.run(words, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, check=False)
-    parsed = json.loads(report.read_text()) if report.exists() else None
-    cases = {case["id"]: case for case in parsed["cases"]} if parsed else {}
-    return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=parsed, cases=cases)
+from helpers import ADAPTERS, run_cli
 
 
 @pytest.fixture

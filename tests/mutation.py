@@ -1,8 +1,12 @@
 """Judging changed copies of the reference, in one worker that stays alive."""
 
+import shutil
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
-from conftest import ADAPTERS, REFERENCE_PYTHON, ROOT
+from helpers import ADAPTERS, REFERENCE_PYTHON, ROOT
+
 from rlconform.options import Options
 from rlconform.runner import open_session
 
@@ -11,15 +15,26 @@ RLREF = ROOT / "reference" / "rlref"
 
 @contextmanager
 def mutable_reference(**options):
-    adapter = str(ADAPTERS / "mutable_reference.py")
-    with open_session(Options(backend=adapter, python=REFERENCE_PYTHON, source=str(ROOT), **options)) as session:
-        yield session
+    """A session on a copy of the reference."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("rlref", "recipes"):
+            shutil.copytree(RLREF.parent / part, Path(folder, part), ignore=shutil.ignore_patterns("__pycache__"))
+        adapter = str(ADAPTERS / "mutable_reference.py")
+        with open_session(Options(backend=adapter, python=REFERENCE_PYTHON, source=folder, **options)) as session:
+            yield session
 
 
 def first_objection(session, sources, cases):
     """The first of `cases` that fails or errs once each file in `sources` has the given text, or None."""
-    session.backend.forget()
-    session.backend.call("mutate", sources={str(RLREF / file): text for file, text in sources.items()})
-    entries = []
-    session.run(cases, entries.append, "--exitfirst")
+    copy, entries = Path(session.backend.options.source, "rlref"), []
+    try:
+        for file, text in sources.items():
+            (copy / file).write_text(text, encoding="utf-8")
+        shutil.rmtree(session.workspace.folder(""), ignore_errors=True)
+        session.backend.forget()
+        session.backend.call("reimport")
+        session.run(cases, entries.append, "--exitfirst")
+    finally:
+        for file in sources:
+            shutil.copyfile(RLREF / file, copy / file)
     return next((entry for entry in entries if entry["outcome"] in ("failed", "error")), None)

@@ -1,34 +1,32 @@
-"""The reference's adapter, with one more operation: import the reference anew, with some of its source replaced."""
+"""The reference's adapter, with one more operation: import the reference anew, as its files now are."""
 
+import functools
 import importlib.machinery
 import sys
-from unittest import mock
 
 from rlconform.backends.intercept import find
 from rlconform.backends.reference import ReferenceAdapter
 
-SOURCES = {}
-COMPILED = {}
-get_code = importlib.machinery.SourceFileLoader.get_code
+Loader = importlib.machinery.SourceFileLoader
+get_code, compiled = Loader.get_code, functools.cache(compile)
 
 
-def get_mutated_code(loader, name):
-    if not name.startswith("rlref"):
-        return get_code(loader, name)
-    key = (loader.path, SOURCES.get(loader.path))
-    if key not in COMPILED:
-        COMPILED[key] = compile(key[1] or loader.get_data(loader.path), loader.path, "exec")
-    return COMPILED[key]
+def get_current_code(loader, name):
+    """Not from cached bytecode, which tells two versions of a file apart by their second and size alone."""
+    return (
+        compiled(loader.get_data(loader.path), loader.path, "exec")
+        if name.startswith("rlref")
+        else get_code(loader, name)
+    )
+
+
+Loader.get_code = get_current_code
 
 
 class MutableReference(ReferenceAdapter):
-    def mutate(self, sources):
+    def reimport(self):
         for rank in self.cache.get("ranks", ()):
             rank.kill()
-        self.history[1:] = [{"op": "mutate", "args": {"sources": sources}}]
-        SOURCES.clear()
-        SOURCES.update(sources)
-        mock.patch.object(importlib.machinery.SourceFileLoader, "get_code", get_mutated_code).start()
         for name in [name for name in sys.modules if name.partition(".")[0] == "rlref"]:
             del sys.modules[name]
         find.cache_clear()

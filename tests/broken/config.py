@@ -27,12 +27,15 @@ FAULTS = [
     Fault(
         "config.unknown-key",
         "unknown keys are dropped",
-        *(SECTION, "for name in values:", "for name in (values := {k: values[k] for k in known if k in values}):"),
+        *("config/verl_keys.py", "elif allowed is not None or any(", "elif True or any("),
     ),
     Fault(
         "config.unknown-name",
         "names are not checked",
         *(SECTION, "elif constraint is not None and value not in constraint:", "elif False:"),
+    ),
+    Fault(
+        "config.names-accepted", "a stale list", SCHEMA, "str, LOSS_AGG_MODES]", "str, LOSS_AGG_MODES[:1]]", raises=True
     ),
     Fault("config.boolean-trust", "text passes for a flag", *ANYTHING_IS_A_FLAG),
     Fault("config.boolean-flag", "text passes for a flag", *ANYTHING_IS_A_FLAG),

@@ -74,6 +74,7 @@ FAULTS = [
         "family.unknown-type",
         "a prefix counts",
         *(FAMILIES, ".lower() in family.model_types:", ".lower().startswith(tuple(family.model_types)):"),
+        cases="none",
     ),
     Fault(
         "family.type-decides",

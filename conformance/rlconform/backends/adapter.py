@@ -38,7 +38,9 @@ class Adapter:
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
-        self.history: list[dict[str, Any]] = []  # The requests that bring another worker to this one's state.
+        self.greeting: dict[
+            str, Any
+        ] = {}  # The arguments of `start`, with which more workers like this one are started.
         self.cache: dict[str, Any] = {}
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:

@@ -72,9 +72,7 @@ class Dispatcher:
             sys.path[:0] = [str(folder) for folder in layouts if folder.is_dir()]
         device_name = open_device(device)
         self.adapter = _adapter_class(adapter)(device=device, source=source)
-        self.adapter.history.append(
-            {"op": "start", "args": {"protocol": protocol, "adapter": adapter, "source": source}}
-        )
+        self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")

@@ -97,7 +97,12 @@ def install() -> Any:
         library.impl(function, functools.partial(_create, function), "PrivateUse1")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     # Autocast, for the operations that decide a model's precision.
-    for function in (aten.linear.default, aten.scaled_dot_product_attention.default, aten.matmul.default, aten.conv1d.default):
+    for function in (
+        aten.linear.default,
+        aten.scaled_dot_product_attention.default,
+        aten.matmul.default,
+        aten.conv1d.default,
+    ):
         library.impl(function, functools.partial(_autocast, function), "AutocastPrivateUse1")
     fallback = torch.library.Library("_", "IMPL")
     fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -141,8 +141,7 @@ def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
                     command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment, text=True
                 )
             )
-        for greeting in adapter.history:
-            ask(workers, greeting)
+        ask(workers, {"op": "start", "args": adapter.greeting})
         return workers
 
     def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:

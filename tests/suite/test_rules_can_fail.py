@@ -47,7 +47,7 @@ def test_a_rule_says_what_why_and_from_where(rule):
     assert rule.why
     assert rule.source
     assert re.fullmatch(r"[a-z]+\.[a-z0-9-]+", rule.id)
-    assert rule.cases(Scope()) or rule.area == "recipe"
+    assert rule.cases(Scope()) or rule.area in ("recipe", "device")
 
 
 def test_goldens_are_strict_json():

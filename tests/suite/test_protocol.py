@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import ADAPTERS
+from helpers import ADAPTERS
 
 TROUBLED, BEFORE = "family.upgrade/gemma4/multimodal", "family.upgrade/qwen3_5/none"
 

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from conftest import ADAPTERS
+from helpers import ADAPTERS
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,95 @@
+"""Several ranks on Ray. Every command that starts Ray runs where only loopback exists, or not at all."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from rlref import cluster
+
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the `ray` extra")
+
+BRING_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
+SHORT = (
+    "data.train_batch_size=3 actor_rollout_ref.actor.ppo_mini_batch_size=3 data.max_response_length=3 data.val_max_samples=5 "
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=5 algorithm.adv_estimator=gae algorithm.use_kl_in_reward=true "
+    "trainer.total_training_steps=2 trainer.resume_mode=auto"
+).split()
+
+# Two nodes of one CPU each. It trains across them, and then asks for more than they have.
+TWO_NODES = """
+import os, subprocess, sys
+from rlref.cluster import private_ray_environment
+
+with private_ray_environment():
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "object_store_memory": 2**27}
+    nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    try:
+        nodes.add_node(**node)
+        os.environ["RAY_ADDRESS"] = nodes.address
+        for count in (2, 3):
+            subprocess.run([sys.executable, "-m", "rlref.main_ppo", *sys.argv[1:], f"trainer.nnodes={count}"])
+    finally:
+        nodes.shutdown()
+"""
+
+
+def on_loopback(*arguments):
+    isolate = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"], check=False).returncode:
+        pytest.skip("cannot make a network namespace")
+    command = [*isolate, "sh", "-c", '"$1" -c "$0" && exec "$@"', BRING_UP, sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=500, check=False)
+
+
+def expect_same_run(run, name):
+    for (_, one), (_, two) in zip(run.run("one", *SHORT), run.metrics(name), strict=True):
+        assert two == pytest.approx(one, rel=1e-3, abs=1e-4)
+    one, two = run.weights("one", 2), run.weights(name, 2)
+    # AdamW turns the rounding of a gradient near zero into a whole step, so that a few weights may differ.
+    far = sum((one[key] - two[key]).abs().gt(1e-5).sum() for key in one)
+    assert far < 0.01 * sum(map(torch.numel, one.values()))
+
+
+def test_two_ranks_give_one_ranks_run_and_their_checkpoint_resumes_on_one(toy):
+    run = toy("image", "qwen3_5_moe")
+    done = on_loopback("-m", "rlref.main_ppo", *run.words("two", *SHORT, "trainer.n_gpus_per_node=2"))
+    assert done.returncode == 0, done.stderr
+    expect_same_run(run, "two")
+    assert run.run("two", *SHORT, "trainer.total_training_steps=3")[-1][0] == 3
+
+
+def test_two_nodes_give_one_ranks_run_and_a_third_is_refused(toy):
+    run = toy()
+    done = on_loopback("-c", TWO_NODES, *run.words("nodes", *SHORT))
+    assert "error: trainer.nnodes: the run needs 3 nodes with 1 CPU each" in done.stderr
+    expect_same_run(run, "nodes")
+
+
+def test_a_lost_worker_ends_the_run(toy, tmp_path):
+    dies = "import os, torch.distributed\ndef compute_score(**_):\n    return torch.distributed.get_rank() and os._exit(1)\n"
+    (file := tmp_path / "dies.py").write_text(dies)
+    words = toy().words("run", *SHORT, "trainer.n_gpus_per_node=2", f"reward.custom_reward_function.path={file}")
+    done = on_loopback("-m", "rlref.main_ppo", *words)
+    assert done.returncode == 1
+    assert "error: worker 1 was lost" in done.stderr
+
+
+def test_ray_does_not_ask_for_cloud_metadata_or_leave_loopback():
+    with cluster.private_ray_environment():
+        from ray._common.usage import usage_lib
+        from ray._private import ray_constants
+
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert not usage_lib.usage_stats_enabled()
+        with mock.patch("requests.Session.request") as request:
+            usage_lib.get_cluster_config_to_report(os.path.expanduser("~/ray_bootstrap_config.yaml"))  # noqa: PTH111
+        request.assert_not_called()

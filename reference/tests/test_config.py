@@ -1,0 +1,80 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from rlref.config import HFModelConfig, PPOConfig, load_config, omega_conf_to_dataclass
+from rlref.errors import UsageError
+
+ACTOR = "actor_rollout_ref.actor"
+FOR_VERL = f"""
+algorithm.adv_estimator=grpo data.train_batch_size=1024 data.filter_overlong_prompts=True data.truncation='error'
+actor_rollout_ref.model.use_remove_padding=True {ACTOR}.ppo_micro_batch_size_per_gpu=32 {ACTOR}.use_kl_loss=True
+{ACTOR}.kl_loss_type=low_var_kl {ACTOR}.entropy_coeff=0 {ACTOR}.fsdp_config.param_offload=False {ACTOR}.grad_clip=0.5
+actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.tensor_model_parallel_size=2 actor_rollout_ref.rollout.n=5
+actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32 actor_rollout_ref.ref.fsdp_config.param_offload=True
++actor_rollout_ref.rollout.engine_kwargs.vllm.swap_space=4 +data.apply_chat_template_kwargs.enable_thinking=False
+actor_rollout_ref.model.lora_rank=0 trainer.critic_warmup=0 trainer.logger=["console","wandb"] trainer.nnodes=1
+""".split()
+
+
+def settings(*words):
+    return omega_conf_to_dataclass(load_config("ppo_trainer", words), PPOConfig)
+
+
+def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
+    config = settings(*FOR_VERL)
+    assert (config.actor_rollout_ref.rollout.n, config.actor_rollout_ref.actor.optim.clip_grad) == (5, 0.5)
+    assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
+    (line,) = logs.messages
+    assert "actor_rollout_ref.rollout.name, " in line
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("algorithm.adv_estimator=rlooo", "algorithm.adv_estimator: .* Did you mean 'rloo'"),
+        (f"{ACTOR}.kl_loss_type=k4", "Did you mean 'k[123]'"),
+        ("data.train_batch_sise=2", "Did you mean 'data.train_batch_size'"),
+        ("actor_rollout_ref.rollout.gpu_memory_utilisation=0.5", "Did you mean '.*gpu_memory_utilization'"),
+        ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_rank: the reference lacks this"),
+        ("algorithm.filter_groups.enable=true", "would change the result"),
+        ("trainer.use_v1=no", "trainer.use_v1: expected true or false"),
+        (f"{ACTOR}.ppo_mini_batch_size=7", "does not divide data.train_batch_size"),
+        ("data.train_files=a,b", "Ambiguous|quotes"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(word, message):
+    with pytest.raises(UsageError, match=message):
+        settings(word)
+
+
+def test_the_critic_follows_the_actor_until_it_is_set():
+    config = settings(f"{ACTOR}.ppo_mini_batch_size=8", "actor_rollout_ref.model.path=m", "critic.ppo_epochs=2")
+    assert (config.critic.ppo_mini_batch_size, config.critic.model["path"], config.critic.ppo_epochs) == (8, "m", 2)
+
+
+def test_a_yaml_file_extends_the_defaults(tmp_path):
+    (tmp_path / "mine.yaml").write_text("\ufeffdefaults: [ppo_trainer, _self_]\r\ndata:\r\n  seed: 3\r\n", newline="")
+    config = load_config("mine", ["data.shuffle=false"], str(tmp_path))
+    assert (config.data.seed, config.data.shuffle, config.data.train_batch_size) == (3, False, 1024)
+
+
+def test_the_command_ends_with_one_message_and_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "rlref.main_ppo", "actor_rollout_ref.model.path=./missing"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("error: actor_rollout_ref.model.path: ")
+
+
+def test_without_a_tokenizer_only_the_configs_are_loaded(checkpoint):
+    config = HFModelConfig(path=checkpoint("qwen3_5"), load_tokenizer=False)
+    assert (config.tokenizer, config.processor, config.hf_config.model_type) == (None, None, "qwen3_5")
+
+
+def test_a_damaged_checkpoint_is_blamed_on_its_key(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("llama"), tmp_path / "other")
+    (tmp_path / "other/tokenizer_config.json").write_text("{")
+    with pytest.raises(UsageError, match=r"^tokenizer_path: cannot load"):
+        HFModelConfig(path=checkpoint("llama"), tokenizer_path=str(tmp_path / "other"))

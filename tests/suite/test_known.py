@@ -1,0 +1,118 @@
+"""Known deviations, and the difference between two runs."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from rlconform import known
+from rlconform.catalog import all_rules
+
+BROKEN = "family.upgrade/gemma4/multimodal"
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture
+def accepted(toy, cli, tmp_path):
+    """A file that accepts the toy's `wrong` answer."""
+    toy("wrong", "--json", "first.json")
+    (tmp_path / "known.toml").write_text(cli("accept", "first.json").out)
+    return tmp_path / "known.toml"
+
+
+def test_an_accepted_deviation_passes(toy, accepted):
+    run = toy("wrong", "--known", accepted, "--strict")
+    assert (run.status, run.cases[BROKEN]["outcome"]) == (0, "known")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "word"), [("", "passes"), ("refuse", "another way"), ("unsupported", "no longer tested")]
+)
+def test_a_deviation_that_is_fixed_or_has_changed_fails_the_run(toy, accepted, trouble, word):
+    run = toy(trouble, "--known", accepted)
+    assert run.status == 1
+    assert word in run.cases[BROKEN]["stale"]
+
+
+def test_a_dead_worker_is_never_absorbed(toy, accepted):
+    accepted.write_text(accepted.read_text().replace('= "false"', '= "*"'))
+    assert toy("refuse", "--known", accepted, "--case", BROKEN).status == 0
+    assert toy("exit", "--known", accepted, "--case", BROKEN).status == 1
+
+
+def test_an_entry_that_matches_no_case_fails_the_run_unless_it_is_outside_the_selection(toy, accepted):
+    accepted.write_text(accepted.read_text() + '"family.upgrade/gone" = "*"\n')
+    run = toy("wrong", "--known", accepted)
+    assert (run.status, run.report["unmatched"]) == (1, ["family.upgrade/gone"])
+    assert toy("wrong", "--known", accepted, "--rule", "family.type-decides").status == 0
+    assert toy("wrong", "--known", accepted, "--case", BROKEN).status == 0
+
+
+def test_accepting_again_keeps_the_reasons_that_people_wrote(toy, cli, accepted):
+    accepted.write_text(accepted.read_text().replace("family.upgrade: wrong", "We know: wrong"))
+    toy("refuse", "--json", "second.json")
+    cli("accept", "second.json", "-o", accepted)
+    assert known.load(str(accepted))[BROKEN] == known.Entry("We know: wrong support for media", "raised ValueError")
+
+
+def test_any_text_survives_the_file(tmp_path):
+    texts = ["a \"b\" 'c' \\ \n\t\x1b 漢🙂", '"', "[1.0000001, 2e-07]"]
+    cases = [
+        {"id": f"a.b/{n}", "rule": "a.b", "outcome": "failed", "reason": t, "observed": t} for n, t in enumerate(texts)
+    ]
+    (file := tmp_path / "known.toml").write_text(known.accept({"cases": cases}), encoding="utf-16")
+    assert {known.judge(case, known.load(str(file)))["outcome"] for case in cases} == {"known"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("format = 2", "newer rlconform"),
+        ("format = 1\n[[deviations]]", "'deviations' is not understood"),
+        ('format = 1\n[[deviation]]\n[deviation.cases]\n"a" = "*"', "deviation 1: it needs a `reason`"),
+        ('format = 1\n[[deviation]]\nreason = "r"\n[deviation.cases]\nloss.kl = "*"', "both in quotes"),
+        ("format = ", "not valid TOML"),
+    ],
+)
+def test_a_bad_file_gets_one_line(toy, tmp_path, text, message):
+    (tmp_path / "bad.toml").write_text(text)
+    run = toy("", "--known", "bad.toml")
+    assert (run.status, run.err.count("\n")) == (2, 1)
+    assert message in run.err
+
+
+@pytest.mark.parametrize("name", ["verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1"])
+def test_a_shipped_list_names_only_rules_that_exist(name):
+    assert {case_id.partition("/")[0] for case_id in known.load(name)} <= {rule.id for rule in all_rules()}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "heading"),
+    [
+        ("", "", 0, "No case changed."),
+        ("", "wrong", 1, "broke (1)"),
+        ("wrong", "", 0, "fixed (1)"),
+        ("", "unsupported", 1, "no longer tested (3)"),
+        ("wrong", "refuse", 1, "fails differently (1)"),
+    ],
+)
+def test_diff(toy, cli, old, new, status, heading):
+    toy(old, "--json", "old.json")
+    toy(new, "--json", "new.json")
+    run = cli("diff", "old.json", "new.json")
+    assert run.status == status
+    assert heading in run.out.splitlines()
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"schema": 1}', json.dumps({"schema": 1, "cases": [{"id": "a"}]}), '{"schema": 9}']
+)
+def test_a_file_that_is_no_report_gets_one_line(cli, tmp_path, text):
+    (tmp_path / "bad.json").write_text(text)
+    run = cli("accept", "bad.json")
+    assert (run.status, run.err.count("\n")) == (2, 1)
+
+
+def test_files_of_format_1_still_open(toy, cli):
+    assert toy("wrong", "--known", STORED / "known-1.toml", "--json", "now.json").status == 0
+    assert cli("diff", STORED / "report-1.json", "now.json").out == "No case changed.\n"

@@ -1,0 +1,59 @@
+"""Vendors' templates, models from the Hub, a second stack, and the debugger."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from helpers import REFERENCE_PYTHON, ROOT
+
+
+def outcomes(run, rule):
+    return Counter(case["outcome"] for case in run.cases.values() if case["rule"].startswith(rule))
+
+
+def test_the_reference_matches_every_vendors_template(cli):
+    find = "import importlib.util; print(importlib.util.find_spec('trl').submodule_search_locations[0])"
+    folder = subprocess.check_output([REFERENCE_PYTHON, "-c", find], text=True).strip() + "/chat_templates"
+    run = cli("run", "--python", REFERENCE_PYTHON, "--templates", folder)
+    assert set(outcomes(run, "tokens")) == {"passed", "unsupported"}, run.out
+    passed = Counter(
+        case["params"].get("scenario", case["rule"]) for case in run.cases.values() if case["outcome"] == "passed"
+    )
+    assert [passed[name] for name in ("user", "five-users", "tokens.mask", "tokens.cut-off")] == [108] * 4
+    assert passed["tool"] >= 90
+    assert passed["images"] >= 60
+
+
+@pytest.mark.parametrize(
+    ("model", "scenario"), [("SmolLM2-135M-Instruct", "five-users"), ("SmolVLM-256M-Instruct", "images")]
+)
+def test_the_reference_passes_on_a_model_from_the_hub(cli, model, scenario):
+    run = cli("run", "--python", REFERENCE_PYTHON, "--model", f"HuggingFaceTB/{model}")
+    assert set(outcomes(run, "")) <= {"passed", "unsupported"}, run.out
+    assert run.cases[f"tokens.stream/own-model/{scenario}"]["outcome"] == "passed"
+
+
+def test_trl_gets_real_verdicts(cli):
+    run = cli("run", "--backend", "trl", "--python", REFERENCE_PYTHON, "--known", "trl-1.20")
+    assert (run.status, outcomes(run, "")["error"]) == (0, 0), run.out
+    assert all(outcomes(run, area)["passed"] >= 4 for area in ("advantage", "loss", "update", "tokens"))
+
+
+def test_replay_stops_inside_the_stack():
+    command = [sys.executable, "-m", "rlconform", "replay", "family.upgrade/qwen3_5/none", "--python", REFERENCE_PYTHON]
+    out = subprocess.run(command, input="p hf_model_type\nc\nq\n", capture_output=True, text=True, check=True).stdout
+    assert "(Pdb) 'qwen3_5'" in out
+    assert "ContinuousTokenBuilder" in out
+
+
+@pytest.mark.parametrize("page", ["rules", "faults"])
+def test_the_generated_pages_are_current(page):
+    written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
+    assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."
+
+
+def test_the_fixtures_are_what_their_generator_writes(tmp_path):
+    subprocess.run([REFERENCE_PYTHON, ROOT / "fixtures/generate.py", tmp_path], check=True, capture_output=True)
+    stored = ROOT / "fixtures/checkpoints"
+    assert all((tmp_path / file.relative_to(stored)).read_bytes() == file.read_bytes() for file in stored.glob("*/*"))

@@ -1,0 +1,77 @@
+"""JUnit XML, and the HTML page in a real browser."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from rlconform.reports.html import as_html
+
+BROKEN = "family.upgrade/gemma4/multimodal"
+MARKUP = "<script>document.title='owned'</script>"
+
+
+@pytest.mark.parametrize(("trouble", "tag"), [("markup", "failure"), ("bug", "error"), ("unsupported", "skipped")])
+def test_junit_is_well_formed_and_counts_its_cases(toy, tmp_path, trouble, tag):
+    toy(trouble, "--junit", "out/junit.xml")
+    root = ElementTree.parse(tmp_path / "out" / "junit.xml").getroot()
+    assert [child.tag for child in root.find(f".//testcase[@name='{BROKEN}']")] == [tag]
+    counts = {"failures": "0", "errors": "0", "skipped": "0", tag if tag == "skipped" else f"{tag}s": "3"}
+    assert root.attrib == {"name": "rlconform", "tests": "9", **counts}
+
+
+def test_junit_of_a_run_that_judged_nothing_is_not_green(toy, tmp_path):
+    toy("start", "--junit", "junit.xml")
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors") == "1"
+
+
+@pytest.fixture
+def page(toy, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium on the PATH")
+    report = toy("markup").report
+    streams = {side: {"tokens": ["a", MARKUP, side], "mask": [0, 1, 1]} for side in ("expected", "observed")}
+    report["cases"][-1] |= {"exhibit": {**streams, "first_difference": 2}, "tolerance_used": 3.5}
+    report["backend"]["name"] = f"</title>{MARKUP}"
+    (file := tmp_path / "report.html").write_text(as_html(json.loads(json.dumps(report))), encoding="utf-8")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium)
+        page, problems = browser.new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
+        page.goto(file.as_uri())
+        yield page
+        browser.close()
+    assert not problems
+
+
+def test_a_backends_markup_stays_text(page):
+    assert page.title().startswith("rlconform: </title><script>")
+    assert page.locator("script").count() == 1
+    assert MARKUP in page.locator(f"[data-id='{BROKEN}']").text_content()
+
+
+def test_filters_and_the_matrix_choose_the_cases(page):
+    shown = page.locator(".case:visible")
+    assert shown.count() == 3
+    page.check("input[name=passed]")
+    assert shown.count() == 9
+    page.fill("input[name=text]", "qwen3_5_moe")
+    assert shown.count() == 3
+    page.click("#matrix button")
+    assert (page.inner_text("#matrix button"), shown.count()) == ("6/9", 9)
+
+
+def test_a_stream_shows_its_mask_and_its_first_difference_and_an_error_its_tolerance(page):
+    case = page.locator(".case").last
+    case.locator("summary").click()
+    assert case.locator(".first").all_inner_texts() == ["expected", "observed"]
+    colours = (
+        case.locator(".stream")
+        .first.locator("span")
+        .evaluate_all("s => s.map(e => getComputedStyle(e).backgroundColor)")
+    )
+    assert colours[0] != colours[1] == colours[2]
+    assert "3.5 × the tolerance" in case.inner_text()

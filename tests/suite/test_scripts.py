@@ -1,0 +1,74 @@
+"""Launch scripts run among stand-ins."""
+
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+from rlconform import scripts
+
+
+def capture(tmp_path, text, branch="default"):
+    (script := tmp_path / "run.sh").write_text(text)
+    return scripts.capture(script, branch, ["last=1"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "python3",
+        "uv run python",
+        "torchrun --nproc_per_node=2",
+        "python -m torch.distributed.run",
+        "ray job submit -- python3",
+    ],
+)
+def test_the_final_command_is_captured(tmp_path, launcher):
+    launch = capture(
+        tmp_path, f"python3 -m prepare\nexport CUDA_VISIBLE_DEVICES=4,5\n{launcher} -m a.main 'x=b c' \"$@\" | tee log"
+    )
+    assert (launch.status, launch.module, launch.arguments, launch.visible["cuda"]) == (
+        0,
+        "a.main",
+        ["x=b c", "last=1"],
+        "4,5",
+    )
+
+
+def test_clean_up_commands_do_nothing(tmp_path):
+    (precious := tmp_path / "precious").touch()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        launch = capture(
+            tmp_path, f"set -e\nray stop\nrm {precious}\nkill -9 {bystander.pid}\necho x > ~/file\npython3 -m a"
+        )
+        assert (launch.module, precious.exists(), bystander.poll()) == ("a", True, None)
+        bystander.communicate(b"\n")
+
+
+def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripts, "TIME_LIMIT", 0.3)
+    assert capture(tmp_path, "while true; do sleep 1; done").status is None
+
+
+def test_a_broken_line_continuation_is_noticed(tmp_path):
+    assert capture(tmp_path, "python3 -m a \\ \n  b.c=1").strays == ["b.c=1"]
+
+
+def test_a_script_that_detects_its_device_has_both_branches(tmp_path):
+    text = "DEVICE=${DEVICE:-$(python3 -c 'import torch_npu' && echo npu || echo gpu)}\npython3 -m a $DEVICE"
+    seen = [capture(tmp_path, text, branch).arguments for branch in ("default", "cuda", "npu")]
+    assert (scripts.branches(tmp_path / "run.sh"), seen) == (["default", "cuda", "npu"], [["gpu"], ["gpu"], ["npu"]])
+
+
+@pytest.mark.parametrize(("device", "word"), [("cuda", "NVIDIA"), ("npu", "CANN")])
+def test_an_accelerators_gate_fails_before_it_installs_anything(tmp_path, device, word):
+    command = [sys.executable, ROOT / "tools/device_gate.py", device, "python", "/no/such/installer"]
+    done = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert word in done.stderr
+
+
+def test_an_absent_device_judges_nothing(toy):
+    run = toy("", "--device", "npu")
+    assert (run.status, run.err.count("\n")) == (125, 1)
