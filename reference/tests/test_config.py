@@ -35,7 +35,7 @@ def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
     ("word", "message"),
     [
         ("algorithm.adv_estimator=rlooo", "algorithm.adv_estimator: .* Did you mean 'rloo'"),
-        (f"{ACTOR}.kl_loss_type=k4", "Did you mean 'k[123]'"),
+        (f"{ACTOR}.kl_loss_type=k4", "Did you mean 'k[123l]'"),
         ("data.train_batch_sise=2", "Did you mean 'data.train_batch_size'"),
         ("actor_rollout_ref.rollout.gpu_memory_utilisation=0.5", "Did you mean '.*gpu_memory_utilization'"),
         ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_rank: the reference lacks this"),

@@ -103,7 +103,9 @@ class VerlLike(Adapter):
         from omegaconf import OmegaConf
 
         values = {key: value for section, given in sections.items() for key, value in under(section, given).items()}
-        values |= model_keys("v0", {"path": str(FIXTURES / "checkpoints" / "llama")})  # The critic's section loads it.
+        values |= model_keys(
+            "v0", {"path": (llama := str(FIXTURES / "checkpoints" / "llama"))}
+        )  # The critic's section loads it.
         with stack_call():
             if route == "command":
                 config = self.compose("ppo_trainer", self.command_line("v0", [as_override(*i) for i in values.items()]))
@@ -119,6 +121,7 @@ class VerlLike(Adapter):
             with stack_call():
                 if route == "dataclass":
                     given = {**self.constructor_needs(section), **sections.get(section, {})}
+                    given |= {"model": self.model_config(llama)} if "model" in node else {}
                     built = get_object(node["_target_"])(**given)
                 else:
                     built = self.public("omega_conf_to_dataclass")(node)

@@ -4,11 +4,12 @@ import importlib
 import os
 import types
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import find, run_until
 from rlconform.backends.verl.platform import use_device
 from rlconform.backends.verl_like import VerlLike, model_keys, under
@@ -46,7 +47,8 @@ class Entrypoints(VerlLike):
             }
         )
         if self.device in ("cpu", "sim"):
-            use_device(self.device)
+            with suppress(Unsupported):
+                use_device(self.device)
         return super().describe()
 
     def public(self, name: str) -> Any:

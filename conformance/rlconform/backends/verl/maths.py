@@ -86,8 +86,11 @@ def _through_v0(trainer: Any, batch: dict[str, Any], in_response: Any, groups: l
             "position_ids": mask,
         }
         tensors |= {"response_mask": batch["response_mask"][rows], "rm_scores": scores, "row": rows}
-        others = {"multi_modal_inputs": np.array([{}] * len(rows)), "score": np.array(scores.sum(-1).tolist())}
-        return DataProto.from_dict(tensors, others, {"timing": {}, "reward_extra_keys": ["score"]})
+        extras = (
+            {"score": np.array(scores.sum(-1).tolist())} if trainer.config.algorithm.adv_estimator == "gdpo" else {}
+        )
+        others = {"multi_modal_inputs": np.array([{}] * len(rows)), **extras}
+        return DataProto.from_dict(tensors, others, {"timing": {}, "reward_extra_keys": list(extras)})
 
     def worker(**fields: str) -> Any:
         return lambda data: DataProto.from_dict(

@@ -4,7 +4,6 @@ import os
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import find
 
 
@@ -23,28 +22,24 @@ class _DeviceModule:
         return lambda *args, **kwargs: answers.get(name, 0)
 
 
+def platform_plugins() -> Any:
+    return find(
+        "platform plugins, without which its engine needs a real accelerator", "verl.plugin.platform.platform_manager"
+    )
+
+
 def use_device(device: str) -> None:
     import torch
     import torch.distributed as dist
 
     members = {"device_name": device, "device_module": property(lambda _: _DeviceModule()), "vendor_name": "none"}
     answers = {"current_device": device, "communication_backend_name": "gloo", "device_count": 1, "is_available": True}
-    try:
-        platforms = find("platform plugins", "verl.plugin.platform.platform_manager")
-    except Unsupported:  # Older releases take a machine without an accelerator for a CPU.
-        module = find("device helpers", "verl.utils.device")
-        answers = {"get_device_id": device, "get_nccl_backend": "gloo", "get_torch_device": _DeviceModule()}
-        for name, answer in answers.items():
-            getattr(module, name).__code__ = eval(f"lambda: _{name}").__code__  # Other modules hold the function.
-            vars(module)[f"_{name}"] = answer
-    else:
-        quiet = dict.fromkeys(
-            ("set_device", "synchronize", "manual_seed", "manual_seed_all", "set_allocator_settings", "empty_cache")
-        )
-        methods = {
-            name: (lambda *args, answer=answer, **kwargs: answer) for name, answer in {**quiet, **answers}.items()
-        }
-        platforms.set_platform(type("Host", (platforms.PlatformRegistry.get("nvidia"),), {**members, **methods})())
+    quiet = dict.fromkeys(
+        ("set_device", "synchronize", "manual_seed", "manual_seed_all", "set_allocator_settings", "empty_cache")
+    )
+    methods = {name: (lambda *args, answer=answer, **kwargs: answer) for name, answer in {**quiet, **answers}.items()}
+    platforms = platform_plugins()
+    platforms.set_platform(type("Host", (platforms.PlatformRegistry.get("nvidia"),), {**members, **methods})())
     os.environ.update(VERL_ENGINE_DEVICE="cuda", VERL_ENGINE_VENDOR="nvidia")
     original = dist.init_process_group
 

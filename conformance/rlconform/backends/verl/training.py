@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import types
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ from rlconform.backends.intercept import Stop, find, run_until
 from rlconform.backends.training import FIELDS, ROWS, Training, live_values, over_response
 from rlconform.backends.verl.cluster import local_cluster
 from rlconform.backends.verl.entrypoints import Entrypoints
+from rlconform.backends.verl.platform import platform_plugins
 from rlconform.backends.verl.tokens import token_output
 from rlconform.backends.verl_like import model_keys, under
 from rlconform.backends.watch import Watch
@@ -52,6 +54,8 @@ class VerlTraining(Entrypoints, Training):
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> dict[str, Any]:
         if self.device == "sim":
             raise Unsupported("verl's engine needs FSDP, which the simulated device lacks")
+        if self.device == "cpu":
+            platform_plugins()
         precision = {"param_dtype": {"float32": "fp32", "bfloat16": "bf16"}[dtype], "reduce_dtype": "fp32"}
         engine = {"strategy": "fsdp2", "use_torch_compile": False, "mixed_precision": precision}
         model = {"use_remove_padding": packed}
@@ -76,6 +80,10 @@ class VerlTraining(Entrypoints, Training):
             stack.enter_context(mock.patch.object(tracking, "log", lambda _, data, step, **__: watch.log(step, data)))
             if self.device == "cpu":
                 stack.enter_context(_critic_without_flash_attention())
+                # Some releases take their padding helpers from flash-attn, except on an NPU.
+                sys.modules.setdefault(
+                    "flash_attn.bert_padding", find("padding helpers", "verl.utils.npu_flash_attn_utils")
+                )
             if entrypoint == "sft":
                 sft = find("SFT trainer", "verl.trainer.sft_trainer")
                 stack.enter_context(mock.patch.object(sft, "destroy_global_process_group"))
@@ -172,9 +180,7 @@ class VerlTraining(Entrypoints, Training):
         ]
 
     def _host(self, stack: ExitStack, host: str, *visible: str) -> list[int]:
-        platforms = find(
-            "platform plugins, through which a host could be simulated", "verl.plugin.platform.platform_manager"
-        )
+        platforms = platform_plugins()
         chosen = stack.enter_context(simulated_host(host, *visible))
         stack.enter_context(mock.patch.object(platforms, "_current_platform", None))
         stack.enter_context(mock.patch("shutil.which", return_value=None))

@@ -1,0 +1,88 @@
+"""The released stacks that have a shipped list. `python releases.py [NAME ...]` writes those lists anew."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from faults import FAULTS
+
+from rlconform import known
+
+VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
+SUMMARIES = Path(__file__).with_name("summaries.json")
+
+
+def source(name):
+    """A folder that holds the release alone. Its dependencies are this environment's."""
+    stack, version = name.split("-")
+    folder = Path(sys.prefix, "releases", name)
+    if not folder.exists():
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
+        subprocess.run([*pip, f"{stack}=={version}.*"], check=True)
+    return folder
+
+
+def flags(name):
+    return ["--backend", name.split("-")[0], "--source", str(source(name))]
+
+
+def fault_of(name, case_id):
+    matching = (f for f in FAULTS.values() if name.startswith(f.stack) and re.match(f.pattern, case_id))
+    return next(matching, None)
+
+
+def reproduced(name, faults):
+    """Those of `faults` that a direct call shows."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {"PYTHONPATH": str(source(name)), "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
+        command = [sys.executable, Path(__file__).with_name("faults.py").absolute(), *faults]
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def write_list(name, report):
+    """Only for failures that a reproduction stands behind."""
+    failed = [case for case in report["cases"] if case["outcome"] == "failed"]
+    unexplained = [
+        case["id"]
+        for case in report["cases"]
+        if case["outcome"] == "error" or (case in failed and not fault_of(name, case["id"]))
+    ]
+    assert not unexplained, f"{name}: reproduce these directly, in faults.py: {unexplained}"
+    names = list(dict.fromkeys(fault_of(name, case["id"]).__name__ for case in failed))
+    absent = set(names) - set(reproduced(name, names))
+    assert not absent, f"{name}: a direct call does not show {absent}"
+    for case in failed:
+        case["known"] = " ".join(fault_of(name, case["id"]).__doc__.split())
+    known.SHIPPED.mkdir(exist_ok=True)
+    (known.SHIPPED / f"{name}.toml").write_text(known.accept(report), encoding="utf-8")
+
+    summaries = json.loads(SUMMARIES.read_text()) if SUMMARIES.exists() else {}
+    summaries[name] = {}
+    for case in report["cases"]:
+        counts = summaries[name].setdefault(
+            case["rule"].partition(".")[0], dict.fromkeys(("passed", "failed", "unsupported"), 0)
+        )
+        counts[case["outcome"]] += 1
+    SUMMARIES.write_text(re.sub(r"\n {3,}|\n  (?=\})", " ", json.dumps(summaries, indent=1)) + "\n")
+
+
+if __name__ == "__main__":
+    for release in sys.argv[1:] or VERL:
+        with tempfile.NamedTemporaryFile() as file:
+            command = [sys.executable, "-m", "rlconform", "run", *flags(release), "--tier", "full", "--json", file.name]
+            subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
+            write_list(release, json.loads(Path(file.name).read_bytes()))
