@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-
 ROOT = Path(__file__).parents[1]
 ADAPTERS = Path(__file__).parent / "adapters"
 

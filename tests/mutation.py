@@ -7,6 +7,7 @@ from pathlib import Path
 
 from helpers import ADAPTERS, REFERENCE_PYTHON, ROOT
 
+from rlconform.errors import BackendError
 from rlconform.options import Options
 from rlconform.runner import open_session
 
@@ -32,8 +33,11 @@ def first_objection(session, sources, cases):
             (copy / file).write_text(text, encoding="utf-8")
         shutil.rmtree(session.workspace.folder(""), ignore_errors=True)
         session.backend.forget()
-        session.backend.call("reimport")
+        if raised := session.backend.attempt("reimport").refusal:
+            return {"id": "", "outcome": "error", "reason": raised}
         session.run(cases, entries.append, "--exitfirst")
+    except BackendError as error:  # It does not even import.
+        return {"id": "", "outcome": "error", "reason": str(error)}
     finally:
         for file in sources:
             shutil.copyfile(RLREF / file, copy / file)

@@ -298,6 +298,9 @@ def saves_in_one_v0_step(*overrides):
         "reduce_metrics",
     ]
     with mock.patch.multiple(module, extract_reward=lambda _: (0, {}), **{name: mock.MagicMock() for name in data}):
+        batch = module.DataProto.from_single_dict.return_value
+        batch.repeat.return_value = batch.union.return_value = batch
+        batch.batch.__contains__ = lambda _, key: key == "old_log_probs"
         module.RayPPOTrainer.fit(trainer)
     return trainer._save_checkpoint.call_count
 

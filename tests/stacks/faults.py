@@ -259,8 +259,8 @@ def token_baselines_refuse_the_config():
 
 @fault(r"advantage\.dispatch/\S+/v1")
 def v1_fetches_too_few_fields():
-    """v1 never fetches the fields that `remax`, `gdpo` and the optimal token baselines need, and crashes with them."""
-    return {"reward_baselines", "sum_pi_squared", "prompts"}.isdisjoint(fields_that_v1_fetches("remax"))
+    """v1 does not fetch the fields that some estimators need, such as `remax` since 0.9, and crashes with them."""
+    return "sum_pi_squared" not in fields_that_v1_fetches("optimal_token_baseline")
 
 
 @fault(r"advantage\.group-ids")

@@ -1,7 +1,6 @@
 import shlex
 
 import pytest
-
 from helpers import ADAPTERS
 
 

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-
 from helpers import ADAPTERS
 
 TROUBLED, BEFORE = "family.upgrade/gemma4/multimodal", "family.upgrade/qwen3_5/none"

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from functools import cache
 
 import pytest
-
 from broken import BROKEN
 from mutation import RLREF, first_objection, mutable_reference
+
 from rlconform.catalog import Scope, all_rules
 from rlconform.resources import GOLDEN
 

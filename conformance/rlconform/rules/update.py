@@ -131,9 +131,9 @@ class Experiment:
         return self.backend.call(
             "update",
             patience=3 if setup.ranks != "1" else 1,
-            **{"role": setup.role, "entrypoint": setup.entrypoint, "model": self.path, "samples": self.samples()},
-            **{"settings": self.settings, "split": SPLITS[setup.split], "packed": setup.layout == "packed"},
-            **{"dtype": setup.dtype, "ranks": int(setup.ranks)},
+            role=setup.role, entrypoint=setup.entrypoint, model=self.path, samples=self.samples(),
+            settings=self.settings, split=SPLITS[setup.split], packed=setup.layout == "packed",
+            dtype=setup.dtype, ranks=int(setup.ranks),
         )
 
     def right(self, suppress: bool) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class VerlTraining(Entrypoints, Training):
             **under("actor_rollout_ref.rollout", rollout),
             **under("actor_rollout_ref.model", model),
             **under("critic.model", model),
-            **{"actor_rollout_ref.actor.strategy": "fsdp2", "critic.strategy": "fsdp2", "reward.num_workers": 1},
+            "actor_rollout_ref.actor.strategy": "fsdp2", "critic.strategy": "fsdp2", "reward.num_workers": 1,
             "trainer.n_gpus_per_node": ranks,
         }
 

@@ -1,0 +1,93 @@
+"""The maintainers' chores. The gates are in tox.ini."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = []
+nox.options.reuse_existing_virtualenvs = True
+
+VERL = ("-r", "tests/stacks/verl.txt")
+
+
+def _install(session: nox.Session, *more: str) -> None:
+    session.install("-e", ".[reference]", *more)
+
+
+@nox.session
+def fixtures(session: nox.Session) -> None:
+    """Write the tiny checkpoints anew."""
+    _install(session)
+    session.run("python", "fixtures/generate.py")
+
+
+@nox.session
+def goldens(session: nox.Session) -> None:
+    """Write every golden anew, where its oracle agrees. Starting from nothing leaves no orphan."""
+    _install(session)
+    shutil.rmtree("golden", ignore_errors=True)
+    session.run("python", "tools/write_goldens.py")
+    # Two cases that share a golden and disagree would both have been written, one over the other.
+    session.run("rlconform", "run", "--strict")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Write the generated pages anew."""
+    session.install("-e", ".")
+    for page in ("rules", "faults"):
+        with Path("docs", f"{page}.md").open("w", encoding="utf-8") as file:
+            session.run("python", "tools/generate_docs.py", page, stdout=file, stderr=None)
+
+
+@nox.session
+def curves(session: nox.Session) -> None:
+    """Train on every toy task, and draw docs/curves.svg."""
+    _install(session, "matplotlib")
+    session.run("python", "tools/draw_curves.py")
+
+
+@nox.session
+@nox.parametrize("stack", ["verl", "trl"])
+def releases(session: nox.Session, stack: str) -> None:
+    """Judge each release anew, and write its shipped list."""
+    _install(session, *(VERL if stack == "verl" else ["trl==1.20.*"]))
+    session.run("python", "tests/stacks/releases.py", *(["trl-1.20"] if stack == "trl" else []))
+
+
+@nox.session
+@nox.parametrize("release", ["transformers==5.10.*", "transformers"])
+def transformers(session: nox.Session, release: str) -> None:
+    """The reference passes the full tier on the oldest and the newest release."""
+    _install(session, "--upgrade", release)
+    session.run("rlconform", "run", "--strict", "--tier", "full")
+
+
+@nox.session
+def mutation(session: nox.Session) -> None:
+    """Mutate the reference's maths, and let the rules judge."""
+    _install(session)
+    session.run("python", "tests/mutate_maths.py", *session.posargs)
+
+
+@nox.session
+def planted(session: nox.Session) -> None:
+    """Plant faults and harmless refactors in a copy of verl, and bisect a history with one of the faults."""
+    _install(session, *VERL)
+    session.run("pytest", "tests/stacks/test_planted.py", *session.posargs)
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Time the estimators, the builder and the suite beside verl."""
+    _install(session, *VERL)
+    for name in ("advantages", "tokens", "suite"):
+        session.run("python", f"tests/benchmarks/{name}.py")
+
+
+@nox.session
+def step_benchmark(session: nox.Session) -> None:
+    """Time a training step beside TRL: `nox -s step_benchmark -- ~/data/gsm8k/train.parquet`."""
+    _install(session, "trl==1.20.*")
+    session.run("python", "tests/benchmarks/step.py", *session.posargs, env={"HF_HUB_DISABLE_TELEMETRY": "1"})

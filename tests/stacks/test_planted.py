@@ -1,0 +1,175 @@
+"""Faults and harmless refactors, planted in a copy of verl 0.9.1 and judged against its shipped list: `nox -s planted`."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from releases import source
+
+ALGOS, TRAINER, V1 = "trainer/ppo/core_algos.py", "trainer/ppo/ray_trainer.py", "trainer/ppo/v1/trainer_base.py"
+MODEL, LOSSES, TOKENS = "workers/config/model.py", "workers/utils/losses.py", "utils/tokenizer/continuous_token.py"
+ENGINE, LOOP = "workers/engine/fsdp/transformer_impl.py", "experimental/agent_loop/tool_agent_loop.py"
+SCRIPT = "../examples/run.sh"
+SCRIPT_TEXT = 'python3 -m verl.trainer.main_ppo actor_rollout_ref.rollout.name=vllm trainer.total_epochs=1 "$@"\n'
+
+# The area that must catch it, a file, a pattern in it and its replacement.
+FAULTS = {
+    "a dataclass overwrites a bound": (
+        "config",
+        "workers/config/actor.py",
+        r'(        """Validate actor configuration parameters."""\n)',
+        r"\1        object.__setattr__(self, 'clip_ratio_high', self.clip_ratio)\n",
+    ),
+    "overrides are dropped": ("config", MODEL, r"override_config_kwargs.update\(override_config\)", "pass"),
+    "the processor is always trusted": (
+        "wiring",
+        MODEL,
+        r"(hf_processor\(self.local_tokenizer_path, trust_remote_code=)self.trust_remote_code",
+        r"\1True",
+    ),
+    "validation takes the training limit": ("wiring", V1, '"val_max_samples"', '"train_max_samples"'),
+    "Gemma's upgrade is lost": (
+        "family",
+        "utils/tokenizer/continuous_token_wiring.py",
+        r"\S+GEMMA4: \S+GEMMA4_VL,",
+        "",
+    ),
+    "an inserted token is trained": (
+        "tokens",
+        TOKENS,
+        r"aligned_mask \+= \[0\] \* inserted",
+        "aligned_mask += [1] * inserted",
+    ),
+    "a turn too many": ("tokens", LOOP, r"assistant_turns >= self.max", "assistant_turns > self.max"),
+    "the rollout takes the text config's type": (
+        "tokens",
+        "experimental/agent_loop/agent_loop.py",
+        r'getattr\(self.model_config.hf_config, "model_type"',
+        'getattr(self.model_config.hf_config.get_text_config(), "model_type"',
+    ),
+    "the filter's limit is exclusive": ("data", "utils/dataset/rl_dataset.py", r"doc2len\(doc\) <=", "doc2len(doc) <"),
+    "v0 crosses gamma and lambda": (
+        "advantage",
+        TRAINER,
+        r"lam=self.config.algorithm.lam",
+        "lam=self.config.algorithm.gamma",
+    ),
+    "v0 tiles its prompts": (
+        "advantage",
+        TRAINER,
+        r"(gen_batch.repeat\(\s*repeat_times=rollout_n, interleave=)True",
+        r"\1False",
+    ),
+    "whitening counts padding": (
+        "advantage",
+        "utils/torch_functional.py",
+        r"mean, var = masked_mean\(values, mask\)",
+        "mean, var = values.mean()",
+    ),
+    "CISPO's weight has a gradient": ("loss", ALGOS, r"clipped_ratio.detach\(\)", "clipped_ratio"),
+    "k3 is reversed": ("loss", ALGOS, r"kl = ref_logprob - logprob", "kl = logprob - ref_logprob"),
+    "the KL term is a mean of means": (
+        "update",
+        LOSSES,
+        r"(loss_mat=kld, loss_mask=response_mask, loss_agg_mode=config.loss_agg_mode), \*\*config.global_batch_info",
+        r"\1",
+    ),
+    "the SFT mask is not shifted": ("update", LOSSES, r"shifts=-1", "shifts=0"),
+    "the schedule is not restored": (
+        "run",
+        "utils/checkpoint/fsdp_checkpoint_manager.py",
+        r"self.lr_scheduler.load_state_dict\(lr_scheduler_state_dict\)",
+        "pass",
+    ),
+    "v1 warms the critic a step too long": ("run", V1, r"critic_warmup <= self", "critic_warmup < self"),
+    "the caller's arguments are dropped": ("recipe", SCRIPT, r' "\$@"', ""),
+    "an NPU is asked for as a GPU": ("device", "plugin/platform/platform_npu.py", r'return "NPU"', 'return "GPU"'),
+}
+REFACTORS = {
+    "a function is renamed": (ALGOS, "compute_rloo_outcome_advantage", "leave_one_out_advantage"),
+    "a formula is rearranged": (ALGOS, r"pg_losses1 = -advantages \* ratio", "pg_losses1 = (ratio * advantages).neg()"),
+    "an error is reworded": (
+        "utils/tokenizer/continuous_token_wiring.py",
+        "Model resolved to the",
+        "This checkpoint has the",
+    ),
+    "a private method is renamed": (V1, r"\b_init_tokenizer\b", "_load_processing_classes"),
+    "entropy is computed in another way": (
+        "utils/torch_functional.py",
+        r"entropy = torch.logsumexp\(logits, dim=-1\) - torch.sum\(pd \* logits, dim=-1\)",
+        "entropy = -(pd * logits.log_softmax(-1)).sum(-1)",
+    ),
+}
+
+
+@pytest.fixture
+def fork(tmp_path):
+    shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl")
+    (tmp_path / "fork/examples").mkdir()
+    (tmp_path / "fork/verl" / SCRIPT).write_text(SCRIPT_TEXT)
+    return tmp_path / "fork"
+
+
+def edit(fork, file, pattern, replacement):
+    text, count = re.subn(pattern, replacement, (fork / "verl" / file).read_text())
+    assert count
+    (fork / "verl" / file).write_text(text)
+
+
+def objections(run):
+    return [case for case in run.cases.values() if case["outcome"] in ("failed", "error") or "stale" in case]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_caught(cli, fork, name):
+    area, *change = FAULTS[name]
+    edit(fork, *change)
+    run = cli(
+        "run",
+        "--backend",
+        "verl",
+        "--source",
+        fork,
+        "--known",
+        "verl-0.9.1",
+        "--rule",
+        area,
+        "--tier",
+        "full" if area == "run" else "quick",
+    )
+    assert run.status == 1
+    assert {(case["outcome"], case["level"]) for case in objections(run) if "stale" not in case} >= {("failed", "must")}
+
+
+def test_no_refactor_is_flagged(cli, fork):
+    for change in REFACTORS.values():
+        edit(fork, *change)
+    run = cli("run", "--backend", "verl", "--source", fork, "--known", "verl-0.9.1")
+    assert (run.status, objections(run)) == (0, [])
+
+
+def test_git_bisect_names_the_commit(cli, fork):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.run(["git", *identity, *words], cwd=fork, check=True, capture_output=True, text=True).stdout
+
+    git("init")
+    git("add", "-A")
+    git("commit", "-m", "verl 0.9.1")
+    notes = {f"note {number}": (ENGINE, r"\Z", f"# {number}\n") for number in range(4)}
+    for name, change in [
+        *REFACTORS.items(),
+        ("the fault", FAULTS["CISPO's weight has a gradient"][1:]),
+        *notes.items(),
+    ]:
+        edit(fork, *change)
+        git("commit", "-am", name)
+
+    flags = ["--backend", "verl", "--source", str(fork), "--known", "verl-0.9.1"]
+    found = objections(cli("run", *flags))
+    assert {case["params"]["loss"] for case in found} == {"cispo"}
+    git("bisect", "start", "HEAD", "HEAD~10")
+    git("bisect", "run", sys.executable, "-m", "rlconform", "run", *flags, "--case", found[0]["id"])
+    assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "the fault\n"

@@ -1,0 +1,13 @@
+"""Runs the quick tier on the reference, and writes each golden that a case reaches. The installed command never does."""
+
+import sys
+from typing import Any
+
+from rlconform.catalog import select_cases
+from rlconform.options import Options
+from rlconform.runner import open_session
+
+with open_session(Options()) as session:
+    entries: list[dict[str, Any]] = []
+    session.run(select_cases(session.scope), entries.append, "--snapshot-update")
+sys.exit("\n".join(f"{entry['id']}: {entry['reason']}" for entry in entries if entry["outcome"] != "passed") or None)
