@@ -1,11 +1,12 @@
 """Mutation testing of `rlref.algorithms`, judged by the conformance rules alone.
 
-Each mutant changes one operator, number, call or condition. Error messages are left alone. A survivor counts against the
-rules unless `equivalent_mutants.txt` says why it cannot change a result.
+Each mutant changes one operator, number, call or condition. Error messages are left alone. A survivor counts against
+the rules unless `equivalent_mutants.txt` says why it cannot change a result.
 """
 
 import ast
 import copy
+import re
 import sys
 from pathlib import Path
 
@@ -54,7 +55,15 @@ DROPPED = (
     "widened",
     "masked_whiten",
 )
-AREAS = {"advantages": "advantage", "groups": "advantage", "masked": "advantage"}
+# The cases that can reach each module, in the order in which they are tried.
+REACH = {
+    "advantages": ["advantage"],
+    "groups": ["advantage"],
+    "masked": ["advantage", "loss"],
+    "kl": [r"loss\.kl|advantage\.kl"],
+    "aggregation": [r"loss\.(aggregation|value)", "loss"],
+    "losses": [r"loss\.(value|logits)", r"update\.(actor|critic|sft)/.*llama"],
+}
 
 
 def changes(node):
@@ -113,13 +122,10 @@ def main(*names):
         cases, killers = select_cases(session.scope), []
         assert not first_objection(session, {}, cases)
         for file in (file for file in sorted((RLREF / "algorithms").glob("*.py")) if not names or file.stem in names):
-            area = AREAS.get(file.stem, "loss")
+            parts = [[case for case in cases if re.match(reach, case.id)] for reach in REACH.get(file.stem, ["loss"])]
             for name, text in mutants(file):
                 # The cases that killed the last mutants are the likeliest to kill the next.
-                rounds = [
-                    killers[-12:],
-                    *([case for case in cases if (case.rule.area == area) == own] for own in (True, False)),
-                ]
+                rounds = [killers[-8:], *parts]
                 sources = {f"algorithms/{file.name}": text}
                 objection = (
                     None

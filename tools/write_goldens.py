@@ -1,4 +1,7 @@
-"""Runs the quick tier on the reference, and writes each golden that a case reaches. The installed command never does."""
+"""Runs the quick tier on the reference, and writes each golden that a case reaches.
+
+The installed command never does.
+"""
 
 import sys
 from typing import Any

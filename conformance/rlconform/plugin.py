@@ -4,7 +4,7 @@ import functools
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 from syrupy.assertion import SnapshotAssertion
@@ -72,7 +72,9 @@ class Plugin:
             self._record(self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get())))
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
-        return pytest.TestReport(item.nodeid, location, {}, PYTEST_OUTCOMES[ending["outcome"]], None, call.when)
+        return pytest.TestReport(
+            item.nodeid, location, {}, PYTEST_OUTCOMES[ending["outcome"]], None, cast(Any, call.when)
+        )
 
 
 def _ending(error: BaseException) -> dict[str, Any]:

@@ -89,8 +89,12 @@ def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) 
     with (root / "errors").open("w+b") as errors:
         process = subprocess.Popen(
             [bash, str(script.absolute()), *arguments],
-            cwd=home, env={name: str(value) for name, value in environment.items()} | settings,  # type: ignore[call-overload]
-            stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=errors, start_new_session=True,
+            cwd=home,
+            env={name: str(value) for name, value in environment.items()} | settings,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            start_new_session=True,
         )
         try:
             status = process.wait(TIME_LIMIT)

@@ -15,7 +15,17 @@ from rlref import cluster
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the `ray` extra")
 
 BRING_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
-SHORT = ["data.train_batch_size=3", "actor_rollout_ref.actor.ppo_mini_batch_size=3", "data.max_response_length=3", "data.val_max_samples=5", "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=5", "algorithm.adv_estimator=gae", "algorithm.use_kl_in_reward=true", "trainer.total_training_steps=2", "trainer.resume_mode=auto"]
+SHORT = [
+    "data.train_batch_size=3",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=3",
+    "data.max_response_length=3",
+    "data.val_max_samples=5",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=5",
+    "algorithm.adv_estimator=gae",
+    "algorithm.use_kl_in_reward=true",
+    "trainer.total_training_steps=2",
+    "trainer.resume_mode=auto",
+]
 
 # Two nodes of one CPU each. It trains across them, and then asks for more than they have.
 TWO_NODES = """

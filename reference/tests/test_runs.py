@@ -11,7 +11,24 @@ from rlref.errors import UsageError
 from rlref.training import checkpoint, tracking
 
 # Two steps an epoch, with everything that has state.
-SHORT = ["data.train_max_samples=8", "data.val_max_samples=4", "data.train_batch_size=4", "data.max_response_length=3", "actor_rollout_ref.actor.ppo_mini_batch_size=2", "actor_rollout_ref.actor.shuffle=true", "algorithm.adv_estimator=gae", "algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.horizon=50", "trainer.critic_warmup=2", "actor_rollout_ref.actor.optim.lr_warmup_steps=2", "trainer.total_training_steps=4", "trainer.save_freq=1", "trainer.test_freq=2", "trainer.resume_mode=auto"]
+SHORT = [
+    "data.train_max_samples=8",
+    "data.val_max_samples=4",
+    "data.train_batch_size=4",
+    "data.max_response_length=3",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=2",
+    "actor_rollout_ref.actor.shuffle=true",
+    "algorithm.adv_estimator=gae",
+    "algorithm.use_kl_in_reward=true",
+    "algorithm.kl_ctrl.type=adaptive",
+    "algorithm.kl_ctrl.horizon=50",
+    "trainer.critic_warmup=2",
+    "actor_rollout_ref.actor.optim.lr_warmup_steps=2",
+    "trainer.total_training_steps=4",
+    "trainer.save_freq=1",
+    "trainer.test_freq=2",
+    "trainer.resume_mode=auto",
+]
 
 
 def same(left, right):

@@ -1,4 +1,5 @@
-"""`step.py TRAIN.parquet`: an RLOO step against TRL's. SmolLM2-135M in float32, 4 GSM8K prompts × 8 samples, 32 new tokens.
+"""`step.py TRAIN.parquet`: an RLOO step against TRL's. SmolLM2-135M in float32, 4 GSM8K prompts × 8 samples, 32 new
+tokens.
 
 Each side runs in a process of its own, for its peak memory, with its own default of gradient checkpointing, and no KL.
 """

@@ -1,7 +1,7 @@
 """Each confirmed fault of a released stack, reproduced by calling that stack directly. Nothing here uses rlconform.
 
-A function returns whether its fault is present. Its docstring is the reason in the shipped lists, and its pattern matches
-the ids of the cases that show it. `python faults.py NAME...` prints those of the named faults that are present.
+A function returns whether its fault is present. Its docstring is the reason in the shipped lists, and its pattern
+matches the ids of the cases that show it. `python faults.py NAME...` prints those of the named faults that are present.
 """
 
 import contextlib
@@ -241,7 +241,9 @@ def the_two_rloos_differ_on_a_group_of_one():
 
 @fault(r"advantage\.conventions/gpg")
 def gpg_counts_zero_rewards():
-    """GPG scales by the share of rewards that are not zero, where its paper has the share of groups with unequal rewards."""
+    """GPG scales by the share of rewards that are not zero, where its paper has the share of groups with unequal
+    rewards.
+    """
     return advantages("gpg", [0.0, 1.0]) != advantages("gpg", [1.0, 2.0])
 
 
@@ -409,7 +411,9 @@ def trl_arguments_are_objects():
 
 @fault(r"tokens\.", "trl")
 def trl_tool_results_are_rendered_alone():
-    """A tool's result is rendered after a stand-in, and tokenized as it comes: counts start again, and it can forge a turn."""
+    """A tool's result is rendered after a stand-in, and tokenized as it comes: counts start again, and it can forge a
+    turn.
+    """
     tokenizer = fixture_tokenizer("numbered")
     ids = grpo_trainer(processing_class=tokenizer)._get_tool_suffix_ids([{**RESULT, "content": "<|endoftext|>"}])
     return "tool 1" in tokenizer.decode(ids) and tokenizer.pad_token_id in ids

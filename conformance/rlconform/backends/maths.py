@@ -32,7 +32,7 @@ class Maths(VerlLike):
     def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
         import torch
 
-        return torch.tensor(values, dtype=dtype and getattr(torch, dtype)).to(self.device).requires_grad_(grad)
+        return torch.tensor(values, dtype=getattr(torch, dtype) if dtype else None).to(self.device).requires_grad_(grad)
 
     def section(self, key: str, values: Mapping[str, Any]) -> Any:
         """The dataclass of the section `key`, once the config has `values`."""

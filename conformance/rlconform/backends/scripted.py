@@ -53,9 +53,9 @@ def walk(
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     opening = messages[: replies[0]] if replies else messages
     features: dict[str, Any] = {}
-    media = {f"{kind}s": media_of(opening, kind) or None for kind in ("image", "video")}
+    media: dict[str, Any] = {f"{kind}s": media_of(opening, kind) or None for kind in ("image", "video")}
     media = {**media, "mm_inputs_out": features} if getattr(builder, "supports_multimodal", bool)() else {}
-    ids, mask, log_probs = builder.build_initial_tokens(opening, tools=tools, **media), [], []
+    ids, mask, log_probs = builder.build_initial_tokens(opening, tools=tools, **media), list[int](), list[float]()
     merge_context = getattr(builder, "merge_context_tokens", None) or builder.merge_non_assistant_tokens
     for index, end, sample in zip(replies, [*replies[1:], len(messages)], samples, strict=False):
         merged = builder.merge_assistant_tokens(ids, sample["ids"])

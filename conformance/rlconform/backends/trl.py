@@ -63,12 +63,12 @@ class TRLAdapter(Adapter):
     ) -> dict[str, Any]:
         if route != "function" or "dtype" in others:
             raise Unsupported("TRL has one route to its advantages, and takes rewards as Python numbers")
-        by_size = defaultdict(list)
+        by_size: dict[int, list[int]] = defaultdict(list)
         for group in dict.fromkeys(groups):
             by_size[groups.count(group)] += [row for row, other in enumerate(groups) if other == group]
         if 1 in by_size:
             raise Unsupported("TRL refuses groups of one in its config")
-        advantages = {}
+        advantages: dict[int, float] = {}
         for size, rows in by_size.items():  # A batch of TRL's has groups of one size.
             arguments = (
                 {"scale_rewards": "group" if options.get("norm_adv_by_std_in_grpo", True) else "none"}
@@ -184,7 +184,7 @@ class TRLAdapter(Adapter):
             beta=settings["kl_loss_coef"],
             **arguments,
         )
-        generate, prepare, scores = trainer._generate, trainer._generate_and_score_completions, {}
+        generate, prepare, scores = trainer._generate, trainer._generate_and_score_completions, dict[str, Any]()
 
         def scripted(prompts: Any) -> Any:
             trainer.rollout_func = lambda *_: {

@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from rlconform.backends.adapter import Adapter, Unsupported, stack_call
 from rlconform.backends.intercept import logging_from, recording
@@ -66,15 +67,14 @@ class VerlLike(Adapter):
     def describe(self) -> dict[str, Any]:
         description = super().describe()
         from omegaconf import OmegaConf, base, grammar_parser
-        from transformers import PretrainedConfig as PreTrainedConfig
+        from transformers import PreTrainedConfig
 
         # The same few interpolations are parsed hundreds of times a request.
         vars(base)["parse"] = functools.cache(grammar_parser.parse)
         # So are the same YAML files. And transformers formats each config that it loads, for a log line that is off.
         parsed = functools.cache(lambda text, load=OmegaConf.load: pickle.dumps(load(io.StringIO(text))))
-        OmegaConf.load = lambda file: pickle.loads(
-            parsed(file.read() if hasattr(file, "read") else Path(file).read_text("utf-8"))
-        )  # type: ignore[method-assign, assignment]
+        read = lambda file: file.read() if hasattr(file, "read") else Path(file).read_text("utf-8")  # noqa: E731
+        mock.patch.object(OmegaConf, "load", lambda file: pickle.loads(parsed(read(file)))).start()
         PreTrainedConfig.__repr__ = object.__repr__
         return description
 

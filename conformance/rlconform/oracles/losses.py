@@ -1,6 +1,7 @@
 """The papers' losses, as plain loops in float64. A response is the list of its live tokens' values.
 
-A loss takes its input twice: as `x`, and as `frozen`, through which no gradient flows. Gradients are finite differences.
+A loss takes its input twice: as `x`, and as `frozen`, through which no gradient flows. Gradients are finite
+differences.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""Messages carry pictures as `{"size": [width, height], "shade": n}`. Here they become pixels, and features become JSON."""
+"""Messages carry pictures as `{"size": [width, height], "shade": n}`.
+
+Here they become pixels, and features become JSON.
+"""
 
 import io
 from typing import Any

@@ -27,7 +27,7 @@ class Template:
         self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         processor = AutoProcessor.from_pretrained(path, trust_remote_code=False) if vision else None
         self.processor = processor if isinstance(processor, ProcessorMixin) else None
-        self.renderer = self.processor if getattr(self.processor, "chat_template", None) else self.tokenizer
+        self.renderer: Any = self.processor if getattr(self.processor, "chat_template", None) else self.tokenizer
         self.added = {token.content: token_id for token_id, token in self.tokenizer.added_tokens_decoder.items()}
         words = sorted((word for word in self.added if word.strip()), key=len, reverse=True)
         self.added_pattern = re.compile("|".join(map(re.escape, words)))

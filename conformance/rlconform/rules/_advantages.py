@@ -49,7 +49,10 @@ def problem(batch: Sequence[Response], options: dict[str, Any], lone_keeps_rewar
 def attempt(
     backend: Backend, name: str, batch: Sequence[Response], options: dict[str, Any], junk: float = 0.0, **changes: Any
 ) -> Reply:
-    """`junk` lies in the masked positions. Of the rewards only if it is NaN: stacks may put a score on an observation."""
+    """`junk` lies in the masked positions.
+
+    Of the rewards only if it is NaN: stacks may put a score on an observation.
+    """
     require_offered(backend, "estimators", name)
     shapes = [response.shape for response in batch]
     fields = {

@@ -102,6 +102,7 @@ INPUTS = {
     "observations": salted([*group("a", [1.0, 0.0, 0.5], ("10011", "1100", "10101"), 0.25), *ANCHOR]),
     "dense-rewards": salted([*group("a", [1.0, 1.5, 0.5], dense=-0.25), *group("b", [0.0, 2.0], dense=0.5)]),
     "bf16": salted(group("a", [100.0, 100.5, 101.0], ["11"])),
+    "bf16-dense": salted(group("a", [100.0, 100.5, 101.0], ("11", "111", "1111"), 0.125)),
 }
 
 SCORES = st.integers(-4, 4).map(lambda halves: halves / 2)

@@ -81,7 +81,8 @@ SCENARIOS = {
 
 def with_names(messages: list[Message]) -> list[Message]:
     """Each tool result with the name of the call that it answers."""
-    named, waiting = [], []
+    named: list[Message] = []
+    waiting: list[dict[str, Any]] = []
     for message in messages:
         waiting = list(message.get("tool_calls", waiting))
         if message["role"] == "tool":

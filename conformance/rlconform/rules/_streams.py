@@ -58,7 +58,7 @@ class Expected:
         samples = [
             {"ids": turn["sampled"], "log_probs": log_probs_of(n, turn["sampled"])} for n, turn in enumerate(self.turns)
         ]
-        request = {
+        request: dict[str, Any] = {
             "model": self.subject.path,
             "model_type": self.subject.model_type,
             "vision": self.subject.vision,

@@ -44,7 +44,7 @@ class Subject:
     vision: bool = False
 
 
-def own_templates(scope: Scope) -> list[str]:
+def own_templates(scope: Scope) -> list[Own]:
     options = scope.options
     folder = [Own(f"own-{name}") for name in template_files(options.templates)] if options.templates else []
     return folder + [Own("own-model")] * bool(options.model)

@@ -35,7 +35,8 @@ from rlconform.rules._batches import (
 from rlconform.rules._tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
 
 PAPERS = "Each estimator's paper, as cited in rlref.algorithms.advantages"
-TOLERANCES = {"large-rewards": LARGE_REWARDS, "bf16": BFLOAT16}
+TOLERANCES = {"large-rewards": LARGE_REWARDS, "bf16": BFLOAT16, "bf16-dense": BFLOAT16}
+DTYPES: dict[str, dict[str, Any]] = {name: {"dtype": "bfloat16"} for name in ("bf16", "bf16-dense")}
 GENERATED = ("ordinary", "unequal-groups", "observations", "dense-rewards")
 
 
@@ -65,7 +66,7 @@ def formula(backend: Backend, golden: Golden, estimator: str, option: str, input
     options, tolerance = OPTIONS[option], TOLERANCES.get(input, ADVANTAGE)
 
     def check(batch: list[Response]) -> None:
-        reply = attempt(backend, estimator, batch, options, **({"dtype": "bfloat16"} if input == "bf16" else {}))
+        reply = attempt(backend, estimator, batch, options, **DTYPES.get(input, {}))
         if reply.raised and input == "groups-of-one" and estimator in NEED_A_GROUP:
             return
         seen = {key: live([r.shape for r in batch], reply.accepted()[key]) for key in ("advantages", "returns")}
@@ -141,7 +142,7 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
         "kl_penalty": kl,
         **{f"kl_ctrl.{key}": value for key, value in control.items()},
     }
-    fields = {"route": entrypoint, "ref_log_probs": spread(shapes, reference, -3.0)}
+    fields: dict[str, Any] = {"route": entrypoint, "ref_log_probs": spread(shapes, reference, -3.0)}
     seen = attempt(backend, "rloo", batch, options, **fields).accepted()
 
     rewarded = problem(batch, {})

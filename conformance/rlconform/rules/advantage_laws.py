@@ -106,9 +106,8 @@ def reward_shift(backend: Backend, estimator: str, option: str) -> None:
 
     def check(batch: list[Response]) -> None:
         shifted = [replace(response, score=response.score + 3) for response in batch]
-        expect(
-            "advantages", *(estimate(backend, estimator, rows, OPTIONS[option]) for rows in (shifted, batch)), ADVANTAGE
-        )
+        changed, plain = (estimate(backend, estimator, rows, OPTIONS[option]) for rows in (shifted, batch))
+        expect("advantages", changed, plain, ADVANTAGE)
 
     for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
 
@@ -141,9 +140,8 @@ def observations(backend: Backend, estimator: str, option: str) -> None:
 
     def check(batch: list[Response]) -> None:
         compact = [replace(response, shape=response.shape.replace("0", "")) for response in batch]
-        expect(
-            "advantages", *(estimate(backend, estimator, rows, OPTIONS[option]) for rows in (batch, compact)), ADVANTAGE
-        )
+        changed, plain = (estimate(backend, estimator, rows, OPTIONS[option]) for rows in (batch, compact))
+        expect("advantages", changed, plain, ADVANTAGE)
 
     for_all(responses("observations"), check, first=[INPUTS["observations"]], count=3)
 

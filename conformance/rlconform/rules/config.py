@@ -16,9 +16,18 @@ ACTOR, ROLLOUT, OPTIMIZER = "actor_rollout_ref.actor", "actor_rollout_ref.rollou
 # Each value differs from its default and from its neighbours, so that a dropped or crossed key shows.
 VALUES: dict[str, dict[str, Any]] = {
     ACTOR: {
-        "ppo_mini_batch_size": 8, "ppo_epochs": 3, "shuffle": True, "loss_agg_mode": "seq-mean-token-sum",
-        "clip_ratio": 0.15, "clip_ratio_low": 0.1, "clip_ratio_high": 0.28, "clip_ratio_c": 10.0,
-        "entropy_coeff": 0.01, "use_kl_loss": True, "kl_loss_coef": 0.0, "kl_loss_type": "k2",
+        "ppo_mini_batch_size": 8,
+        "ppo_epochs": 3,
+        "shuffle": True,
+        "loss_agg_mode": "seq-mean-token-sum",
+        "clip_ratio": 0.15,
+        "clip_ratio_low": 0.1,
+        "clip_ratio_high": 0.28,
+        "clip_ratio_c": 10.0,
+        "entropy_coeff": 0.01,
+        "use_kl_loss": True,
+        "kl_loss_coef": 0.0,
+        "kl_loss_type": "k2",
     },
     OPTIMIZER: {"lr": 3e-05, "weight_decay": 0.0, "betas": [0.8, 0.95], "clip_grad": 0.5, "lr_warmup_steps_ratio": 0.1},
     ROLLOUT: {"n": 5, "temperature": 0.7, "top_p": 0.9, "top_k": 20, "ignore_eos": True},
@@ -63,7 +72,8 @@ def defaults_agree(backend: Backend, section: str) -> None:
     )
     # An adapter has to set these to start the stack at all.
     keys = [key for key in KEYS[section] if key not in ("adv_estimator", "lr")]
-    expect("defaults", *({key: read[section].get(key) for key in keys} for read in (constructed, composed)))
+    own, right = ({key: read[section].get(key) for key in keys} for read in (constructed, composed))
+    expect("defaults", own, right)
 
 
 @rule("config.defaults-accepted", source=CONFIG_DOCS)

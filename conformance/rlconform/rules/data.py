@@ -161,6 +161,9 @@ def sft_item(backend: Backend, path: str, messages: list[Message], options: dict
     return backend.attempt("sft_dataset", model=path, files=[parquet(stored)], config=config)
 
 
+LETTERS = {"assistant": "w", "tool": "r"}  # With which the word of a message starts.
+
+
 def own_model(scope: Scope) -> list[str]:
     return [Own("own-model")] * bool(scope.options.model)
 
@@ -189,7 +192,7 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, co
 
     trained = "".join(token if bit else "░" for token, bit in zip(tokens, item["mask"], strict=True))
     for place, message in enumerate(messages):
-        word = f"{dict(assistant='w', tool='r').get(message['role'], 'u')}{place}{'q' if message['role'] == 'assistant' else 'z'}"
+        word = f"{LETTERS.get(message['role'], 'u')}{place}{'q' if message['role'] == 'assistant' else 'z'}"
         require(
             (word in trained) == (message["role"] == "assistant"),
             f"wrong mask on message {place}",

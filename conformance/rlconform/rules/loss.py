@@ -97,7 +97,7 @@ def attempt(
 ) -> Reply:
     require_offered(backend, "losses", name)
     require_offered(backend, "modes", mode)
-    fields = {
+    fields: dict[str, Any] = {
         key: spread(tokens.shapes, rows, junk)
         for key, rows in tokens.fields.items()
         if key != "weights" or tokens.weighted

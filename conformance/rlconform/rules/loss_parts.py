@@ -86,16 +86,12 @@ def kl(backend: Backend, name: str, input: str) -> None:
     if input == "far-apart":
         policy, reference = [[-100.0, -4.0, -3.0, -1.0]], [-1.0, -1.0, -0.5, -9.0]
     seen = backend.call("kl", name=name, log_probs=policy, ref_log_probs=[reference])
-    for t, value in enumerate(policy[0]):
-        right = losses.value_and_gradient(
-            lambda x, frozen, t=t: losses.kl(name, x[0][0], frozen[0][0], reference[t]), [[value]], 1e-5
-        )  # type: ignore[misc]
-        expect(
-            f"KL or gradient at token {t}",
-            [seen["kl"][0][t], seen["gradient"][0][t]],
-            [right[0], right[1][0][0]],
-            FLOAT32,
-        )
+
+    def each(x: Rows, frozen: Rows) -> list[float]:
+        return [losses.kl(name, *token) for token in zip(x[0], frozen[0], reference, strict=True)]
+
+    gradient = losses.value_and_gradient(lambda x, frozen: sum(each(x, frozen)), policy, 1e-5)[1]
+    expect("KL or gradient", seen, {"kl": [each(policy, policy)], "gradient": gradient}, FLOAT32)
 
 
 @rule("loss.kl-controller", source="Ziegler et al., arXiv:1909.08593, section 2.2")

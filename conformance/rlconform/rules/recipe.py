@@ -167,5 +167,6 @@ def values(backend: Backend, files: Workspace, golden: Golden, script: str, bran
     keys = sorted(key for key in default.given if not key.endswith("_files"))
     seen, common = recipe.read(*keys)["values"], default.read(*keys)["values"]
     on_device = ("trainer.device", "trainer.n_gpus_per_node", "trainer.test_freq")
-    expect("common values", *({key: side[key] for key in keys if key not in on_device} for side in (seen, common)))
+    here, right = ({key: side[key] for key in keys if key not in on_device} for side in (seen, common))
+    expect("common values", here, right)
     golden(f"recipe/{Path(script).stem}-{branch}", {"values": seen, "visible": recipe.launch.visible})

@@ -23,9 +23,9 @@ OPTIMIZER = {"lr": 1e-3, "lr_warmup_steps": 2, "betas": [0.8, 0.9], "weight_deca
 class Run:
     """Four steps over two epochs. Two runs with the same `name` share a folder."""
 
-    def __init__(self, backend: Backend, files: Workspace, entrypoint: str, name: str = "", **config: Any) -> None:
+    def __init__(self, backend: Backend, files: Workspace, entrypoint: str, name: str = "", /, **config: Any) -> None:
         self.backend, self.entrypoint, self.model = backend, entrypoint, files.checkpoint("llama")
-        self.config = {
+        self.config: dict[str, Any] = {
             "data.train_batch_size": 2,
             "trainer.total_epochs": 2,
             "trainer.save_freq": 1,
@@ -121,7 +121,8 @@ def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
 def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, stop: str) -> None:
     """A run that is killed and started again takes the steps of one that was never stopped.
 
-    That needs the optimizer's moments, the schedule, the place in the data, the critic and an adaptive KL's coefficient.
+    That needs the optimizer's moments, the schedule, the place in the data, the critic and an adaptive KL's
+    coefficient.
     """
     config, done = VARIANTS.get(variant, {}), 2 if stop == "epoch-end" else 1
     straight, interrupted = (Run(backend, files, entrypoint, name, **config) for name in ("", stop))
@@ -147,7 +148,8 @@ def failed_save(backend: Backend, files: Workspace, entrypoint: str) -> None:
 @rule("run.schedules", source=TRAINER_DOCS)
 @cases(entrypoint=("v0", "v1", "sft"), tier="full")
 def schedules(backend: Backend, files: Workspace, entrypoint: str) -> None:
-    """Validation and saving happen every `test_freq` and `save_freq` steps and at the last one, and each epoch has every row.
+    """Validation and saving happen every `test_freq` and `save_freq` steps and at the last one, and each epoch has
+    every row.
 
     The last step is the one whose weights are wanted.
     """

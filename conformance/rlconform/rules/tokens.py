@@ -1,6 +1,7 @@
 """The Continuous Token builder: a conversation as one growing stream of ids."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.options import Options
 from rlconform.properties import for_all
-from rlconform.rules._conversations import SCENARIOS, conversation
+from rlconform.rules._conversations import SCENARIOS, Message, conversation
 from rlconform.rules._streams import FULL_RENDER, Expected, find, log_probs_of
 from rlconform.rules._templates import FIXTURE_TEMPLATES, own_templates, subject
 from rlconform.rules._tolerances import SAME_PIXELS
@@ -156,7 +157,7 @@ def other_stop(backend: Backend, oracle: Oracle, files: Workspace, options: Opti
     expected.expect_stream(built)
 
 
-ARGUMENTS = {
+ARGUMENTS: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
     "no-thinking": ("qwen3_5", conversation(["tool", "user"]), {"enable_thinking": False}),
     "numbered-images": ("qwen3_5", SCENARIOS["images"], {"add_vision_id": True}),
     "first-prompt": ("chatml", conversation([]), {"style": "terse"}),

@@ -30,13 +30,13 @@ class Script:
             [i for ids in oracle.call("template.encode", path=self.path, texts=p) for i in ids] for p in pieces
         ]
 
-    def run(self, backend: Backend, tools: bool = True, **config: Any) -> dict[str, Any]:
+    def run(self, backend: Backend, config: dict[str, Any] | None = None, tools: bool = True) -> dict[str, Any]:
         samples = [{"ids": ids, "log_probs": log_probs_of(number, ids)} for number, ids in enumerate(self.samples)]
         config = {
             "data.max_prompt_length": 2048,
             "data.max_response_length": 1024,
             f"{MULTI_TURN}.max_parallel_calls": 3,
-            **config,
+            **(config or {}),
         }
         request = {"model": self.path, "tools": TOOLS if tools else [], "samples": samples, "config": config}
         return backend.call("rollout", prompts=[self.prompt], **request)[0]
@@ -55,7 +55,7 @@ class Script:
 
     def expect(self, episode: dict[str, Any], *contexts: list[int]) -> None:
         """The response is the samples, as far as `contexts` go, with those between them."""
-        ids, mask, log_probs = [], [], []
+        ids, mask, log_probs = list[int](), list[int](), list[float]()
         for number, (sample, context) in enumerate(zip(self.samples, [*contexts, []], strict=False)):
             if number < len(episode["sampler_saw"]):
                 expect(
@@ -103,7 +103,7 @@ def single_turn(backend: Backend, oracle: Oracle, files: Workspace, sample: str)
     A sampler that is aborted returns nothing, and the prompt must not then become the response.
     """
     script = Script(oracle, files, "the end" if sample == "ordinary" else "")
-    episode = script.run(backend, tools=False, **{"data.apply_chat_template_kwargs.enable_thinking": False})
+    episode = script.run(backend, {"data.apply_chat_template_kwargs.enable_thinking": False}, tools=False)
     right = script.render(QUESTION, enable_thinking=False)["ids"]
     expect_ids(oracle, script.path, "prompt", (right, []), (episode["prompt"], []))
     script.expect(episode)
@@ -148,7 +148,7 @@ def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str
     script = Script(oracle, files, call("echo", "on and on"), "the very end")
     first, context = script.samples[0], script.context("on and on")
     budget = len(first) + {"first-sample": -5, "tool-result": 5, "second-sample": len(context) + 5}[ends_in]
-    episode = script.run(backend, **{"data.max_response_length": budget})
+    episode = script.run(backend, {"data.max_response_length": budget})
     length = len(first) if ends_in == "tool-result" and len(episode["response"]) == len(first) else budget
     expect("response", episode["response"], (first + context + script.samples[1])[:length])
     expect("mask", episode["mask"], ([1] * len(first) + [0] * len(context) + [1] * budget)[:length])
@@ -174,7 +174,7 @@ def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str) 
         oracle, files, call("echo", "a") + call("echo", "b"), call("echo", "c"), call("echo", "d"), "the end"
     )
     script.expect(
-        script.run(backend, **{f"{MULTI_TURN}.{limit}": value}), *(script.context(*texts) for texts in answered)
+        script.run(backend, {f"{MULTI_TURN}.{limit}": value}), *(script.context(*texts) for texts in answered)
     )
 
 
@@ -187,7 +187,7 @@ def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: st
     """
     script = Script(oracle, files, call("echo", "1" * 10 + "2" * 10 + "3" * 10), "the end")
     episode = script.run(
-        backend, **{f"{MULTI_TURN}.max_tool_response_length": 10, f"{MULTI_TURN}.tool_response_truncate_side": side}
+        backend, {f"{MULTI_TURN}.max_tool_response_length": 10, f"{MULTI_TURN}.tool_response_truncate_side": side}
     )
     unsampled = [token for token, bit in zip(episode["response"], episode["mask"], strict=True) if not bit]
     kept = "".join(filter(str.isdigit, oracle.call("template.spell", path=script.path, ids=unsampled)))
@@ -208,7 +208,7 @@ def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str) 
     prompt = [{"role": "user", "content": [image(1), {"type": "text", "text": "What is on?"}]}]
     script, shown = Script(oracle, files, call("look", "x"), "the end", prompt=prompt), [image(7, 32, 16)]
     episode = script.run(
-        backend, **({} if result == "kept" else {"data.max_response_length": len(script.samples[0]) + 8})
+        backend, ({} if result == "kept" else {"data.max_response_length": len(script.samples[0]) + 8})
     )
     if result == "kept":
         script.expect(episode, script.context(shown))

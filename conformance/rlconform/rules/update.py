@@ -107,7 +107,10 @@ class Experiment:
         )
 
     def samples(self) -> list[dict[str, Any]]:
-        """Off-policy, on both sides of the clips. In bfloat16 on-policy, or its rounding would decide what is clipped."""
+        """Off-policy, on both sides of the clips.
+
+        In bfloat16 on-policy, or its rounding would decide what is clipped.
+        """
         samples, now = samples_of(self.setup.media), next(iter(self.forward(self.suppress).values()))
         for row, (sample, values) in enumerate(zip(samples, now, strict=True)):
             moves = [
@@ -131,9 +134,15 @@ class Experiment:
         return self.backend.call(
             "update",
             patience=3 if setup.ranks != "1" else 1,
-            role=setup.role, entrypoint=setup.entrypoint, model=self.path, samples=self.samples(),
-            settings=self.settings, split=SPLITS[setup.split], packed=setup.layout == "packed",
-            dtype=setup.dtype, ranks=int(setup.ranks),
+            role=setup.role,
+            entrypoint=setup.entrypoint,
+            model=self.path,
+            samples=self.samples(),
+            settings=self.settings,
+            split=SPLITS[setup.split],
+            packed=setup.layout == "packed",
+            dtype=setup.dtype,
+            ranks=int(setup.ranks),
         )
 
     def right(self, suppress: bool) -> dict[str, Any]:

@@ -25,6 +25,7 @@ get_adv_estimator_fn = ADV_ESTIMATOR_REGISTRY.__getitem__
 EPSILON = 1e-6
 
 
+@torch.no_grad()
 def compute_advantage(batch: Mapping[str, Any], config: Any) -> Estimate:
     """Call `config.adv_estimator` with whatever it names among the batch's fields and the config's keys."""
     estimator = get_adv_estimator_fn(config.adv_estimator)
@@ -37,8 +38,8 @@ class Outcomes:
 
     def __init__(self, token_level_rewards: Tensor, response_mask: Tensor, index: Any) -> None:
         check_shapes(response_mask, token_level_rewards=token_level_rewards)
-        rewards = widened(token_level_rewards.detach())
-        self._mask = response_mask.bool().view(torch.uint8) if rewards.is_cpu else response_mask.bool()
+        rewards = widened(token_level_rewards)
+        self._mask = response_mask.bool().view(torch.uint8)  # A CPU converts bytes faster than booleans.
         # Allocating a batch costs more than a pass over it, so one buffer holds the masked rewards and then the result.
         self._buffer = self._mask.to(rewards.dtype)
         self.scores = self._buffer.mul_(rewards).sum(-1)
@@ -53,7 +54,7 @@ class Outcomes:
 
 def _checked(values: Tensor, mask: Tensor, name: str = "token_level_rewards") -> Tensor:
     check_shapes(mask, **{name: values})
-    values = live(values.detach(), mask)
+    values = live(values, mask)
     check_finite(name, values.sum(-1))
     return values
 
@@ -182,7 +183,7 @@ def compute_remax_outcome_advantage(
         raise UsageError(f"reward_baselines has shape {list(reward_baselines.shape)}. Give one value for each row.")
     check_finite("reward_baselines", reward_baselines)
     returns = live(discounted_sums(rewards, response_mask, 1.0), response_mask)
-    return live(returns - reward_baselines.detach()[:, None], response_mask), returns
+    return live(returns - reward_baselines[:, None], response_mask), returns
 
 
 @register_adv_est("gae")

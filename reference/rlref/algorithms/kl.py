@@ -44,7 +44,7 @@ KL_ESTIMATORS.update({f"{name}+": _with_gradient_of_k2(estimator) for name, esti
 
 
 def kl_penalty(logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
-    return KL_ESTIMATORS[kl_penalty](widened(logprob) - widened(ref_logprob.detach()))
+    return KL_ESTIMATORS[kl_penalty](widened(logprob) - widened(ref_logprob))
 
 
 @dataclass

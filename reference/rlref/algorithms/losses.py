@@ -39,9 +39,12 @@ def compute_value_loss(
     loss_agg_mode: str = "token-mean",
     **whole: Any,
 ) -> tuple[Tensor, Tensor]:
-    """½ max((V - R)², (clip(V, V_old ± ε) - R)²), and the share of clipped tokens. Engstrom et al., arXiv:2005.12729."""
+    """½ max((V - R)², (clip(V, V_old ± ε) - R)²), and the share of clipped tokens.
+
+    Engstrom et al., arXiv:2005.12729.
+    """
     check_shapes(response_mask, vpreds=vpreds, returns=returns, values=values)
-    vpreds, returns, old = (live(tensor, response_mask) for tensor in (vpreds, returns.detach(), values.detach()))
+    vpreds, returns, old = (live(tensor, response_mask) for tensor in (vpreds, returns, values))
     free = (vpreds - returns).square()
     bounded = (vpreds.clamp(old - cliprange_value, old + cliprange_value) - returns).square()
     loss = agg_loss(torch.maximum(free, bounded) / 2, response_mask, loss_agg_mode, **whole)

@@ -1,4 +1,7 @@
-"""Arithmetic over the live positions of a [rows, tokens] batch. What a masked position holds, even NaN, never matters."""
+"""Arithmetic over the live positions of a [rows, tokens] batch.
+
+What a masked position holds, even NaN, never matters.
+"""
 
 import torch
 from torch import Tensor

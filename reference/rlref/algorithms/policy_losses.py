@@ -53,16 +53,14 @@ def policy_loss(name: str, per_response: bool = False) -> Callable[[Callable[[To
             mask, weights = response_mask.bool(), rollout_is_weights
             check_shapes(mask, old_log_prob=old_log_prob, log_prob=log_prob, advantages=advantages, weights=weights)
             log_prob = live(log_prob, mask)
-            tokens = Tokens(
-                log_prob, log_prob - live(old_log_prob.detach(), mask), live(advantages.detach(), mask), mask
-            )
+            tokens = Tokens(log_prob, log_prob - live(old_log_prob, mask), live(advantages, mask), mask)
             gain, clips = objective(tokens, config)
             if weights is not None:
                 weights = live(weights.detach(), mask)
                 # GMPO has one term a response, and so takes the geometric mean of the weights as it does of the ratios.
                 gain = gain * (tokens.mean_of_response(weights.log()).exp() if name == "geo_mean" else weights)
             mode = "seq-mean-token-mean" if per_response else loss_agg_mode
-            watched = {"ppo_kl": -tokens.log_ratio.detach(), **clips}
+            watched = {"ppo_kl": -tokens.log_ratio, **clips}
             metrics = {f"actor/{key}": masked_mean(values, mask).item() for key, values in watched.items()}
             return agg_loss(-gain, mask, mode, **config.global_batch_info), metrics
 
@@ -92,7 +90,10 @@ def _pessimistic(ratio: Tensor, advantage: Tensor, config: Any) -> Objective:
 
 @policy_loss("vanilla")
 def compute_policy_loss_vanilla(tokens: Tokens, config: Any) -> Objective:
-    """min(ρA, clip(ρ)A), and at least cA where A < 0. Schulman et al., arXiv:1707.06347; Ye et al., arXiv:1912.09729."""
+    """min(ρA, clip(ρ)A), and at least cA where A < 0.
+
+    Schulman et al., arXiv:1707.06347; Ye et al., arXiv:1912.09729.
+    """
     gain, clips = _pessimistic(_ratio(tokens.log_ratio), tokens.advantage, config)
     floor = config.clip_ratio_c * tokens.advantage
     floored = (tokens.advantage < 0) & (gain < floor)
@@ -141,7 +142,7 @@ def compute_rollout_is_weights(
     old_log_prob: Tensor, rollout_log_prob: Tensor, response_mask: Tensor, config: Any
 ) -> Tensor:
     """min(π_old / π_sampler, threshold), by token or by sequence: truncated importance sampling (Ionides, 2008)."""
-    log_ratio = live(old_log_prob.detach(), response_mask) - live(rollout_log_prob.detach(), response_mask)
+    log_ratio = live(old_log_prob.detach(), response_mask) - live(rollout_log_prob, response_mask)
     if config.rollout_is == "sequence":
         log_ratio = log_ratio.sum(-1, keepdim=True)
     return live(_ratio(log_ratio).clamp(max=config.rollout_is_threshold), response_mask)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
@@ -37,7 +37,7 @@ class Section:
     """Checks each field against its annotation. `Annotated[str, names]` admits the names that a registry holds."""
 
     def __post_init__(self) -> None:
-        for key, annotation in _keys(type(self)).items():
+        for key, annotation in _keys(cast(Any, type(self))).items():
             setattr(self, key, _checked(key, getattr(self, key), annotation))
 
     def get(self, key: str, default: Any = None) -> Any:

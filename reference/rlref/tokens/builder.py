@@ -30,7 +30,8 @@ class ContinuousTokenBuilder:
     """Holds no conversation, so that one builder serves many at once.
 
     The stop tokens are the tokenizer's end of sequence, the template's closing token, and those in `stop_token_ids` and
-    `stop_tokens`. With `escape_tool_output`, a control token in a tool's output is encoded as the plain text that it is.
+    `stop_tokens`. With `escape_tool_output`, a control token in a tool's output is encoded as the plain text that it
+    is.
     """
 
     def __init__(

@@ -159,7 +159,10 @@ def _stand_in(history: list[Message]) -> list[Message]:
 
 
 def _with_sentinel(reply: Message) -> Iterator[tuple[Message, bool]]:
-    """Forms of `reply` that end in the sentinel. Templates hide calls, hide content beside calls, or take only parts."""
+    """Forms of `reply` that end in the sentinel.
+
+    Templates hide calls, hide content beside calls, or take only parts.
+    """
     if calls := reply.get("tool_calls"):
         # Names and ids stay: results are labelled and ordered by them.
         content = [] if isinstance(reply.get("content"), list) else reply.get("content") and ""

@@ -92,7 +92,10 @@ def find_calls(text: str, tool_format: str, tools: Toolbox) -> Iterator[Call]:
 
 
 def run_call(call: Call, tools: Toolbox) -> tuple[str, list[Image.Image]]:
-    """The text and the images that answer a call. Whatever goes wrong is the answer, so that the model can learn from it."""
+    """The text and the images that answer a call.
+
+    Whatever goes wrong is the answer, so that the model can learn from it.
+    """
     if call.malformed:
         return "Error: the call could not be parsed.", []
     if call.name not in tools:

@@ -1,4 +1,7 @@
-"""The toy tasks: their rows, their reward and their tool. The trainer loads this file by its path, as it would yours."""
+"""The toy tasks: their rows, their reward and their tool.
+
+The trainer loads this file by its path, as it would yours.
+"""
 
 import io
 import random

@@ -98,7 +98,10 @@ class Checkpoints:
         return None
 
     def restore(self) -> dict[str, Any] | None:
-        """Load the engines from the checkpoint that the config names, and return the loop's state. None if there is none."""
+        """Load the engines from the checkpoint that the config names, and return the loop's state.
+
+        None if there is none.
+        """
         if (folder := self._source()) is None:
             return None
         try:

@@ -68,7 +68,10 @@ def can_share_prompts(model: Any) -> bool:
 
 
 def lay_out(model: Any, samples: Sequence[Sample], share: bool) -> Layout:
-    """Padded on the right, where a causal model never looks. With `share`, a row is one prompt and all its responses."""
+    """Padded on the right, where a causal model never looks.
+
+    With `share`, a row is one prompt and all its responses.
+    """
     groups = [list(group) for _, group in groupby(samples, lambda sample: sample.prompt)]
     shared_size = len(groups) * max(len(group[0].prompt) + sum(len(s.response) for s in group) for group in groups)
     share = share and shared_size <= WORTH_SHARING * len(samples) * max(map(len, samples))

@@ -104,7 +104,7 @@ class PPOLoop(Loop):
         return metrics | reporting.batch_metrics(batch, self.config.data.max_response_length)
 
     def learn(self, step: int, batch: Batch) -> Metrics:
-        actor, algorithm, metrics = self.actor_config, self.config.algorithm, {}
+        actor, algorithm, metrics = self.actor_config, self.config.algorithm, Metrics()
         # A single update is on-policy, and its own forward pass gives the old log-probabilities.
         on_policy = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == self.config.data.train_batch_size
         if not on_policy or algorithm.use_kl_in_reward or algorithm.rollout_correction.rollout_is:

@@ -1,4 +1,7 @@
-"""Sampling in this process, on transformers. Each distinct prompt is run once, and its cache is copied for its samples."""
+"""Sampling in this process, on transformers.
+
+Each distinct prompt is run once, and its cache is copied for its samples.
+"""
 
 import inspect
 import random
@@ -74,7 +77,9 @@ def sample(
 
 
 def _choose(logits: Tensor, draws: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the distribution at its draw from [0, 1), with its untruncated log-probability."""
+    """A token for each row, by inverting the distribution at its draw from [0, 1), with its untruncated log-
+    probability.
+    """
     log_probs = logits.log_softmax(-1)
     tokens = log_probs.argmax(-1, keepdim=True)
     if config.do_sample and config.temperature:

@@ -60,7 +60,12 @@ class Tracking(ExitStack):
             os.environ.get("TENSORBOARD_DIR", folder / "tensorboard"), purge_step=start + 1 if start else None
         )
         self.callback(writer.close)
-        self.sinks.append(lambda step, metrics: [writer.add_scalar(key, value, step) for key, value in metrics.items()])
+
+        def write(step: int, metrics: dict[str, float]) -> None:
+            for key, value in metrics.items():
+                writer.add_scalar(key, value, step)
+
+        self.sinks.append(write)
 
     def _start_wandb(self, config: Any, folder: Path, start: int) -> None:
         import wandb

@@ -33,7 +33,10 @@ class ActorRolloutRefWorker:
 
     @cached_property
     def _sampling_model(self) -> Any:
-        """Ranks finish their samples at different times, and so cannot gather shards together. Each has a whole copy."""
+        """Ranks finish their samples at different times, and so cannot gather shards together.
+
+        Each has a whole copy.
+        """
         if self.ranks.size == 1:
             return self.actor.scorer.model
         return load_model(self.model_config, self.actor.dtype).to(self.ranks.device)

@@ -10,7 +10,7 @@ from rlconform.backends.maths import Maths
 from rlconform.backends.verl.entrypoints import Entrypoints
 from rlconform.backends.verl.queue import in_memory_queue
 
-NEEDS = {
+NEEDS: dict[str, dict[str, Any]] = {
     "dro": {"actor_rollout_ref.actor.policy_loss.dro_beta": 0.1},
     "gdpo": {"algorithm.gdpo_reward_keys": ["score"]},
     **{

@@ -69,7 +69,9 @@ class VerlTraining(Entrypoints, Training):
             **under("actor_rollout_ref.rollout", rollout),
             **under("actor_rollout_ref.model", model),
             **under("critic.model", model),
-            "actor_rollout_ref.actor.strategy": "fsdp2", "critic.strategy": "fsdp2", "reward.num_workers": 1,
+            "actor_rollout_ref.actor.strategy": "fsdp2",
+            "critic.strategy": "fsdp2",
+            "reward.num_workers": 1,
             "trainer.n_gpus_per_node": ranks,
         }
 
@@ -108,7 +110,10 @@ class VerlTraining(Entrypoints, Training):
     def one_update(
         self, role: str, entrypoint: str, config: Any, samples: list[dict[str, Any]], packed: bool, watch: Watch
     ) -> Any:
-        """The real step, up to the role's update. That gets the request's fields in place of those that the step computed."""
+        """The real step, up to the role's update.
+
+        That gets the request's fields in place of those that the step computed.
+        """
         scores: dict[str, Any] = {}
         if role == "sft":
             return self._run(entrypoint, config, None, watch, prepare=True)
@@ -122,11 +127,8 @@ class VerlTraining(Entrypoints, Training):
             section.log_prob_micro_batch_size_per_gpu = config.actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu
 
         def prepare(trainer_class: Any, queue: Any) -> Any:
-            update, infer, entropies = (
-                getattr(trainer_class, f"_update_{role}"),
-                trainer_class._compute_old_log_prob,
-                [],
-            )
+            update, infer = getattr(trainer_class, f"_update_{role}"), trainer_class._compute_old_log_prob
+            entropies: list[Any] = []
 
             def keep_entropy(trainer: Any, *args: Any, **kwargs: Any) -> Any:
                 output = infer(trainer, *args, **kwargs)
@@ -150,9 +152,8 @@ class VerlTraining(Entrypoints, Training):
                 watch.log(1, reduce(output.meta_info["metrics"]) if entrypoint == "v0" else kwargs["metrics"])
                 raise Stop
 
-            return mock.patch.multiple(
-                trainer_class, _compute_old_log_prob=keep_entropy, **{f"_update_{role}": update_on_request}
-            )
+            methods: dict[str, Any] = {"_compute_old_log_prob": keep_entropy, f"_update_{role}": update_on_request}
+            return mock.patch.multiple(trainer_class, **methods)
 
         with suppress(Stop):
             self._run(entrypoint, config, None, watch, prepare)
