@@ -18,8 +18,9 @@ STACKS = Path(__file__).parents[1] / "tests" / "stacks"
 def rules() -> Iterator[str]:
     yield "# Rules"
     yield (
-        "`rlconform rules` prints the same, and `nox -s docs` writes this page. Any maintainer would call the violation of "
-        "a **must** a bug. A **should** is a matter on which good stacks differ, and fails a run only with `--strict`."
+        "`rlconform rules` prints the same, and `nox -s docs` writes this page. Any maintainer would call the "
+        "violation of a **must** a bug. A **should** is a matter on which good stacks differ, and fails a run only "
+        "with `--strict`."
     )
     for area, group in groupby(all_rules(), lambda rule: rule.area):
         yield f"## {area}"
@@ -29,12 +30,13 @@ def rules() -> Iterator[str]:
 
 def faults() -> Iterator[str]:
     sys.path.insert(0, str(STACKS))
-    releases, summaries = importlib.import_module("releases"), json.loads((STACKS / "summaries.json").read_bytes())
+    releases = importlib.import_module("releases")
+    summaries = json.loads((STACKS / "summaries.json").read_bytes())
     names = sorted(summaries, key=lambda name: (name[0] != "v", name))
     yield "# How released stacks fare"
     yield (
-        "The full tier on a CPU, as passed / failed / unsupported cases. `nox -s releases` measures it, and `nox -s docs` "
-        "writes this page. One fault can fail many cases, and `should` cases count too."
+        "The full tier on a CPU, as passed / failed / unsupported cases. `nox -s releases` measures it, and "
+        "`nox -s docs` writes this page. One fault can fail many cases, and `should` cases count too."
     )
     rows = [["area", *names], ["---"] * (len(names) + 1)]
     rows += [
@@ -44,9 +46,9 @@ def faults() -> Iterator[str]:
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield "## The faults"
     yield (
-        "Each expression below is true on the releases that are named, and calls the stack without rlconform. The helpers "
-        "are in [direct.py](../tests/stacks/direct.py). To run one, in an environment that has the stack: "
-        "`python tests/stacks/faults.py NAME`."
+        "Each expression below is true on the releases that are named, and calls the stack without rlconform. The "
+        "helpers are in [direct.py](../tests/stacks/direct.py). To run one, in an environment that has the "
+        "stack: `python tests/stacks/faults.py NAME`."
     )
     cases = {name: [(releases.fault_of(name, case), case) for case in known.load(name)] for name in names}
     for fault in releases.FAULTS.values():
@@ -59,7 +61,8 @@ def faults() -> Iterator[str]:
             assert isinstance(function, ast.FunctionDef)
             body = [line[4:] for line in source.splitlines()[function.body[0].end_lineno :]]
             yield f"### {fault.__name__}"
-            yield f"{' '.join(fault.__doc__.split())} In {', '.join(where)}. Shown by {', '.join(f'`{id}`' for id in ids)}."
+            shown_by = ", ".join(f"`{rule}`" for rule in ids)
+            yield f"{' '.join(fault.__doc__.split())} In {', '.join(where)}. Shown by {shown_by}."
             yield "\n".join(["```python", *body, "```"])
 
 

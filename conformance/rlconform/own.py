@@ -30,7 +30,7 @@ def template_files(folder: str) -> dict[str, Path]:
 
 
 def read_file(file: Path) -> str:
-    """Text as editors and shells save it: in UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    """Text as editors save it: in UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -41,9 +41,7 @@ def read_file(file: Path) -> str:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
     except UnicodeError as error:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if ends[0].endswith("\n") else len(ends[0])), text).removesuffix(
-        "\x1a"
-    )
+    return re.sub(r"\r*\n|\r", "\n", text).removesuffix("\x1a")
 
 
 def read_text(file: Path) -> str:

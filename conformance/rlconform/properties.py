@@ -63,8 +63,7 @@ def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: I
             raise
 
     try:
-        # Hypothesis mixes in the literals of whichever modules are loaded, so that inputs would depend on the
-        # selection.
+        # Hypothesis mixes in the literals of whichever modules are loaded, which would tie inputs to the selection.
         with mock.patch.object(providers, "_get_local_constants", return_value=providers._local_constants):
             holds()
     except (_EnoughShrinking, Flaky):

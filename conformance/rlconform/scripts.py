@@ -19,7 +19,10 @@ from rlconform.own import read_text
 
 TIME_LIMIT = 20
 LAUNCHERS = ("python", "python3", "torchrun", "uv", "ray")
-HARMLESS = "awk basename bash cat cut date dirname echo env expr grep head hostname id ls mkdir nproc printf pwd readlink realpath sed seq sh sort tail tee tr uname wc which"
+HARMLESS = (
+    "awk basename bash cat cut date dirname echo env expr grep head hostname id ls mkdir nproc printf pwd readlink "
+    "realpath sed seq sh sort tail tee tr uname wc which"
+)
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 SELECTOR = re.compile(r"\$\{(device_name|DEVICE_NAME|DEVICE|device):?[-=]")
 

@@ -80,7 +80,7 @@ def test_two_nodes_give_one_ranks_run_and_a_third_is_refused(toy):
 
 
 def test_a_lost_worker_ends_the_run(toy, tmp_path):
-    dies = "import os, torch.distributed\ndef compute_score(**_):\n    return torch.distributed.get_rank() and os._exit(1)\n"
+    dies = "import os, torch\ndef compute_score(**_):\n    return torch.distributed.get_rank() and os._exit(1)\n"
     (file := tmp_path / "dies.py").write_text(dies)
     words = toy().words("run", *SHORT, "trainer.n_gpus_per_node=2", f"reward.custom_reward_function.path={file}")
     done = on_loopback("-m", "rlref.main_ppo", *words)

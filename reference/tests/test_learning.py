@@ -29,10 +29,8 @@ def test_sft_learns_and_its_export_loads(toy):
     assert metrics[-1][1]["val/loss"] < 0.1 < 2 < metrics[0][1]["train/loss"]
 
     folder = run.folder / "run/global_step_120/actor/huggingface"
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "7301"}], add_generation_prompt=True, return_tensors="pt"
     )

@@ -21,10 +21,8 @@ SAMPLES = [Sample(list(range(start, 90)), list(range(100, 100 + n)), [1] * n) fo
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_shared_prompt_gives_the_plain_paths_gradients(checkpoint, checkpointing):
-    scorer, gradients = (
-        Scorer(HFModelConfig(path=checkpoint("llama"), enable_gradient_checkpointing=checkpointing)).train(),
-        [],
-    )
+    scorer = Scorer(HFModelConfig(path=checkpoint("llama"), enable_gradient_checkpointing=checkpointing)).train()
+    gradients = []
     assert len(lay_out(scorer.model, SAMPLES, scorer.share_prompts).inputs["input_ids"]) == 2
     for scorer.share_prompts in (True, False):
         output = scorer(SAMPLES, 0.7, True)
@@ -63,7 +61,8 @@ def test_a_sample_has_the_log_probabilities_that_training_gives_it(checkpoint, n
     ],
 )
 def test_tokens_are_drawn_from_the_truncated_distribution(options, right):
-    logits, draws = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().expand(1000, 4), (torch.arange(1000) + 0.5) / 1000
+    logits = torch.tensor([0.1, 0.5, 0.0, 0.4]).log().expand(1000, 4)
+    draws = (torch.arange(1000) + 0.5) / 1000
     counts = Counter(_choose(logits, draws, SamplingConfig(**options))[0].tolist())
     assert [counts[token] for token in range(4)] == right
 

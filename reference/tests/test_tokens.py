@@ -70,7 +70,8 @@ def test_qwens_xml_calls_get_the_types_of_their_schema():
             label: Of what.
         """
 
-    text = "<tool_call>\n<function=add>\n<parameter=count>\n2\n</parameter>\n<parameter=label>\n3\n</parameter>\n</function>\n</tool_call>"
+    arguments = "<parameter=count>\n2\n</parameter>\n<parameter=label>\n3\n</parameter>"
+    text = f"<tool_call>\n<function=add>\n{arguments}\n</function>\n</tool_call>"
     calls = list(find_calls(f"{text}<tool_call>?</tool_call>", "qwen3_coder", {"add": add.tool}))
     assert calls == [Call("add", {"count": 2, "label": "3"}), Call("unknown", {}, malformed=True)]
 
@@ -94,5 +95,8 @@ def test_the_fixture_template_renders_as_qwens_own_does(tokenizer, options):
             )
             for template in (None, real)
         )
-        instructions = r"(?s)(?<=# Tools).*?(?=<tools>)|(?<=</tools>).*(?:</IMPORTANT>|VALUE\n</parameter>\n</function>\n</tool_call>)"
+        instructions = (
+            r"(?s)(?<=# Tools).*?(?=<tools>)"
+            r"|(?<=</tools>).*(?:</IMPORTANT>|VALUE\n</parameter>\n</function>\n</tool_call>)"
+        )
         assert re.sub(instructions, "", ours) == re.sub(instructions, "", theirs)

@@ -22,5 +22,6 @@ index = np.array([str(uuid.uuid4()) for _ in range(ROWS // 5)], dtype=object).re
 for ours, theirs in (("rloo", "rloo_vectorized"), ("grpo", "grpo_vectorized")):
     functions = get_adv_estimator_fn(ours), core_algos.get_adv_estimator_fn(theirs)
     compare(ours, *(partial(function, rewards, mask, index) for function in functions), repeats=60)
-functions, values = (get_adv_estimator_fn("gae"), core_algos.get_adv_estimator_fn("gae")), torch.randn(ROWS, WIDTH)
+functions = (get_adv_estimator_fn("gae"), core_algos.get_adv_estimator_fn("gae"))
+values = torch.randn(ROWS, WIDTH)
 compare("gae", *(partial(function, rewards, values, mask, 0.99, 0.95) for function in functions), repeats=5)

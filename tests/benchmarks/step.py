@@ -1,6 +1,6 @@
-"""`step.py TRAIN.parquet`: an RLOO step against TRL's. SmolLM2-135M in float32, 4 GSM8K prompts × 8 samples, 32 new
-tokens.
+"""`step.py TRAIN.parquet`: an RLOO step against TRL's.
 
+SmolLM2-135M in float32, 4 GSM8K prompts × 8 samples, 32 new tokens.
 Each side runs in a process of its own, for its peak memory, with its own default of gradient checkpointing, and no KL.
 """
 
@@ -22,11 +22,11 @@ def reference(data, folder):
 
     Path(folder, "reward.py").write_text("def compute_score(solution_str, **_):\n    return len(solution_str)\n")
     words = f"""
-        data.train_files={data} data.val_files=null data.train_batch_size=4 data.max_response_length=32 data.shuffle=false
+        data.train_files={data} data.val_files=null data.train_batch_size=4 data.max_response_length=32
         data.train_max_samples=8 actor_rollout_ref.model.path={MODEL} actor_rollout_ref.actor.ppo_mini_batch_size=4
         actor_rollout_ref.rollout.n=8 actor_rollout_ref.rollout.ignore_eos=true algorithm.adv_estimator=rloo
         reward.custom_reward_function.path={folder}/reward.py trainer.default_local_dir={folder}
-        trainer.total_training_steps={STEPS} trainer.device=cpu
+        trainer.total_training_steps={STEPS} trainer.device=cpu data.shuffle=false
     """
     run_ppo(load_config("ppo_trainer", words.split()))
     return sum(
@@ -68,5 +68,6 @@ else:
     outputs = (subprocess.check_output([sys.executable, *sys.argv, side], text=True) for side in ("reference", "trl"))
     (mine, my_memory), (theirs, their_memory) = (map(float, output.split()[-2:]) for output in outputs)
     print(
-        f"step: {mine:.1f} s in {my_memory:.1f} GiB, peer {theirs:.1f} s in {their_memory:.1f} GiB, {theirs / mine:.1f} times as fast"
+        f"step: {mine:.1f} s in {my_memory:.1f} GiB, peer {theirs:.1f} s in {their_memory:.1f} GiB, "
+        f"{theirs / mine:.1f} times as fast"
     )

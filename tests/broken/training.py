@@ -1,12 +1,10 @@
 from broken.fault import Fault
 
 ENGINE, LOOP, PPO, LAYOUT = (f"training/{name}.py" for name in ("engine", "loop", "ppo", "layout"))
-CHECKPOINT, DEVICE, GROUPS, RECIPE = (
-    "training/checkpoint.py",
-    "device.py",
-    "algorithms/groups.py",
-    "../recipes/rloo/run_qwen2-7b.sh",
-)
+CHECKPOINT = "training/checkpoint.py"
+DEVICE = "device.py"
+GROUPS = "algorithms/groups.py"
+RECIPE = "../recipes/rloo/run_qwen2-7b.sh"
 OWN_SIZES = (ENGINE, "batch.select(part), sizes)", "batch.select(part), {})")
 
 FAULTS = [

@@ -120,7 +120,8 @@ def appended(template, family, message, sampled="a", earlier=()):
 
 def tool_loop(turns, *keys, prompt_length=999, truncation="error"):
     """`ToolAgentLoop` on a sampler that says `turns`, with a tool `f` that answers 1234."""
-    loops, tokenizer = importlib.import_module("verl.experimental.agent_loop.agent_loop"), fixture_tokenizer()
+    loops = importlib.import_module("verl.experimental.agent_loop.agent_loop")
+    tokenizer = fixture_tokenizer()
     config = compose(
         *(f"actor_rollout_ref.rollout.multi_turn.{key}" for key in keys),
         f"data.max_prompt_length={prompt_length}",
@@ -238,15 +239,14 @@ def packed_logits(first):
 
 def resumed_v0(step, steps_per_epoch):
     """A v0 trainer that has loaded what another one saved."""
-    trainer_class, config = (
-        get("trainer.ppo.ray_trainer.RayPPOTrainer"),
-        compose(f"trainer.default_local_dir={tempfile.mkdtemp(dir=Path.cwd())}"),
-    )
+    trainer_class = get("trainer.ppo.ray_trainer.RayPPOTrainer")
+    config = compose(f"trainer.default_local_dir={tempfile.mkdtemp(dir=Path.cwd())}")
     saver, loader = (
         mock.MagicMock(config=config, global_steps=step, kl_ctrl_in_reward=SimpleNamespace(**state))
         for state in ({"value": 7.0}, {})
     )
-    saver.train_dataloader.state_dict.return_value, loader.train_dataloader.__len__.return_value = {}, steps_per_epoch
+    saver.train_dataloader.state_dict.return_value = {}
+    loader.train_dataloader.__len__.return_value = steps_per_epoch
     trainer_class._save_checkpoint(saver)
     trainer_class._load_checkpoint(loader)
     assert loader.actor_rollout_wg.load_checkpoint.called
@@ -321,10 +321,8 @@ ON_CPU = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "non
 
 
 def grpo_trainer(reward_funcs=lambda completions, **_: [0.0] * len(completions), processing_class=None, **keys):
-    trl, rows = (
-        importlib.import_module("trl"),
-        importlib.import_module("datasets").Dataset.from_list([{"prompt": "?"}] * 8),
-    )
+    trl = importlib.import_module("trl")
+    rows = importlib.import_module("datasets").Dataset.from_list([{"prompt": "?"}] * 8)
     trainer = trl.GRPOTrainer(
         LLAMA,
         reward_funcs,
@@ -338,7 +336,8 @@ def grpo_trainer(reward_funcs=lambda completions, **_: [0.0] * len(completions),
 
 
 def sft_gradient_norm(size, accumulation):
-    trl, rows = importlib.import_module("trl"), [{"input_ids": list(range(60, end))} for end in (62, 80)]
+    trl = importlib.import_module("trl")
+    rows = [{"input_ids": list(range(60, end))} for end in (62, 80)]
     config = trl.SFTConfig(
         **ON_CPU,
         per_device_train_batch_size=size,

@@ -50,7 +50,7 @@ def critic_defaults_differ():
 
 @fault(r"wiring\.(tokenizer-path|config-subclass|use-fast-default|chat-template|trust-source|processor-template/v)")
 def ppo_builds_its_own_tokenizer():
-    """The PPO entrypoints load the tokenizer and the processor themselves, and ignore the model config's keys for them."""
+    """The PPO entrypoints load their own tokenizer and processor, and ignore the model config's keys for them."""
     return tokenizer_of_the_dataset("+actor_rollout_ref.model.custom_chat_template=x").chat_template != "x"
 
 
@@ -84,7 +84,7 @@ def a_stock_tokenizer_stands_in_silently():
 
 @fault(r"wiring\.reward-")
 def the_reward_worker_loads_its_own_tokenizer():
-    """The reward worker bypasses the model config: it always trusts, and misses what a subclass or an old key changes."""
+    """The reward worker bypasses the model config: it always trusts, and misses what a subclass changes."""
     config = compose(f"actor_rollout_ref.model.path={custom_checkpoint('llama')}")
     return (
         type(get("experimental.reward_loop.reward_loop.RewardLoopWorker")(config).input_tokenizer).__name__
@@ -216,7 +216,7 @@ def the_filter_does_not_count_an_image():
 
 @fault(r"advantage\.formula/\S+/bf16")
 def sums_stay_in_bf16():
-    """Estimators compute in the rewards' own dtype: RLOO turns bfloat16 rewards of 100, 100.5 and 101 into -1, 0 and 1."""
+    """Estimators keep the rewards' dtype: RLOO turns bfloat16 rewards of 100, 100.5 and 101 into -1, 0 and 1."""
     return advantages("rloo", [100, 100.5, 101], dtype="bfloat16") != [-0.75, 0, 0.75]
 
 
@@ -228,7 +228,7 @@ def equal_rewards_get_an_advantage():
 
 @fault(r"advantage\.(formula|observations)/reinforce_plus_plus/")
 def an_observation_cuts_off_the_return():
-    """REINFORCE++ sets the return to zero at a masked token, so that no reward reaches a turn before a tool's result."""
+    """REINFORCE++ zeroes the return at a masked token, so that no reward reaches a turn before a tool's result."""
     function = get("trainer.ppo.core_algos.compute_reinforce_plus_plus_outcome_advantage")
     return function(tensor([[0.0, 0, 1]]), tensor([[1, 0, 1]]), compose().algorithm)[1][0, 0] == 0
 
@@ -241,9 +241,7 @@ def the_two_rloos_differ_on_a_group_of_one():
 
 @fault(r"advantage\.conventions/gpg")
 def gpg_counts_zero_rewards():
-    """GPG scales by the share of rewards that are not zero, where its paper has the share of groups with unequal
-    rewards.
-    """
+    """GPG scales by the share of nonzero rewards, where its paper has the share of groups with unequal rewards."""
     return advantages("gpg", [0.0, 1.0]) != advantages("gpg", [1.0, 2.0])
 
 
@@ -411,9 +409,7 @@ def trl_arguments_are_objects():
 
 @fault(r"tokens\.", "trl")
 def trl_tool_results_are_rendered_alone():
-    """A tool's result is rendered after a stand-in, and tokenized as it comes: counts start again, and it can forge a
-    turn.
-    """
+    """A tool's result is rendered after a stand-in and not escaped: counts start again, and it can forge a turn."""
     tokenizer = fixture_tokenizer("numbered")
     ids = grpo_trainer(processing_class=tokenizer)._get_tool_suffix_ids([{**RESULT, "content": "<|endoftext|>"}])
     return "tool 1" in tokenizer.decode(ids) and tokenizer.pad_token_id in ids

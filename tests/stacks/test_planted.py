@@ -1,4 +1,4 @@
-"""Faults and harmless refactors, planted in a copy of verl 0.9.1 and judged against its shipped list: `nox -s planted`."""
+"""Faults and harmless refactors in a copy of verl 0.9.1, judged against its shipped list: `nox -s planted`."""
 
 import re
 import shutil

@@ -38,9 +38,7 @@ class Adapter:
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
-        self.greeting: dict[
-            str, Any
-        ] = {}  # The arguments of `start`, with which more workers like this one are started.
+        self.greeting: dict[str, Any] = {}  # The arguments of `start`, for starting more workers like this one.
         self.cache: dict[str, Any] = {}
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:

@@ -106,7 +106,8 @@ class Maths(VerlLike):
         import torch
 
         keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.needs_of(name)
-        config, x = self.section("actor_rollout_ref.actor", keys), self.tensor(log_probs, dtype, grad=True)
+        config = self.section("actor_rollout_ref.actor", keys)
+        x = self.tensor(log_probs, dtype, grad=True)
         config.global_batch_info.clear()
         config.global_batch_info.update(whole or {})
         torch.manual_seed(0)
@@ -140,10 +141,8 @@ class Maths(VerlLike):
     def value_loss(
         self, mode: str, cliprange: float, mask: Any, predictions: Any, old_values: Any, returns: Any
     ) -> dict[str, Any]:
-        x, others = (
-            self.tensor(predictions, grad=True),
-            {"returns": returns, "values": old_values, "response_mask": mask},
-        )
+        x = self.tensor(predictions, grad=True)
+        others = {"returns": returns, "values": old_values, "response_mask": mask}
         tensors = {key: self.tensor(value) for key, value in others.items()}
         loss, clipped = self.public("compute_value_loss")(
             vpreds=x, cliprange_value=cliprange, loss_agg_mode=mode, **tensors

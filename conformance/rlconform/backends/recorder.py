@@ -42,5 +42,6 @@ class FixedDataset(Dataset):
                 "index": index,
             }
             return {"raw_prompt": [{"role": "user", "content": str(index)}], "dummy_tensor": torch.zeros(1), **about}
-        ids, mask = torch.tensor(row["prompt"] + row["response"]), torch.tensor([0] * len(row["prompt"]) + row["mask"])
+        ids = torch.tensor(row["prompt"] + row["response"])
+        mask = torch.tensor([0] * len(row["prompt"]) + row["mask"])
         return {"input_ids": ids, "loss_mask": mask, "position_ids": torch.arange(len(ids))}

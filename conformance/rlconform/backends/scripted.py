@@ -55,7 +55,9 @@ def walk(
     features: dict[str, Any] = {}
     media: dict[str, Any] = {f"{kind}s": media_of(opening, kind) or None for kind in ("image", "video")}
     media = {**media, "mm_inputs_out": features} if getattr(builder, "supports_multimodal", bool)() else {}
-    ids, mask, log_probs = builder.build_initial_tokens(opening, tools=tools, **media), list[int](), list[float]()
+    ids = builder.build_initial_tokens(opening, tools=tools, **media)
+    mask = list[int]()
+    log_probs = list[float]()
     merge_context = getattr(builder, "merge_context_tokens", None) or builder.merge_non_assistant_tokens
     for index, end, sample in zip(replies, [*replies[1:], len(messages)], samples, strict=False):
         merged = builder.merge_assistant_tokens(ids, sample["ids"])

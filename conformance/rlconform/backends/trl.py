@@ -110,7 +110,8 @@ class TRLAdapter(Adapter):
         if name == "gspo" and any(len({value for value, bit in zip(*row, strict=True) if bit}) > 1 for row in rows):
             raise Unsupported("TRL has GSPO, and not its form for advantages or weights that vary by token")
         arguments = loss_arguments(name, mode, options, len(mask[0]))
-        trainer, live = self.once(f"loss {arguments}", lambda: self.trainer("GRPO", **arguments)), torch.tensor(mask)
+        trainer = self.once(f"loss {arguments}", lambda: self.trainer("GRPO", **arguments))
+        live = torch.tensor(mask)
         inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), live)
         inputs |= {"advantages": advantages, "old_per_token_logps": old, "num_items_in_batch": live.sum()}
         if weights:  # TRL derives them from the sampler's log-probabilities.
@@ -155,7 +156,8 @@ class TRLAdapter(Adapter):
                     {"input_ids": s["prompt"] + s["response"], "completion_mask": [0] * len(s["prompt"]) + s["mask"]}
                     for s in samples
                 ]
-                trainer, scores = self.trainer("SFT", model, rows, completion_only_loss=True, **arguments), None
+                trainer = self.trainer("SFT", model, rows, completion_only_loss=True, **arguments)
+                scores = None
                 trainer.train()
             else:
                 trainer, scores = self._update_policy(model, samples, settings, arguments)
@@ -184,7 +186,9 @@ class TRLAdapter(Adapter):
             beta=settings["kl_loss_coef"],
             **arguments,
         )
-        generate, prepare, scores = trainer._generate, trainer._generate_and_score_completions, dict[str, Any]()
+        generate = trainer._generate
+        prepare = trainer._generate_and_score_completions
+        scores = dict[str, Any]()
 
         def scripted(prompts: Any) -> Any:
             trainer.rollout_func = lambda *_: {

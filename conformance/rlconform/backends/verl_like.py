@@ -103,9 +103,8 @@ class VerlLike(Adapter):
         from omegaconf import OmegaConf
 
         values = {key: value for section, given in sections.items() for key, value in under(section, given).items()}
-        values |= model_keys(
-            "v0", {"path": (llama := str(FIXTURES / "checkpoints" / "llama"))}
-        )  # The critic's section loads it.
+        llama = str(FIXTURES / "checkpoints" / "llama")
+        values |= model_keys("v0", {"path": llama})  # The critic's section loads it.
         with stack_call():
             if route == "command":
                 config = self.compose("ppo_trainer", self.command_line("v0", [as_override(*i) for i in values.items()]))

@@ -27,7 +27,8 @@ class Problem:
         for row, rewards in enumerate(self.rewards):
             members = [rewards, *(self.rewards[other] for other in self.group_of(row) if other != row)]
             lone = sum(rewards) if self.lone_keeps_reward else 0.0
-            scores, lengths = [sum(member) for member in members], [len(member) for member in members]
+            scores = [sum(member) for member in members]
+            lengths = [len(member) for member in members]
             result.append([formula(scores[0], scores, lengths) if len(members) > 1 else lone for _ in rewards])
         return result
 

@@ -1,4 +1,4 @@
-"""What transformers itself loads from a checkpoint, and the probes that tell one tokenizer or processor from another."""
+"""What transformers itself loads from a checkpoint, and probes that tell tokenizers and processors apart."""
 
 from typing import Any
 

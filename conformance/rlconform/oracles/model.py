@@ -1,4 +1,4 @@
-"""A plain forward and backward pass: one sample at a time, unpadded, in float32 on the CPU, with the loss in float64."""
+"""A plain forward and backward pass: each sample alone, in float32 on the CPU, with the loss in float64."""
 
 import copy
 import functools
@@ -128,7 +128,8 @@ def run(path: str, steps: list[list[dict[str, Any]]], settings: dict[str, Any]) 
         for start in list(range(0, len(batch), settings["mini_batch_rows"])) * settings["ppo_epochs"]:
             model.backward("actor", batch[start : start + settings["mini_batch_rows"]], settings, False)
             torch.nn.utils.clip_grad_norm_(model.trained, settings["clip_grad"])
-            before, norm = torch.nn.utils.parameters_to_vector(model.trained), summarise_gradient(model.trained)[0]
+            before = torch.nn.utils.parameters_to_vector(model.trained)
+            norm = summarise_gradient(model.trained)[0]
             optimizer.step()
             updates.append(
                 {"gradient": norm, "move": (torch.nn.utils.parameters_to_vector(model.trained) - before).norm().item()}

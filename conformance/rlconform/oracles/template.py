@@ -55,7 +55,8 @@ class Template:
     ) -> dict[str, Any]:
         """What the model samples as message `index`, and the ids that must follow, up to message `end`."""
         word = f"w{index}q"
-        alone, whole = self.render(messages[: index + 1], False, options), self.render(messages[:end], True, options)
+        alone = self.render(messages[: index + 1], False, options)
+        whole = self.render(messages[:end], True, options)
         if whole.count(word) != 1 or word not in alone:
             raise Unrenderable("it does not show the assistant's turn")
         if any(text not in whole for message in messages[index + 1 : end] for text in _words(message)):
@@ -114,11 +115,15 @@ def _forms(messages: list[Message]) -> list[list[Message]]:
     for call in (call for message in as_text for call in message.get("tool_calls", [])):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     no_content = [{**m, "content": None} if m.get("tool_calls") else m for m in as_text]
-    # A template that hides calls may still show their results.
+    # A template that shows only the first call, or none, may still show every result.
+    last_first = json.loads(json.dumps(messages))
+    for calls in (message["tool_calls"] for message in last_first if message.get("tool_calls")):
+        first, last = calls[0]["function"], calls[-1]["function"]
+        first["arguments"], last["arguments"] = last["arguments"], first["arguments"]
     in_content = json.loads(re.sub(r"w\d+q", "x", json.dumps(messages)))
     for index, message in enumerate(in_content):
         message["content"] = f"w{index}q" if message["role"] == "assistant" else message["content"]
-    return [messages, as_parts, as_text, no_content, in_content]
+    return [messages, as_parts, as_text, no_content, last_first, in_content]
 
 
 def stream(

@@ -45,7 +45,8 @@ def verdict(report: Report) -> str:
     cases = report["cases"]
     if not report["complete"]:
         return f"Incomplete: the run stopped after {len(cases)} cases."
-    status, blocking = exit_status(report), sum(fails_the_run(case, report["strict"]) for case in cases)
+    status = exit_status(report)
+    blocking = sum(fails_the_run(case, report["strict"]) for case in cases)
     if status == DEVIATES:
         unmatched = (
             f", and on {len(report['unmatched'])} known deviations that match no case"

@@ -51,10 +51,8 @@ def length_filter(backend: Backend, oracle: Oracle, files: Workspace, prompt: st
     It must count what the rollout builds: tools, template arguments and the expanded image too.
     """
     model_type, media, data = EXTRAS[prompt]
-    path, options = (
-        files.checkpoint(model_type),
-        {"tools": data.get("tools"), **data.get("apply_chat_template_kwargs", {})},
-    )
+    path = files.checkpoint(model_type)
+    options = {"tools": data.get("tools"), **data.get("apply_chat_template_kwargs", {})}
     content = [{"type": "image", "image": media["images"][0]}, {"type": "text", "text": "11"}] if media else "11"
     messages = row(content)["prompt"]
     fits = oracle.call(
@@ -99,7 +97,8 @@ def storage_form(backend: Backend, files: Workspace, form: str) -> None:
 
     Parquet gives each row its neighbours' fields as nulls, and a template may take a null `image` for an image.
     """
-    path, rows = files.checkpoint("qwen3_5"), [row(PARTS), row([{"type": "text", "text": "And now?"}])]
+    path = files.checkpoint("qwen3_5")
+    rows = [row(PARTS), row([{"type": "text", "text": "And now?"}])]
     expect("prompts", prompts(backend, path, STORAGE[form](rows))[:2], prompts(backend, path, [parquet(*rows)]))
 
 

@@ -104,8 +104,7 @@ def mismatch(backend: Backend, model_type: str) -> None:
 @rule("family.unknown-type", source=FAMILY_TABLE)
 @cases(processor=("multimodal", "none"))
 def unknown_type(backend: Backend, processor: str) -> None:
-    """An unknown `model_type` gets the default builder and a warning that names it, however much it resembles a known
-    one.
+    """An unknown `model_type` gets the default builder and a warning that names it, even if it looks like a known one.
 
     A successor often keeps its predecessor's name and changes its template.
     """

@@ -277,10 +277,8 @@ def diagnostics(backend: Backend, loss: str) -> None:
 
     They are how a user sees that a run has gone too far off-policy.
     """
-    metrics, right = (
-        attempt(backend, loss, BOTH_SIDES, "token-mean", ASYMMETRIC).accepted()["metrics"],
-        dict(clipped_shares(loss)),
-    )
+    metrics = attempt(backend, loss, BOTH_SIDES, "token-mean", ASYMMETRIC).accepted()["metrics"]
+    right = dict(clipped_shares(loss))
     if metrics is None:
         raise Unsupported("the stack does not report under verl's metric names")
     expect("metrics", {key: metrics.get(key) for key in right}, right, FLOAT32)

@@ -39,7 +39,8 @@ def aggregation(backend: Backend, mode: str, input: str) -> None:
         "aggregate", mode=mode, values=spread(shapes, values, junk), mask=mask_of(shapes), whole=whole
     )
     seen = [result["loss"], live(shapes, result["gradient"])]
-    scale, tokens = whole.get("loss_scale_factor", max(map(len, shapes))), whole.get("batch_num_tokens")
+    scale = whole.get("loss_scale_factor", max(map(len, shapes)))
+    tokens = whole.get("batch_num_tokens")
 
     def reading(rows: int | None) -> list[Any]:
         return list(

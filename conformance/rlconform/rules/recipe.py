@@ -39,10 +39,8 @@ def quick(scope: Scope) -> Iterator[dict[str, str]]:
 
 class Recipe:
     def __init__(self, backend: Backend, files: Workspace, script: str, branch: str, *arguments: str) -> None:
-        self.backend, self.path = (
-            backend,
-            all_scripts(Scope(backend.options, backend.describe().get("offers", {})))[script],
-        )
+        self.backend = backend
+        self.path = all_scripts(Scope(backend.options, backend.describe().get("offers", {})))[script]
         self.launch = scripts.capture(self.path, branch, arguments, files.root)
         self.given = {
             word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in self.launch.arguments if "=" in word
@@ -163,7 +161,8 @@ def values(backend: Backend, files: Workspace, golden: Golden, script: str, bran
 
     No other stack's scripts are held to these numbers.
     """
-    recipe, default = Recipe(backend, files, script, branch), Recipe(backend, files, script, "default")
+    recipe = Recipe(backend, files, script, branch)
+    default = Recipe(backend, files, script, "default")
     keys = sorted(key for key in default.given if not key.endswith("_files"))
     seen, common = recipe.read(*keys)["values"], default.read(*keys)["values"]
     on_device = ("trainer.device", "trainer.n_gpus_per_node", "trainer.test_freq")

@@ -16,7 +16,7 @@ PROMPTS = ["1", "22", "333", "4444"]  # Two steps an epoch.
 # Each prompt gets these two, rotated by its length. A response's reward is a tenth of its number of letters.
 RESPONSES = [[97, 98, 99, 293], [100, 293], [101, 102, 103, 104, 105, 293]]
 SAMPLES = {prompt: [RESPONSES[(len(prompt) + k) % 3] for k in range(2)] for prompt in PROMPTS}
-REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None, **_):\n    return len(solution_str) / 10\n"
+REWARD = "def compute_score(solution_str, **_):\n    return len(solution_str) / 10\n"
 OPTIMIZER = {"lr": 1e-3, "lr_warmup_steps": 2, "betas": [0.8, 0.9], "weight_decay": 0.5, "clip_grad": 12.0}
 
 
@@ -79,7 +79,8 @@ def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
     clip on the gradient and the optimizer's own settings.
     """
     epochs = 1 + (updates == "epochs")
-    run, steps = Run(backend, files, entrypoint, **({f"{ACTOR}.ppo_epochs": 2} if epochs > 1 else {})), []
+    run = Run(backend, files, entrypoint, **({f"{ACTOR}.ppo_epochs": 2} if epochs > 1 else {}))
+    steps = []
     seen = [update for step in run.steps() for update in step["actor"]]
     for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2:
         steps.append(list[dict[str, Any]]())
@@ -121,8 +122,7 @@ def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
 def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, stop: str) -> None:
     """A run that is killed and started again takes the steps of one that was never stopped.
 
-    That needs the optimizer's moments, the schedule, the place in the data, the critic and an adaptive KL's
-    coefficient.
+    That needs the optimizer's moments, the schedule, the place in the data, the critic and the KL's coefficient.
     """
     config, done = VARIANTS.get(variant, {}), 2 if stop == "epoch-end" else 1
     straight, interrupted = (Run(backend, files, entrypoint, name, **config) for name in ("", stop))
@@ -148,8 +148,7 @@ def failed_save(backend: Backend, files: Workspace, entrypoint: str) -> None:
 @rule("run.schedules", source=TRAINER_DOCS)
 @cases(entrypoint=("v0", "v1", "sft"), tier="full")
 def schedules(backend: Backend, files: Workspace, entrypoint: str) -> None:
-    """Validation and saving happen every `test_freq` and `save_freq` steps and at the last one, and each epoch has
-    every row.
+    """Validation and saving happen every `test_freq` and `save_freq` steps and at the last. An epoch has every row.
 
     The last step is the one whose weights are wanted.
     """

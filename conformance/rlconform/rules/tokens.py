@@ -103,10 +103,8 @@ def mask(backend: Backend, oracle: Oracle, files: Workspace, options: Options, t
         count = len(turn["sampled"])
         # A stop token that opens the next message is a matter for `tokens.stop-trained`.
         count -= turn["stop_opens"] and not built["mask"][start + count - 1]
-        right[start : start + count], log_probs[start : start + count] = (
-            [1] * count,
-            log_probs_of(number, turn["sampled"])[:count],
-        )
+        right[start : start + count] = [1] * count
+        log_probs[start : start + count] = log_probs_of(number, turn["sampled"])[:count]
     expect("mask", built["mask"], right)
     expect("log-probabilities", built["log_probs"], log_probs)
 
@@ -145,10 +143,8 @@ def other_stop(backend: Backend, oracle: Oracle, files: Workspace, options: Opti
     The template's own closing token may be added or not. A token that opens the next message may not be lost.
     """
     expected = Expected.of(oracle, subject(files, options, oracle, template), SCENARIOS["user"])
-    ((other,),), turn = (
-        oracle.call("template.encode", path=expected.subject.path, texts=["<|endoftext|>"]),
-        expected.turns[0],
-    )
+    ((other,),) = oracle.call("template.encode", path=expected.subject.path, texts=["<|endoftext|>"])
+    turn = expected.turns[0]
     expected.stop_token_ids = [*expected.stop_token_ids, other]
     expected.turns = [turn := {**turn, "sampled": [*turn["sampled"][:-1], other]}]
     built = expected.build(backend)

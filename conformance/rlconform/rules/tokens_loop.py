@@ -133,7 +133,8 @@ def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: st
     if len(episode["sampler_saw"]) == 1:
         script.expect(episode)
         return
-    answer, frame = episode["response"][len(script.samples[0]) : -len(script.samples[1])], script.context("")
+    answer = episode["response"][len(script.samples[0]) : -len(script.samples[1])]
+    frame = script.context("")
     expect("tokens around the tool's answer", answer[:4] + answer[-8:], frame[:4] + frame[-8:])
     script.expect(episode, answer)
 
@@ -206,7 +207,8 @@ def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str) 
     That includes an image from a tool, and excludes one whose turn did not fit in the budget.
     """
     prompt = [{"role": "user", "content": [image(1), {"type": "text", "text": "What is on?"}]}]
-    script, shown = Script(oracle, files, call("look", "x"), "the end", prompt=prompt), [image(7, 32, 16)]
+    script = Script(oracle, files, call("look", "x"), "the end", prompt=prompt)
+    shown = [image(7, 32, 16)]
     episode = script.run(
         backend, ({} if result == "kept" else {"data.max_response_length": len(script.samples[0]) + 8})
     )
@@ -214,9 +216,7 @@ def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str) 
         script.expect(episode, script.context(shown))
     whole = script.render([*prompt, {"role": "user", "content": shown}] if result == "kept" else prompt)
     expect("features", episode["features"], whole["features"], SAME_PIXELS)
-    (pad,), stream = (
-        oracle.call("template.encode", path=script.path, texts=["<|image_pad|>"])[0],
-        episode["prompt"] + episode["response"],
-    )
+    (pad,) = oracle.call("template.encode", path=script.path, texts=["<|image_pad|>"])[0]
+    stream = episode["prompt"] + episode["response"]
     expect("number of image placeholders", stream.count(pad), whole["ids"].count(pad))
     require(find(script.samples[0], stream) >= 0, "the sample was changed", expected=script.samples[0], observed=None)

@@ -111,7 +111,8 @@ class Experiment:
 
         In bfloat16 on-policy, or its rounding would decide what is clipped.
         """
-        samples, now = samples_of(self.setup.media), next(iter(self.forward(self.suppress).values()))
+        samples = samples_of(self.setup.media)
+        now = next(iter(self.forward(self.suppress).values()))
         for row, (sample, values) in enumerate(zip(samples, now, strict=True)):
             moves = [
                 LOG_RATIOS[(3 * row + 2 * t + 1) % 10] * (self.setup.dtype == "float32") for t in range(len(values))
@@ -187,7 +188,9 @@ def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
 
 
 def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:
-    seen, right, setup = experiment.observe(), experiment.right(experiment.suppress), experiment.setup
+    seen = experiment.observe()
+    right = experiment.right(experiment.suppress)
+    setup = experiment.setup
     scale = right["gradient"][0]
     scaled = [[value / scale for value in side["gradient"]] for side in (seen, right)]
     expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])

@@ -35,7 +35,8 @@ def check_trust(
         expect_no_custom_code(backend, files, entrypoint, model_type, reply)
         return
     vision = model_type in VISION_MODELS and entrypoint != "reward"
-    wired, loaded = reply.accepted(), oracle.call("loading.load", path=path, vision=vision, trust_remote_code=True)
+    wired = reply.accepted()
+    loaded = oracle.call("loading.load", path=path, vision=vision, trust_remote_code=True)
     expect_everywhere(wired, loaded, "tokenizer", "processor")
 
 

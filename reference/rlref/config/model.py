@@ -107,9 +107,7 @@ class HFModelConfig(Section):
 
     def _load_tokenizer(self, source: str) -> Any:
         tokenizer = self._load(AutoTokenizer, source, "tokenizer_config.json")
-        if not tokenizer.encode(
-            "a 0", add_special_tokens=False
-        ):  # Without its files, a class loads with no vocabulary.
+        if not tokenizer.encode("a 0", add_special_tokens=False):  # Without files, a class loads with no vocabulary.
             raise ValueError("it holds no tokenizer files. Name a folder that does in tokenizer_path.")
         if tokenizer.pad_token_id is None:
             logger.info("%s has no pad token. Padding with %r.", source, tokenizer.eos_token)

@@ -135,7 +135,7 @@ class CriticConfig(LearnerConfig):
     enable: bool | None = None  # Unset, there is a critic for `gae`.
     ppo_max_token_len_per_gpu: Count = 32768
     cliprange_value: NonNegative = 0.5
-    model: dict[str, Any] = field(default_factory=lambda: defaults(HFModelConfig))
+    model: dict[str, Any] | HFModelConfig = field(default_factory=lambda: defaults(HFModelConfig))
     fsdp: EngineConfig = field(default_factory=EngineConfig)
 
 

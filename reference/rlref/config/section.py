@@ -129,7 +129,7 @@ def omega_conf_to_dataclass(config: Any, dataclass_type: type | None = None) -> 
 
 
 def defaults(section: Any) -> dict[str, Any]:
-    """The default values of a section's class, or an instance's own, as plain data with the `_target_` that builds it."""
+    """The defaults of a section's class, or an instance's own, as plain data with the `_target_` that builds it."""
     kind = section if isinstance(section, type) else type(section)
     values: dict[str, Any] = {"_target_": f"{kind.__module__}.{kind.__name__}"}
     for field in (field for field in dataclasses.fields(section) if field.init):

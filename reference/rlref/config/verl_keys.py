@@ -58,8 +58,8 @@ NO_EFFECT = [
     *_each(
         "data",
         "use_shm val_batch_size return_raw_chat return_raw_input_ids return_full_prompt return_multi_modal_inputs "
-        "dataloader_num_workers num_workers filter_overlong_prompts_workers validation_shuffle image_patch_size pad_mode "
-        "balance_dp_token ignore_input_ids_mismatch",
+        "dataloader_num_workers num_workers filter_overlong_prompts_workers validation_shuffle image_patch_size "
+        "pad_mode balance_dp_token ignore_input_ids_mismatch",
     ),
     *_each(
         "trainer",

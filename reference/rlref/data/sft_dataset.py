@@ -11,7 +11,7 @@ from rlref.fs import load_extern_object
 
 
 class MultiTurnSFTDataset:
-    """An item has `input_ids`, a `loss_mask` that is 1 on what a rollout would have sampled, and `multi_modal_inputs`."""
+    """An item has `input_ids`, a `loss_mask` that is 1 on what a rollout would sample, and `multi_modal_inputs`."""
 
     def __init__(
         self,

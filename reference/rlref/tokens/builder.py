@@ -30,8 +30,7 @@ class ContinuousTokenBuilder:
     """Holds no conversation, so that one builder serves many at once.
 
     The stop tokens are the tokenizer's end of sequence, the template's closing token, and those in `stop_token_ids` and
-    `stop_tokens`. With `escape_tool_output`, a control token in a tool's output is encoded as the plain text that it
-    is.
+    `stop_tokens`. With `escape_tool_output`, a control token in a tool's output is encoded as plain text.
     """
 
     def __init__(
@@ -107,10 +106,8 @@ class ContinuousTokenBuilder:
     ) -> tuple[list[int], list[float] | None]:
         """Extend the mask and the log-probabilities as `merge_result` extended the stream."""
         sampled, count = merge_result.kind == "assistant", merge_result.appended_token_count
-        kept, inserted = (
-            len(response_mask) - merge_result.removed_prefix_token_count,
-            len(merge_result.inserted_token_ids),
-        )
+        kept = len(response_mask) - merge_result.removed_prefix_token_count
+        inserted = len(merge_result.inserted_token_ids)
         mask = [*response_mask[:kept], *[0] * inserted, *[int(sampled)] * count]
         if response_logprobs is None:
             if assistant_logprobs is not None:
@@ -135,7 +132,8 @@ class ContinuousTokenBuilder:
                 anchor, prompt = self._seam.text(history, context[:-1], ids[-3:], tools)
                 _, whole = self._seam.text(history, context, ids[-3:], tools, prompt=False)
             else:
-                prompt, whole = self._render(context[:-1], True, tools), self._render(context, False, tools)
+                prompt = self._render(context[:-1], True, tools)
+                whole = self._render(context, False, tools)
             prompt, reply, ending = self._split_reply(prompt, whole)
             context_ids = self._continue(anchor, prompt, context[:-1], mm_inputs_out)
             reply_ids = self._continue("x", reply, context[-1:], mm_inputs_out)

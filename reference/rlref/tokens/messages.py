@@ -28,7 +28,7 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def with_tool_names(reply: Message, context: Sequence[Message]) -> list[Message]:
-    """`context`, in which each unnamed tool result has the name of the call that it answers: by id, else by position."""
+    """`context`, with each unnamed tool result named after the call that it answers: by id, else by position."""
     calls, named, position = reply.get("tool_calls") or [], [], 0
     for message in context:
         if message["role"] == "assistant":

@@ -115,9 +115,8 @@ class Seam:
             closer = next((mark for mark in shared if mark in self.declared_stops), shared[-1])
             return self.declared_stops | {closer}, closer
         # gpt-oss ends the last turn with <|return|>, and earlier ones with <|end|>.
-        return self.declared_stops | set(marks(alone)[:1]), marks(followed)[0] if marks(alone) and marks(
-            followed
-        ) else None
+        as_last, as_history = marks(alone)[:1], marks(followed)[:1]
+        return self.declared_stops | set(as_last), as_history[0] if as_last and as_history else None
 
     @property
     def stops(self) -> set[str]:
@@ -147,7 +146,7 @@ def _reply_indices(messages: list[Message]) -> list[int]:
 
 
 def _stand_in(history: list[Message]) -> list[Message]:
-    """The first prompt, the first round of tool results, which DeepSeek renders unlike later ones, and the last turn."""
+    """The first prompt, the first round of tool results (DeepSeek renders it unlike later ones) and the last turn."""
     replies = (index for index, message in enumerate(history) if message["role"] == "assistant")
     start = next(replies)
     opening = history[:start]

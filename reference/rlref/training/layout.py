@@ -34,7 +34,8 @@ def padded_inputs(
     model: Any, streams: Sequence[list[int]], features: Sequence[dict[str, Any]], left: bool = False
 ) -> dict[str, Any]:
     """One row for each stream. Positions are always explicit: Qwen's vision models otherwise reuse the last batch's."""
-    ids, mask = padded(streams, torch.long, left), padded([[1] * len(stream) for stream in streams], torch.long, left)
+    ids = padded(streams, torch.long, left)
+    mask = padded([[1] * len(stream) for stream in streams], torch.long, left)
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
     for key in dict.fromkeys(key for row in features for key in row):
         tensors = [torch.as_tensor(row[key]) for row in features if key in row]

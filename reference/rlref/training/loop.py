@@ -77,7 +77,8 @@ class Loop:
         self.timings[f"timing_s/{name}"] = time.perf_counter() - start
 
     def run(self) -> None:
-        trainer, checkpoints = self.config.trainer, Checkpoints(self.config.trainer, self.ranks, self.engines)
+        trainer = self.config.trainer
+        checkpoints = Checkpoints(self.config.trainer, self.ranks, self.engines)
         start = self._resume(checkpoints)
         val_only = getattr(trainer, "val_only", False)
         if not self._is_due(trainer.save_freq, self.total) and not val_only:

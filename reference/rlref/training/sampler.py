@@ -77,9 +77,7 @@ def sample(
 
 
 def _choose(logits: Tensor, draws: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the distribution at its draw from [0, 1), with its untruncated log-
-    probability.
-    """
+    """Each row's token, by inverting the distribution at its draw from [0, 1), and its untruncated log-probability."""
     log_probs = logits.log_softmax(-1)
     tokens = log_probs.argmax(-1, keepdim=True)
     if config.do_sample and config.temperature:

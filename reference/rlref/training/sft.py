@@ -36,7 +36,10 @@ class SFTLoop(Loop):
 
     def validate(self, step: int) -> Metrics:
         """The mean over all trained tokens of the validation set."""
-        total, tokens, size, indices = 0.0, 0, self.config.data.train_batch_size, range(len(self.val_set))
+        total = 0.0
+        tokens = 0
+        size = self.config.data.train_batch_size
+        indices = range(len(self.val_set))
         for start in indices[::size]:
             batch = self._batch(self.val_set, indices[start : start + size])
             total -= self.engine.infer(batch)["log_probs"].sum().item()

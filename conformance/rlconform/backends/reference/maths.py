@@ -14,7 +14,8 @@ class ReferenceMaths(Entrypoints, Maths):
         from rlref.training.ppo import add_advantages
 
         algorithm = self.public("omega_conf_to_dataclass")(config.algorithm)
-        batch["token_level_scores"], state = batch.pop("token_level_rewards"), {"kl_coef": algorithm.kl_ctrl.kl_coef}
+        batch["token_level_scores"] = batch.pop("token_level_rewards")
+        state = {"kl_coef": algorithm.kl_ctrl.kl_coef}
         metrics = add_advantages(batch, algorithm, state)
         return {
             "advantages": batch["advantages"],

@@ -73,7 +73,8 @@ def _through_v0(trainer: Any, batch: dict[str, Any], in_response: Any, groups: l
         )
         asked = list(zip(prompts.non_tensor_batch["raw_prompt"], sampled, strict=True))
         rows = torch.tensor([waiting[group].pop(0) if sample else first_rows[group] for group, sample in asked])
-        scores, ones = batch["rm_scores"][rows], torch.ones(len(rows), 1, dtype=torch.long, device=in_response.device)
+        scores = batch["rm_scores"][rows]
+        ones = torch.ones(len(rows), 1, dtype=torch.long, device=in_response.device)
         for place in (place for place, (_, sample) in enumerate(asked) if not sample):
             scores[place] = 0
             scores[place, 0] = batch["reward_baselines"][rows[place]]
@@ -99,12 +100,10 @@ def _through_v0(trainer: Any, batch: dict[str, Any], in_response: Any, groups: l
 
     old = worker(old_log_probs="old_log_probs", entropys="values", sum_pi_squared="sum_pi_squared")
     settings = trainer.config.trainer
-    settings.logger, settings.val_before_train, settings.resume_mode, settings.balance_batch = (
-        [],
-        False,
-        "disable",
-        False,
-    )
+    settings.logger = []
+    settings.val_before_train = False
+    settings.resume_mode = "disable"
+    settings.balance_batch = False
     vars(trainer).update(
         train_dataloader=[{"dummy_tensor": torch.zeros(len(groups), 1), "raw_prompt": np.array(groups, dtype=object)}],
         async_rollout_manager=mock.Mock(generate_sequences=generate),
@@ -128,7 +127,8 @@ def _through_v1(trainer: Any, batch: dict[str, Any], in_response: Any, groups: l
     """Its advantage step, on a queue that holds every field that an estimator could ask for."""
     import torch
 
-    keys, metrics = [f"{group}_{row}_0" for row, group in enumerate(batch["index"])], dict[str, Any]()
+    keys = [f"{group}_{row}_0" for row, group in enumerate(batch["index"])]
+    metrics = dict[str, Any]()
     with in_memory_queue() as queue:
         for row, key in enumerate(keys):
             fields = {

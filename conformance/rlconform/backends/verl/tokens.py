@@ -118,7 +118,8 @@ class Tokens(Entrypoints):
             )
             output = await worker.generate_sequences(batch)
             tensors, width = output.batch[0], output.batch["prompts"].shape[1]
-            in_prompt, in_response = tensors["attention_mask"][:width].bool(), tensors["attention_mask"][width:].bool()
+            in_prompt = tensors["attention_mask"][:width].bool()
+            in_response = tensors["attention_mask"][width:].bool()
             log_probs = tensors.get("rollout_log_probs", torch.zeros(len(in_response)))
             episodes.append(
                 {

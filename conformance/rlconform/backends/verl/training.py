@@ -127,7 +127,8 @@ class VerlTraining(Entrypoints, Training):
             section.log_prob_micro_batch_size_per_gpu = config.actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu
 
         def prepare(trainer_class: Any, queue: Any) -> Any:
-            update, infer = getattr(trainer_class, f"_update_{role}"), trainer_class._compute_old_log_prob
+            update = getattr(trainer_class, f"_update_{role}")
+            infer = trainer_class._compute_old_log_prob
             entropies: list[Any] = []
 
             def keep_entropy(trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -193,9 +194,7 @@ class VerlTraining(Entrypoints, Training):
 
     def place(self, entrypoint: str, model: str, host: str) -> dict[str, Any]:
         config = self.config(entrypoint, model_keys(entrypoint, {"path": model}) | self.recorded_data())
-        self.idle(
-            "v0" if entrypoint == "sft" else entrypoint
-        )  # So that no module is first imported on a simulated host.
+        self.idle("v0" if entrypoint == "sft" else entrypoint)  # No module must be first imported on a simulated host.
         groups = find("worker group", "verl.single_controller.ray.base")
         with ExitStack() as stack:
             self._host(stack, host)
