@@ -22,7 +22,7 @@ def test_the_reference_matches_every_vendors_template(cli):
     )
     assert [passed[name] for name in ("user", "five-users", "tokens.mask", "tokens.cut-off")] == [108] * 4
     assert passed["tool"] >= 90
-    assert passed["images"] >= 60
+    assert passed["images"] >= 56
 
 
 @pytest.mark.parametrize(

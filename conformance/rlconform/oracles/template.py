@@ -105,12 +105,15 @@ def _template(path: str, vision: bool) -> Template:
     return Template(path, vision)
 
 
-def _forms(messages: list[Message]) -> list[list[Message]]:
-    """The same conversation as templates take it: content as text or as parts, and arguments as objects or as text."""
-    as_parts = [
+def _as_parts(messages: list[Message]) -> list[Message]:
+    return [
         {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m["content"], str) else m
         for m in messages
     ]
+
+
+def _forms(messages: list[Message]) -> list[list[Message]]:
+    """The same conversation as templates take it: content as text or as parts, and arguments as objects or as text."""
     as_text = json.loads(json.dumps(messages))
     for call in (call for message in as_text for call in message.get("tool_calls", [])):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
@@ -123,7 +126,7 @@ def _forms(messages: list[Message]) -> list[list[Message]]:
     in_content = json.loads(re.sub(r"w\d+q", "x", json.dumps(messages)))
     for index, message in enumerate(in_content):
         message["content"] = f"w{index}q" if message["role"] == "assistant" else message["content"]
-    return [messages, as_parts, as_text, no_content, last_first, in_content]
+    return [messages, _as_parts(messages), as_text, no_content, last_first, in_content, _as_parts(in_content)]
 
 
 def stream(

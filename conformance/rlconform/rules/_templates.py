@@ -44,10 +44,14 @@ class Subject:
     vision: bool = False
 
 
+def own_model(scope: Scope) -> list[Own]:
+    return [Own("own-model")] * bool(scope.options.model)
+
+
 def own_templates(scope: Scope) -> list[Own]:
     options = scope.options
     folder = [Own(f"own-{name}") for name in template_files(options.templates)] if options.templates else []
-    return folder + [Own("own-model")] * bool(options.model)
+    return folder + own_model(scope)
 
 
 def subject(files: Workspace, options: Options, oracle: Oracle, template: str) -> Subject:

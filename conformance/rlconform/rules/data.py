@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rlconform.catalog import Own, Scope, cases, rule
+from rlconform.catalog import Own, cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.options import Options
 from rlconform.rules._conversations import TOOLS, Message, conversation, image
 from rlconform.rules._streams import FULL_RENDER, expect_ids
-from rlconform.rules._templates import subject
+from rlconform.rules._templates import own_model, subject
 from rlconform.rules._tolerances import SAME_PIXELS
 from rlconform.workspace import Workspace
 
@@ -161,10 +161,6 @@ def sft_item(backend: Backend, path: str, messages: list[Message], options: dict
 
 
 LETTERS = {"assistant": "w", "tool": "r"}  # With which the word of a message starts.
-
-
-def own_model(scope: Scope) -> list[str]:
-    return [Own("own-model")] * bool(scope.options.model)
 
 
 @rule("tokens.sft", source=FULL_RENDER)

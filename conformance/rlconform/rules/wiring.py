@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from rlconform.catalog import cases, rule
+from rlconform.catalog import Own, cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.errors import Unsupported
 from rlconform.golden import Golden
+from rlconform.own import model_location
 from rlconform.rules import _checkpoints as edits
 from rlconform.rules._checkpoints import MODELS, VISION_MODELS
+from rlconform.rules._templates import own_model
 from rlconform.rules._tolerances import GOLDEN_PIXELS
 from rlconform.rules._wiring import ENTRYPOINTS, ONE_AUTHORITY, expect_everywhere
 from rlconform.workspace import Workspace
@@ -16,8 +18,19 @@ from rlconform.workspace import Workspace
 CUSTOM_TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}{% endfor %} [reply]"
 
 
+def check_own_model(backend: Backend, oracle: Oracle, entrypoint: str) -> None:
+    """A user's checkpoint may lack a pad token, or a template for its processor. A stack fills those in."""
+    path = model_location(backend.options.model or "")
+    loaded = oracle.call("loading.load", path=path, vision=oracle.call("template.describe", path=path)["vision"])
+    if loaded["tokenizer"]["pad_token_id"] is None:
+        loaded["tokenizer"]["pad_token_id"] = loaded["tokenizer"]["eos_token_id"]
+    wired = backend.call("wire", entrypoint=entrypoint, model={"path": path})
+    expect_everywhere(wired, loaded, "tokenizer", "processor", *["prompt"] * bool(loaded["prompt"]))
+
+
 @rule("wiring.plain-load", source="transformers' AutoTokenizer and AutoProcessor")
 @cases(entrypoint=ENTRYPOINTS, model_type=MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=own_model)
 def plain_load(
     backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, entrypoint: str, model_type: str
 ) -> None:
@@ -25,6 +38,9 @@ def plain_load(
 
     A text model has no processor, although AutoProcessor returns its tokenizer.
     """
+    if isinstance(model_type, Own):
+        check_own_model(backend, oracle, entrypoint)
+        return
     path, vision = files.checkpoint(model_type), model_type in VISION_MODELS
     wired = backend.call("wire", entrypoint=entrypoint, model={"path": path})
     expect_everywhere(wired, oracle.call("loading.load", path=path, vision=vision))
