@@ -8,6 +8,7 @@ import ast
 import copy
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 from mutation import RLREF, first_objection, mutable_reference
@@ -123,7 +124,10 @@ def main(*names):
         assert not first_objection(session, {}, cases)
         for file in (file for file in sorted((RLREF / "algorithms").glob("*.py")) if not names or file.stem in names):
             parts = [[case for case in cases if re.match(reach, case.id)] for reach in REACH.get(file.stem, ["loss"])]
-            for name, text in mutants(file):
+            repeats = Counter()
+            for change, text in mutants(file):
+                repeats[change] += 1
+                name = change if repeats[change] == 1 else f"{change} (#{repeats[change]})"
                 # The cases that killed the last mutants are the likeliest to kill the next.
                 rounds = [killers[-8:], *parts]
                 sources = {f"algorithms/{file.name}": text}

@@ -54,6 +54,22 @@ FAULTS = [
     Fault(
         "advantage.group-ids", "ids are parsed", GROUPS, IDS, IDS + '        ids = [str(i).lstrip("0-") for i in ids]\n'
     ),
+    Fault("advantage.keywords", "an argument is ignored", ADVANTAGES, "* centred / f_norm", "* centred"),
+    Fault("advantage.id-containers", "tensors are keys", GROUPS, "i.item() if isinstance(i, Tensor) else i", "i"),
+    Fault(
+        "advantage.tiny-spread",
+        "ε is subtracted",
+        ADVANTAGES,
+        "(outcomes.scores) + epsilon",
+        "(outcomes.scores) - epsilon",
+    ),
+    Fault(
+        "advantage.masked-zero",
+        "padding has a baseline",
+        ADVANTAGES,
+        "live(returns - reward_baselines[:, None], response_mask)",
+        "returns - reward_baselines[:, None]",
+    ),
     Fault("advantage.other-groups", "one group for all", GROUPS, IDS, IDS + "        ids = [0] * len(ids)\n"),
     Fault(
         "advantage.reward-shift",

@@ -271,7 +271,21 @@ def group_ids_are_used_as_indices():
     )
 
 
-@fault(r"advantage\.masked")
+@fault(r"advantage\.id-containers")
+def ids_in_a_tensor_make_groups_of_one():
+    """Group ids in a tensor are hashed by identity, so that each row silently becomes a group of its own."""
+    function = get("trainer.ppo.core_algos.compute_rloo_outcome_advantage")
+    return function(tensor([[1.0], [3.0]]), tensor([[1], [1]]), tensor([0, 0]))[0].tolist() == [[1], [3]]
+
+
+@fault(r"advantage\.masked-zero")
+def masked_tokens_have_advantages():
+    """GAE leaves advantages at masked tokens, and REINFORCE++ and ReMax leave returns there."""
+    function = get("trainer.ppo.core_algos.compute_gae_advantage_return")
+    return function(tensor([[0.0, 0, 1]]), tensor([[0.5, 0, 0]]), tensor([[1, 0, 1]]), 1, 1)[0][0, 1] != 0
+
+
+@fault(r"advantage\.masked/")
 def a_masked_nan_reaches_the_advantages():
     """Estimators sum over masked positions or multiply by the mask, so that a NaN there spreads."""
     function = get("trainer.ppo.core_algos.compute_rloo_outcome_advantage")

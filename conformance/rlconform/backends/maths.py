@@ -41,6 +41,15 @@ class Maths(VerlLike):
         build = self.public("omega_conf_to_dataclass")
         return self.once(f"{key} {values}", lambda: build(OmegaConf.select(self.config("v0", values), key)))
 
+    def _ids(self, groups: list[Any], container: str) -> Any:
+        import numpy as np
+
+        if container == "array":
+            return np.array(groups, dtype=object)
+        if container == "tensors":
+            return list(self.tensor(groups))
+        return self.tensor(groups) if container == "tensor" else groups
+
     def advantage(
         self,
         route: str,
@@ -56,9 +65,8 @@ class Maths(VerlLike):
         ref_log_probs: Any = None,
         dtype: str = "float32",
         mask_dtype: str = "int64",
+        container: str = "array",
     ) -> dict[str, Any]:
-        import numpy as np
-
         tensors = {
             "token_level_rewards": rewards,
             "values": values,
@@ -72,18 +80,15 @@ class Maths(VerlLike):
         if ref_log_probs:
             batch["ref_log_prob"] = self.tensor(ref_log_probs, dtype)
         before = {key: value.clone() for key, value in batch.items()}
-        batch["index"] = np.array(groups, dtype=object)
-        keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
-        if route != "function":
-            return self.through_trainer(route, self.config(route, keys), batch, lengths)
+        batch["index"] = self._ids(groups, container)
 
-        config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
-        estimator = self.public("get_adv_estimator_fn")(name)
-        available = {
-            **{key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo")},
-            **batch,
-            "config": config,
-        }
+        keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
+        if route in ("v0", "v1"):
+            return self.through_trainer(route, self.config(route, keys), batch, lengths)
+        if route == "function":
+            config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
+            options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo")} | {"config": config}
+        estimator, available = self.public("get_adv_estimator_fn")(name), batch | options
         advantages, returns = estimator(
             **{key: available[key] for key in inspect.signature(estimator).parameters if key in available}
         )

@@ -76,7 +76,8 @@ def gpg(problem: Problem) -> Rows:
     else:
         groups = [[scores[other] for other in problem.group_of(row)] for row in range(len(scores))]
         counted = sum(len(set(group if len(group) > 1 else [0, *group])) > 1 for group in groups)
-    return [[len(scores) / max(counted, 1) * value for value in row] for row in centred(problem)]
+    scale = len(scores) / max(counted, 1) / problem.options.get("f_norm", 1.0)
+    return [[scale * value for value in row] for row in centred(problem)]
 
 
 def reinforce_returns(problem: Problem) -> Rows:

@@ -96,6 +96,7 @@ INPUTS = {
         for row, (name, score) in enumerate(zip("abacbacc", [1.0, 0.5, 0.0, 2.0, -1.0, 1.0, 0.0, 0.5], strict=True))
     ),
     "groups-of-one": salted([Response("lone", 5.0), *ANCHOR, Response("other", -1.0, "1")]),
+    "one-success": salted([*group("a", [0.0, 0.0]), Response("lone", 1.0)]),
     "equal-rewards": salted([*group("a", [10.1] * 7), *ANCHOR]),
     "large-rewards": salted([*group("a", [1000.0, 1001.0, 1003.5]), *group("b", [998.0, 1000.5])]),
     "empty-responses": salted([*group("a", [1.0, 0.0, 2.0], ("11", "", "1")), *group("b", [0.0, 0.0], [""]), *ANCHOR]),

@@ -14,6 +14,7 @@ from rlconform.rules._advantages import (
     ESTIMATORS,
     NEED_A_GROUP,
     OPTIONS,
+    TAKES,
     TWINS,
     attempt,
     estimate,
@@ -67,7 +68,7 @@ def formula(backend: Backend, golden: Golden, estimator: str, option: str, input
 
     def check(batch: list[Response]) -> None:
         reply = attempt(backend, estimator, batch, options, **DTYPES.get(input, {}))
-        if reply.raised and input == "groups-of-one" and estimator in NEED_A_GROUP:
+        if reply.raised and input in ("groups-of-one", "one-success") and estimator in NEED_A_GROUP:
             return
         seen = {key: live([r.shape for r in batch], reply.accepted()[key]) for key in ("advantages", "returns")}
         expect_formula(seen["advantages"], estimator, batch, options, tolerance)
@@ -90,6 +91,25 @@ def conventions(backend: Backend, estimator: str, input: str) -> None:
     """
     batch = INPUTS[input]
     expect("advantages", estimate(backend, estimator, batch, {}), ADVANTAGES[estimator](problem(batch, {})), ADVANTAGE)
+
+
+KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
+
+
+@rule("advantage.keywords", source="The estimators' own signatures")
+@cases(estimator=[name for name in ADVANTAGES if name != "gae"], keywords=["none"])
+@cases(estimator=TAKES["no-std"], keywords=["no-std"])
+@cases(estimator=["gpg"], keywords=["f-norm"])
+def by_keywords(backend: Backend, estimator: str, keywords: str) -> None:
+    """Called without a config, an estimator follows its keyword arguments and their defaults, or asks for the config.
+
+    Recipes and notebooks call it so, and must get the numbers that the trainer gets.
+    """
+    batch, options = INPUTS["dense-rewards"], KEYWORDS[keywords]
+    reply = attempt(backend, estimator, batch, options, route="keywords")
+    if not reply.raised or reply.raised["type"] in ("AttributeError", "TypeError"):  # These are crashes, not refusals.
+        seen = live([response.shape for response in batch], reply.accepted()["advantages"])
+        expect_formula(seen, estimator, batch, options, ADVANTAGE)
 
 
 @rule("advantage.equivalent", source="verl offers the vectorised forms as drop-in replacements")

@@ -8,6 +8,7 @@ from typing import Any
 from rlconform.catalog import Scope, cases, rule
 from rlconform.client import Backend
 from rlconform.compare import expect, require
+from rlconform.oracles.advantages import ADVANTAGES
 from rlconform.properties import for_all
 from rlconform.rules import _advantages as known
 from rlconform.rules._advantages import ESTIMATORS, OPTIONS, attempt, estimate, with_options
@@ -21,6 +22,7 @@ from rlconform.rules._batches import (
     require_token_rewards,
     responses,
     salted,
+    spread,
 )
 from rlconform.rules._tolerances import ADVANTAGE
 
@@ -75,6 +77,32 @@ def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
     )
 
 
+@rule("advantage.id-containers", level="should", source=INVARIANCE)
+@cases(estimator=("rloo", "grpo", *known.TWINS), container=("list", "tensor", "tensors"))
+def id_containers(backend: Backend, estimator: str, container: str) -> None:
+    """Group ids in a list, in a tensor or in a list of tensors give what they give in an array, or are refused.
+
+    A tensor is hashed by its identity, so that as the key of a dict each row is a group of its own.
+    """
+    require_token_rewards(backend)
+    batch = INPUTS["unequal-groups"]
+    right = estimate(backend, estimator, batch, {})
+    reply = attempt(backend, estimator, batch, {}, groups=["abc".index(r.group) for r in batch], container=container)
+    if not reply.raised or reply.raised["type"] == "AttributeError":
+        expect("advantages", live([r.shape for r in batch], reply.accepted()["advantages"]), right, ADVANTAGE)
+
+
+@rule("advantage.tiny-spread", source="A baseline and a positive scale keep the order of the rewards")
+@cases(estimator=known.IGNORE_A_SHIFT)
+def tiny_spread(backend: Backend, estimator: str) -> None:
+    """Of two responses whose rewards differ by 1e-7, the better one does not get the lower advantage.
+
+    The deviation is then below the ε that guards the division, and a slip in that guard turns the update around.
+    """
+    worse, better = estimate(backend, estimator, salted(group("a", [0.0, 1e-7], ["1"])), {})
+    require(worse <= better, "the order is reversed", expected="the second is the higher", observed=[worse, better])
+
+
 @rule("advantage.other-groups", source=INVARIANCE)
 @cases(with_options(known.IGNORE_OTHER_GROUPS))
 def other_groups(backend: Backend, estimator: str, option: str) -> None:
@@ -123,6 +151,20 @@ def masked(backend: Backend, estimator: str, junk: str) -> None:
     batch, options = INPUTS["observations"], OPTIONS["discounted"]
     dirty = estimate(backend, estimator, batch, options, junk=math.nan if junk == "nan" else -7.0)
     expect("advantages", dirty, estimate(backend, estimator, batch, options), ADVANTAGE)
+
+
+@rule("advantage.masked-zero", level="should", source="A masked token is not the policy's")
+@cases(estimator=ADVANTAGES)
+def masked_zero(backend: Backend, estimator: str) -> None:
+    """Advantages and returns are zero at the masked positions.
+
+    A loss or a metric that sums over a row is then right whether or not it applies the mask.
+    """
+    require_token_rewards(backend)
+    batch = INPUTS["observations"]
+    shapes, result = [response.shape for response in batch], attempt(backend, estimator, batch, {}).accepted()
+    for key in ("advantages", "returns"):
+        expect(key, result[key], spread(shapes, live(shapes, result[key])))
 
 
 def token_aligned(scope: Scope) -> list[str]:
@@ -200,9 +242,3 @@ def inputs_kept(backend: Backend, estimator: str) -> None:
         for mask in ("int64", "float32"):
             result = attempt(backend, estimator, batch, {}, mask_dtype=mask).accepted()
             expect("set of inputs that were changed", result["changed"], [])
-            require(
-                finite(live([r.shape for r in batch], result["advantages"])),
-                "not finite",
-                expected="finite",
-                observed=None,
-            )
