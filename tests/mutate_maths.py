@@ -63,7 +63,7 @@ REACH = {
     "masked": ["advantage", "loss"],
     "kl": [r"loss\.kl|advantage\.kl"],
     "aggregation": [r"loss\.(aggregation|value)", "loss"],
-    "losses": [r"loss\.(value|logits)", r"update\.(actor|critic|sft)/.*llama"],
+    "losses": [r"loss\.(value|logits)", r"update\.(actor|critic|sft)/v?\w+/(llama|qwen3_5)/", "run.plain-loop/v1"],
 }
 
 
@@ -119,7 +119,7 @@ def mutants(file):
 def main(*names):
     lines = Path(__file__).with_name("equivalent_mutants.txt").read_text().splitlines()
     equivalent, survivors, killed = {line for line in lines if not line.startswith("#")}, [], 0
-    with mutable_reference(rule=("advantage", "loss", "update")) as session:
+    with mutable_reference(rule=("advantage", "loss", "update"), case=("run.plain-loop/v1/no-kl",)) as session:
         cases, killers = select_cases(session.scope), []
         assert not first_objection(session, {}, cases)
         for file in (file for file in sorted((RLREF / "algorithms").glob("*.py")) if not names or file.stem in names):

@@ -70,6 +70,10 @@ FAULTS = [
         "live(returns - reward_baselines[:, None], response_mask)",
         "returns - reward_baselines[:, None]",
     ),
+    Fault("advantage.precision", "a rounded mean", GROUPS, "scores - scores[self.first_row]", "scores"),
+    Fault("loss.per-response", "the mode decides", POLICY, '"sapo", per_response=True', '"sapo"'),
+    Fault("loss.masked-gradient", "only the result is masked", POLICY, "log_prob = live(log_prob, mask)", "pass"),
+    Fault("loss.value-masked-gradient", "only the result is masked", LOSSES, "live(tensor, response_mask)", "tensor"),
     Fault("advantage.other-groups", "one group for all", GROUPS, IDS, IDS + "        ids = [0] * len(ids)\n"),
     Fault(
         "advantage.reward-shift",

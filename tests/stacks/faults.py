@@ -226,6 +226,12 @@ def equal_rewards_get_an_advantage():
     return advantages("grpo", [10.1] * 7)[0] > 0.1
 
 
+@fault(r"advantage\.precision")
+def a_mean_is_rounded_at_the_rewards_scale():
+    """Rewards near a million lose several percent of a spread of 1 to the rounding of their mean."""
+    return abs(advantages("opo", [1e6, 1e6 + 1, 1e6 + 3.5, 1e6, 1e6])[0] + 0.9) > 0.01
+
+
 @fault(r"advantage\.(formula|observations)/reinforce_plus_plus/")
 def an_observation_cuts_off_the_return():
     """REINFORCE++ zeroes the return at a masked token, so that no reward reaches a turn before a tool's result."""
@@ -280,7 +286,7 @@ def ids_in_a_tensor_make_groups_of_one():
 
 @fault(r"advantage\.masked-zero")
 def masked_tokens_have_advantages():
-    """GAE leaves advantages at masked tokens, and REINFORCE++ and ReMax leave returns there."""
+    """GAE leaves advantages at masked tokens, and ReMax leaves returns there."""
     function = get("trainer.ppo.core_algos.compute_gae_advantage_return")
     return function(tensor([[0.0, 0, 1]]), tensor([[0.5, 0, 0]]), tensor([[1, 0, 1]]), 1, 1)[0][0, 1] != 0
 
@@ -318,6 +324,14 @@ def gae_refuses_a_boolean_mask():
 def a_masked_nan_reaches_the_loss():
     """The `seq-mean` modes and several losses multiply by the mask, so that a NaN at a masked position spreads."""
     return aggregated([[1, float("nan")]], [[1, 0]], "seq-mean-token-mean").isnan()
+
+
+@fault(r"loss\.(value-)?masked-gradient")
+def a_masked_nan_reaches_the_gradient():
+    """The losses mask only their result, so that a NaN at a masked position stays in the gradient."""
+    values = tensor([[1.0, float("nan")]]).requires_grad_()
+    get("trainer.ppo.core_algos.compute_value_loss")(values, values, values, tensor([[1, 0]]), 0.2)[0].backward()
+    return values.grad.isnan().any()
 
 
 @fault(r"loss\.split|update\.actor/\S+/geo_mean")

@@ -100,6 +100,7 @@ INPUTS = {
     "equal-rewards": salted([*group("a", [10.1] * 7), *ANCHOR]),
     "large-rewards": salted([*group("a", [1000.0, 1001.0, 1003.5]), *group("b", [998.0, 1000.5])]),
     "empty-responses": salted([*group("a", [1.0, 0.0, 2.0], ("11", "", "1")), *group("b", [0.0, 0.0], [""]), *ANCHOR]),
+    "two-tokens": salted([*group("a", [0.0, 1.0], ("", "1")), *group("b", [0.0, -0.5], ("", "1"))]),
     "observations": salted([*group("a", [1.0, 0.0, 0.5], ("10011", "1100", "10101"), 0.25), *ANCHOR]),
     "dense-rewards": salted([*group("a", [1.0, 1.5, 0.5], dense=-0.25), *group("b", [0.0, 2.0], dense=0.5)]),
     "bf16": salted(group("a", [100.0, 100.5, 101.0], ["11"])),

@@ -93,6 +93,17 @@ def conventions(backend: Backend, estimator: str, input: str) -> None:
     expect("advantages", estimate(backend, estimator, batch, {}), ADVANTAGES[estimator](problem(batch, {})), ADVANTAGE)
 
 
+@rule("advantage.precision", level="should", source="Differences between float32 numbers this close are exact")
+@cases(estimator=[name for name in ADVANTAGES if name not in ("gae", "remax")])
+def precision(backend: Backend, estimator: str) -> None:
+    """Rewards near a million that differ by about 1 get their advantages to the usual tolerance.
+
+    A mean that is rounded at the scale of the rewards is off by several percent of their spread.
+    """
+    batch = salted(group("a", [1e6, 1e6 + 1, 1e6 + 3.5]))
+    expect_formula(estimate(backend, estimator, batch, {}), estimator, batch, {}, ADVANTAGE)
+
+
 KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
 
 

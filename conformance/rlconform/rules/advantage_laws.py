@@ -190,6 +190,8 @@ def observations(backend: Backend, estimator: str, option: str) -> None:
 
 DEGENERATE = {
     "all-zero": salted(group("a", [0.0] * 4)),
+    "one-token": salted(group("a", [1.0, 0.0], ("1", ""))),
+    "no-token": salted(group("a", [0.0, 0.0], [""])),
     "one-token-each": salted(group("a", [1.0, 1.0], ["1"])),
     **{name: INPUTS[name] for name in ("groups-of-one", "equal-rewards", "empty-responses")},
 }
@@ -200,10 +202,12 @@ DEGENERATE = {
 def stays_finite(backend: Backend, estimator: str, input: str) -> None:
     """Degenerate groups give finite advantages and returns, at the masked positions too.
 
-    Early in training whole batches are all wrong, and an aborted group has no token at all.
+    Early in training whole batches are all wrong, and an aborted group has no token at all. A batch of fewer than two
+    tokens has no variance, and may be refused.
     """
     reply = attempt(backend, estimator, DEGENERATE[input], {})
-    if not (reply.raised and input == "groups-of-one" and estimator in known.NEED_A_GROUP):
+    no_variance = input in ("one-token", "no-token")
+    if not (reply.raised and (no_variance or (input == "groups-of-one" and estimator in known.NEED_A_GROUP))):
         for key in ("advantages", "returns"):
             require(
                 finite(reply.accepted()[key]),

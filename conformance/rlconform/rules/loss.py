@@ -165,6 +165,21 @@ def follows_mode(backend: Backend, loss: str, mode: str) -> None:
     expect_formula(measure(backend, loss, RAGGED, mode), loss, RAGGED, mode, {}, FLOAT32)
 
 
+@rule("loss.per-response", level="should", source=PAPERS)
+@cases(loss=("sapo", "geo_mean"))
+def per_response(backend: Backend, loss: str) -> None:
+    """SAPO and GMPO weigh every response equally under the default mode too, as their papers do.
+
+    A user who sets only the loss's name expects the paper's algorithm.
+    """
+    expect(
+        "loss or gradient",
+        measure(backend, loss, RAGGED),
+        measure(backend, loss, RAGGED, "seq-mean-token-mean"),
+        FLOAT32,
+    )
+
+
 def batch_independent(scope: Scope) -> list[str]:
     return [name for name in LOSSES(scope) if name not in SELECT_TOKENS]
 
@@ -183,6 +198,17 @@ def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
     expect("gradient", live(tokens.shapes, dirty["gradient"]), clean["gradient"], FLOAT32)
     if junk == "finite":
         expect("gradient", dirty["gradient"], spread(tokens.shapes, clean["gradient"]), FLOAT32)
+
+
+@rule("loss.masked-gradient", level="should", source="A NaN in the gradient of any position reaches the weights")
+@cases(loss=LOSSES)
+def masked_gradient(backend: Backend, loss: str) -> None:
+    """The gradient is zero at a masked position that holds NaN.
+
+    Selecting the live terms of a loss keeps its value finite, and not its gradient.
+    """
+    gradient = attempt(backend, loss, RAGGED, "token-mean", junk=math.nan).accepted()["gradient"]
+    expect("gradient", gradient, spread(RAGGED.shapes, live(RAGGED.shapes, gradient)))
 
 
 @rule("loss.duplicate", source="A mean does not grow with the batch")
@@ -253,16 +279,14 @@ def extreme_ratio(backend: Backend, loss: str) -> None:
     require(finite(list(seen.values())), "it is not finite", expected="finite values", observed=seen)
 
 
-def clipped_shares(name: str) -> Iterator[tuple[str, float]]:
+def clipped_shares(name: str, tokens: Tokens) -> Iterator[tuple[str, float]]:
     ratios = [
         [math.exp(value) for value in row]
-        for row in BOTH_SIDES.column(lambda row, t: row.log_ratios[t % len(row.log_ratios)])
+        for row in tokens.column(lambda row, t: row.log_ratios[t % len(row.log_ratios)])
     ]
     if name == "gspo":
         ratios = [[math.prod(row) ** (1 / len(row))] * len(row) for row in ratios]
-    pairs = [
-        pair for rows in zip(ratios, BOTH_SIDES.fields["advantages"], strict=True) for pair in zip(*rows, strict=True)
-    ]
+    pairs = [pair for rows in zip(ratios, tokens.fields["advantages"], strict=True) for pair in zip(*rows, strict=True)]
     beyond = ((r > 1.4 and (a > 0 or name == "cispo")) or (r < 0.9 and (a < 0 or name == "cispo")) for r, a in pairs)
     yield "actor/pg_clipfrac", fmean(beyond)
     if name == "vanilla":
@@ -277,8 +301,9 @@ def diagnostics(backend: Backend, loss: str) -> None:
 
     They are how a user sees that a run has gone too far off-policy.
     """
-    metrics = attempt(backend, loss, BOTH_SIDES, "token-mean", ASYMMETRIC).accepted()["metrics"]
-    right = dict(clipped_shares(loss))
+    tokens = Tokens((*BOTH_SIDES.rows, Row("111", 1.0, (0.875,))))  # More are clipped than would be on the other side.
+    metrics = attempt(backend, loss, tokens, "token-mean", ASYMMETRIC).accepted()["metrics"]
+    right = dict(clipped_shares(loss, tokens))
     if metrics is None:
         raise Unsupported("the stack does not report under verl's metric names")
     expect("metrics", {key: metrics.get(key) for key in right}, right, FLOAT32)

@@ -22,7 +22,8 @@ AGGREGATES: dict[str, tuple[list[str], Rows, float, dict[str, Any]]] = {
         9.0,
         {"dp_size": 2, "batch_num_tokens": 20, "global_batch_size": 8, "loss_scale_factor": 16},
     ),
-    "one-token": (["1"], [[2.0]], 0.0, {"batch_num_tokens": 1, "global_batch_size": 1}),
+    "one-token": (["1"], [[2.0]], 0.0, {}),
+    "batch-of-one-token": (["1"], [[2.0]], 0.0, {"batch_num_tokens": 1, "global_batch_size": 1}),
 }
 
 
@@ -135,6 +136,17 @@ def value(backend: Backend, mode: str, junk: str) -> None:
     expect("loss or gradient", [seen["loss"], live(shapes, seen["gradient"])], list(right), FLOAT32)
     pairs = zip(sum(errors(predictions), []), sum(errors(predictions, math.inf), []), strict=True)  # noqa: RUF017
     expect("share of clipped tokens", seen["clipped"], fmean(bounded > free for bounded, free in pairs), FLOAT32)
+
+
+@rule("loss.value-masked-gradient", level="should", source="A NaN in the gradient of any position reaches the weights")
+def value_masked_gradient(backend: Backend) -> None:
+    """The value loss has a gradient of zero at a masked position that holds NaN.
+
+    Selecting the live terms of a loss keeps its value finite, and not its gradient.
+    """
+    fields = dict.fromkeys(("predictions", "old_values", "returns"), ((1.0, math.nan),))
+    seen = backend.call("value_loss", mode="token-mean", cliprange=0.25, mask=[[1, 0]], **fields)
+    expect("gradient", seen["gradient"], [[0.0, 0.0]])
 
 
 LOGITS = {

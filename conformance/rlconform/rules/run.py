@@ -71,7 +71,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 @rule("run.plain-loop", source="A plain loop over the same samples, with AdamW and the papers' formulas")
-@cases(entrypoint=("v0", "v1"), updates=("one-a-step", "epochs"), tier="full")
+@cases(entrypoint=("v0", "v1"), updates=("one-a-step", "epochs", "no-kl"), tier="full")
 def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, updates: str) -> None:
     """Each update of a run has the gradient and makes the move that a plain loop does.
 
@@ -79,7 +79,8 @@ def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
     clip on the gradient and the optimizer's own settings.
     """
     epochs = 1 + (updates == "epochs")
-    run = Run(backend, files, entrypoint, **({f"{ACTOR}.ppo_epochs": 2} if epochs > 1 else {}))
+    changes = {"epochs": {f"{ACTOR}.ppo_epochs": 2}, "no-kl": {"algorithm.use_kl_in_reward": False}}.get(updates, {})
+    run = Run(backend, files, entrypoint, **changes)
     steps = []
     seen = [update for step in run.steps() for update in step["actor"]]
     for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2:
@@ -96,7 +97,7 @@ def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
     settings = {
         **OPTIMIZER,
         "temperature": 0.8,
-        "kl_coef": 0.5,
+        "kl_coef": 0.5 * (updates != "no-kl"),
         "adv_estimator": "rloo",
         "mini_batch_rows": 4,
         "ppo_epochs": epochs,

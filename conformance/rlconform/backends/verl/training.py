@@ -83,9 +83,9 @@ class VerlTraining(Entrypoints, Training):
             if self.device == "cpu":
                 stack.enter_context(_critic_without_flash_attention())
                 # Some releases take their padding helpers from flash-attn, except on an NPU.
-                sys.modules.setdefault(
-                    "flash_attn.bert_padding", find("padding helpers", "verl.utils.npu_flash_attn_utils")
-                )
+                with suppress(Unsupported, ImportError):
+                    helpers = find("padding helpers", "verl.utils.npu_flash_attn_utils")
+                    sys.modules.setdefault("flash_attn.bert_padding", helpers)
             if entrypoint == "sft":
                 sft = find("SFT trainer", "verl.trainer.sft_trainer")
                 stack.enter_context(mock.patch.object(sft, "destroy_global_process_group"))
