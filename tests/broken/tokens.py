@@ -5,6 +5,7 @@ RL, SFT, FILES = "data/rl_dataset.py", "data/sft_dataset.py", "data/files.py"
 CUT = "        cut = self._cut(tail, last_ids, ends_in_call)\n"
 
 FAULTS = [
+    Fault("data.column-keys", "the key is not read", "data/rl_dataset.py", "self.config.prompt_key", '"prompt"'),
     Fault("tokens.stream", "the line break after a stop token is lost", SEAM, "tail[cut:]", 'tail[cut:].lstrip("\\n")'),
     Fault(
         "tokens.stream",

@@ -88,6 +88,17 @@ FAULTS = [
         "[shutil.rmtree(old) for old in self.root.glob('global_step_*')]",
         raises=True,
     ),
+    Fault("run.plain-sft", "the cosine has no floor", ENGINE, "optim.min_lr_ratio or 0.0", "0.0", cases="cosine"),
+    Fault(
+        "run.mini-batches",
+        "the critic takes the actor's sizes",
+        PPO,
+        '"critic", self.config.critic,',
+        '"critic", actor,',
+    ),
+    Fault(
+        "run.sampling", "validation samples as training does", PPO, "self.sampling.val_kwargs, f", "self.sampling, f"
+    ),
     Fault("run.schedules", "the last step is not special", LOOP, "if step == self.total:", "if False:"),
     Fault(
         "run.no-validation",

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlconform.backends.adapter import Unsupported, stack_call
 from rlconform.backends.verl_like import DATASETS, VerlLike, model_keys, under
-from rlconform.backends.watch import Watch, on_two_ranks
+from rlconform.backends.watch import SAMPLING, Watch, on_two_ranks
 
 ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
 ROWS: list[dict[str, Any]] = []  # What `FixedDataset` holds.
@@ -26,7 +26,7 @@ class Training(VerlLike):
         raise NotImplementedError
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
-        """`respond` takes a prompt's ids, and gives the ids of its next sample."""
+        """`respond` takes a prompt's ids and the sampler's settings, and gives a sample's ids and log-probabilities."""
         raise NotImplementedError
 
     def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
@@ -87,6 +87,7 @@ class Training(VerlLike):
         folder: str,
         config: dict[str, Any],
         samples: dict[str, list[list[int]]],
+        log_prob: float,
         validation: bool,
         killed_after: int | None = None,
         disk_full_after: int | None = None,
@@ -97,20 +98,22 @@ class Training(VerlLike):
         for prompt, responses in samples.items():
             question = [{"role": "user", "content": prompt}]
             messages = [*question, {"role": "assistant", "content": tokenizer.decode(responses[0][:-1])}]
-            rows.append(
-                {"prompt": question, "messages": messages, "data_source": "any", "reward_model": {"ground_truth": ""}}
-            )
+            about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
+            rows.append({"prompt": question, "messages": messages, **about})
         (file,) = write_files([{"format": "parquet", "rows": rows}])
         keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
         keys |= {"data.train_files": file, "data.val_files": file if validation else None}
         DATASETS.clear()
         with Watch(killed_after, disk_full_after) as watch:
 
-            def respond(ids: list[int], validating: bool) -> list[int]:
+            def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
+                watch.sampling[tuple(sampling[key] for key in SAMPLING)] += 1
+                validating = sampling["temperature"] != config["actor_rollout_ref.rollout.temperature"]
                 prompt = re.findall(r"\d+", tokenizer.decode(ids))[-1]
                 counts[prompt] += not validating
                 watch.prompts |= set() if validating else {prompt}
-                return samples[prompt][0 if validating else (counts[prompt] - 1) % len(samples[prompt])]
+                response = samples[prompt][0 if validating else (counts[prompt] - 1) % len(samples[prompt])]
+                return response, [log_prob] * len(response)
 
             self.whole_run(entrypoint, self.launch_config(entrypoint, keys | config), respond, watch)
         return watch.run_result(folder)

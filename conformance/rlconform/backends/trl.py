@@ -263,6 +263,8 @@ class TRLAdapter(Adapter):
 
     def sft_dataset(self, model: str, files: list[dict[str, Any]], config: dict[str, Any]) -> list[dict[str, Any]]:
         (row,) = files[0]["rows"]
+        if "data.max_length" not in config:
+            raise Unsupported("TRL's columns have fixed names")
         *prompt, reply = row["messages"]
         if "images" in row or any(message["role"] == "assistant" for message in prompt):
             raise Unsupported(

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,8 @@ from unittest import mock
 
 from rlconform.backends.adapter import Adapter, StackRaised, Unsupported
 from rlconform.backends.intercept import Stop
+
+SAMPLING = ("temperature", "top_p", "top_k")
 
 
 class Watch(ExitStack):
@@ -30,6 +33,7 @@ class Watch(ExitStack):
         self.largest_pass, self.update_count, self.weight = 0, 0, None
         self.current: dict[str, Any] = {"actor": [], "critic": []}
         self.prompts: set[str] = set()
+        self.sampling: Counter[tuple[float, ...]] = Counter()  # The samples, by their values of `SAMPLING`.
 
     def __enter__(self) -> "Watch":
         import torch
@@ -106,7 +110,14 @@ class Watch(ExitStack):
         saved = sorted(
             int(match[1]) for path in Path(folder).glob("*") if (match := re.fullmatch(r"global_step_(\d+)", path.name))
         )
-        return {"steps": self.steps, "validated": self.validated, "checkpoints": saved}
+        means = (float(value) for key, value in self.metrics.items() if re.match(r"val-core/[^@]*/mean@\d+$", key))
+        return {
+            "steps": self.steps,
+            "validated": self.validated,
+            "validation_score": next(means, None),
+            "checkpoints": saved,
+            "sampling": [dict(zip(SAMPLING, values, strict=True), n=n) for values, n in self.sampling.items()],
+        }
 
     def update_result(self, role: str, scores: Any) -> dict[str, Any]:
         prefix = "train" if role == "sft" else role

@@ -1,6 +1,5 @@
 """A plain forward and backward pass: each sample alone, in float32 on the CPU, with the loss in float64."""
 
-import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from rlconform.oracles import advantages, losses
+from rlconform.oracles import losses
 from rlconform.oracles.media import with_pictures
 from rlconform.oracles.probes import summarise_gradient
 
@@ -103,35 +102,3 @@ def update(
 ) -> dict[str, Any]:
     loss = _model(path).backward(role, samples, settings, suppress)
     return {"loss": loss, "gradient": summarise_gradient(_model(path).trained)}
-
-
-def run(path: str, steps: list[list[dict[str, Any]]], settings: dict[str, Any]) -> list[dict[str, float]]:
-    """Train on each step's scored samples. Returns the size of each update's clipped gradient, and of its move."""
-    model, updates, reference = copy.deepcopy(_model(path)), [], _model(path)
-    optimizer = torch.optim.AdamW(model.trained, betas=settings["betas"], weight_decay=settings["weight_decay"])
-    for number, samples in enumerate(steps):
-        optimizer.param_groups[0]["lr"] = settings["lr"] * min(number / settings["lr_warmup_steps"], 1)
-        with torch.no_grad():
-            old, frozen = (
-                [m.score(s, settings["temperature"], False)["log_probs"].tolist() for s in samples]
-                for m in (model, reference)
-            )
-        rewards = [
-            [-settings["kl_coef"] * (a - b) for a, b in zip(*rows, strict=True)]
-            for rows in zip(old, frozen, strict=True)
-        ]
-        for row, sample in zip(rewards, samples, strict=True):
-            row[-1] += sample["score"]
-        problem = advantages.Problem(rewards, [], [tuple(sample["prompt"]) for sample in samples], [], settings)
-        columns = zip(samples, old, frozen, advantages.ADVANTAGES[settings["adv_estimator"]](problem), strict=True)
-        batch = [{**sample, "old_log_probs": o, "ref_log_probs": r, "advantages": a} for sample, o, r, a in columns]
-        for start in list(range(0, len(batch), settings["mini_batch_rows"])) * settings["ppo_epochs"]:
-            model.backward("actor", batch[start : start + settings["mini_batch_rows"]], settings, False)
-            torch.nn.utils.clip_grad_norm_(model.trained, settings["clip_grad"])
-            before = torch.nn.utils.parameters_to_vector(model.trained)
-            norm = summarise_gradient(model.trained)[0]
-            optimizer.step()
-            updates.append(
-                {"gradient": norm, "move": (torch.nn.utils.parameters_to_vector(model.trained) - before).norm().item()}
-            )
-    return updates

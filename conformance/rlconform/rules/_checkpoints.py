@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -68,3 +69,20 @@ def template_in_tokenizer(folder: Path) -> None:
     """The older layout, in which the processor finds no template."""
     update(folder / "tokenizer_config.json", chat_template=(folder / "chat_template.jinja").read_text("utf-8"))
     (folder / "chat_template.jinja").unlink()
+
+
+def value_head(folder: Path) -> None:
+    """A token classifier with one label, so that a critic has fixed weights too."""
+    data = (folder / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8 : 8 + size]), data[8 + size :]
+    for name, shape, values in (
+        ("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)]),
+        ("score.bias", [1], [0.25]),
+    ):
+        packed = b"".join(struct.pack("<f", value)[2:] for value in values)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(body), len(body) + len(packed)]}
+        body += packed
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
+    update(folder / "config.json", id2label={"0": "value"})

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from rlconform.catalog import Own, cases, rule
+from rlconform.catalog import cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
-from rlconform.options import Options
-from rlconform.rules._conversations import TOOLS, Message, conversation, image
-from rlconform.rules._streams import FULL_RENDER, expect_ids
-from rlconform.rules._templates import own_model, subject
-from rlconform.rules._tolerances import SAME_PIXELS
+from rlconform.rules._conversations import TOOLS, image
+from rlconform.rules._datasets import answered, parquet, sft_item
+from rlconform.rules._streams import expect_ids
 from rlconform.workspace import Workspace
 
 DATA_DOCS = "verl's data config"
@@ -18,10 +16,6 @@ SAMPLE = [{"ids": [48], "log_probs": [-1.0]}]
 
 def row(text: Any, **others: Any) -> dict[str, Any]:
     return {"prompt": [{"role": "user", "content": text}], "data_source": "any", **others}
-
-
-def parquet(*rows: dict[str, Any]) -> dict[str, Any]:
-    return {"format": "parquet", "rows": rows}
 
 
 def request(model: str, files: list[dict[str, Any]], tools: Any = (), **data: Any) -> dict[str, Any]:
@@ -102,6 +96,27 @@ def storage_form(backend: Backend, files: Workspace, form: str) -> None:
     expect("prompts", prompts(backend, path, STORAGE[form](rows))[:2], prompts(backend, path, [parquet(*rows)]))
 
 
+@rule("data.column-keys", source=DATA_DOCS)
+@cases(key=("prompt_key", "messages_key"))
+def column_keys(backend: Backend, files: Workspace, key: str) -> None:
+    """A dataset reads the column that the config names, also where one with the default name lies beside it.
+
+    Files often hold a raw and a cleaned form of each prompt.
+    """
+    path, default = files.checkpoint("llama"), key.removesuffix("_key")
+    wanted, other = (
+        answered([], opening)[: None if key == "messages_key" else -1] for opening in ("user", "system user")
+    )
+
+    def read(stored: dict[str, Any], **data: Any) -> Any:
+        if key == "prompt_key":
+            return prompts(backend, path, [parquet({**stored, "data_source": "any"})], **data)
+        config = {f"data.{name}": value for name, value in data.items()}
+        return backend.call("sft_dataset", model=path, files=[parquet(stored)], config=config)
+
+    expect("row", read({default: other, "cleaned": wanted}, **{key: "cleaned"}), read({default: wanted}))
+
+
 @rule("data.max-samples", source=DATA_DOCS)
 @cases(shuffle=("false", "true"))
 def max_samples(backend: Backend, files: Workspace, shuffle: str) -> None:
@@ -132,81 +147,6 @@ def nothing_left(backend: Backend, files: Workspace) -> None:
     expect("rows that are left", [] if reply.raised else reply.result, [])
 
 
-def answered(rounds: list[str], opening: str = "user") -> list[Message]:
-    messages = conversation(rounds, opening=opening)
-    return [*messages, {"role": "assistant", "content": f"w{len(messages)}q"}]
-
-
-SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
-    "one-turn": ("llama", answered([]), {}),
-    "three-turns": ("llama", answered(["user", "user"], "system user"), {}),
-    "tools": ("llama", answered(["tool"]), {"tools": TOOLS}),
-    "template-arguments": ("llama", answered(["user"]), {"style": "terse"}),
-    "thinking": ("qwen3_5", answered([]), {}),
-    "image": ("qwen3_5", answered([], "image"), {}),
-}
-
-
-def sft_item(backend: Backend, path: str, messages: list[Message], options: dict[str, Any], **data: Any) -> Any:
-    """Images are stored as datasets have them: in a column, with `<image>` in the text."""
-    stored: dict[str, Any] = {"messages": [], **({"tools": options["tools"]} if "tools" in options else {})}
-    for message in messages:
-        if isinstance(message["content"], list):
-            stored.setdefault("images", []).append(message["content"][0]["image"])
-            message = {**message, "content": f"<image>{message['content'][1]['text']}"}
-        stored["messages"].append(message)
-    arguments = {"apply_chat_template_kwargs": {key: value for key, value in options.items() if key != "tools"}}
-    config = {f"data.{key}": value for key, value in {"max_length": 2048, **arguments, **data}.items()}
-    return backend.attempt("sft_dataset", model=path, files=[parquet(stored)], config=config)
-
-
-LETTERS = {"assistant": "w", "tool": "r"}  # With which the word of a message starts.
-
-
-@rule("tokens.sft", source=FULL_RENDER)
-@cases(conversation=SFT)
-@cases(conversation=own_model)
-def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, conversation: str) -> None:
-    """An SFT row has the template's text, and its loss mask covers each reply and its stop token, and no other message.
-
-    Whether the line break after a stop token or an empty thought is trained is the stack's choice.
-    """
-    model_type, messages, arguments = SFT.get(conversation, SFT["one-turn"])
-    checkpoint = subject(files, options, oracle, conversation if isinstance(conversation, Own) else "qwen3_5")
-    path = checkpoint.path if isinstance(conversation, Own) else files.checkpoint(model_type)
-    vision = checkpoint.vision and path == checkpoint.path
-    (item,) = sft_item(backend, path, messages, arguments).accepted()
-    parts = [
-        {**m, "content": [{"type": "text", "text": m["content"]}]} if vision and isinstance(m["content"], str) else m
-        for m in messages
-    ]
-    right = oracle.call("template.whole", path=path, vision=vision, messages=parts, options=arguments, prompt=False)
-    tokens, wanted = (oracle.call("template.spell", path=path, ids=ids) for ids in (item["ids"], right["ids"]))
-    expect("text", "".join(tokens).rstrip("\n"), "".join(wanted).rstrip("\n"))
-    expect("features", item["features"], right["features"], SAME_PIXELS)
-
-    trained = "".join(token if bit else "░" for token, bit in zip(tokens, item["mask"], strict=True))
-    for place, message in enumerate(messages):
-        word = f"{LETTERS.get(message['role'], 'u')}{place}{'q' if message['role'] == 'assistant' else 'z'}"
-        require(
-            (word in trained) == (message["role"] == "assistant"),
-            f"wrong mask on message {place}",
-            expected=f"{word} only if a reply",
-            observed=trained[-200:],
-        )
-    if not isinstance(conversation, Own):
-        replies = sum(message["role"] == "assistant" for message in messages)
-        counts = {word: trained.count(word) for word in ("<|im_end|>", "<|im_start|>", "assistant")}
-        expect("trained markup", counts, {"<|im_end|>": replies, "<|im_start|>": 0, "assistant": 0})
-        starts = [run[0] for run in trained.split("░") if run]
-        require(
-            model_type != "llama" or "\n" not in starts,
-            "the header is trained",
-            expected="a reply's first token",
-            observed="\n",
-        )
-
-
 @rule("data.sft-limit", source=DATA_DOCS)
 @cases(truncation=("fits", "error", "left", "right"))
 def sft_limit(backend: Backend, files: Workspace, truncation: str) -> None:
@@ -214,7 +154,7 @@ def sft_limit(backend: Backend, files: Workspace, truncation: str) -> None:
 
     Cut on the right where the left was asked for, a row loses its answer.
     """
-    path, messages = files.checkpoint("llama"), SFT["three-turns"][1]
+    path, messages = files.checkpoint("llama"), answered(["user", "user"], "system user")
     (whole,) = sft_item(backend, path, messages, {}).accepted()
     limit = len(whole["ids"]) - (0 if truncation == "fits" else 3)
     reply = sft_item(backend, path, messages, {}, max_length=limit, truncation=truncation.replace("fits", "error"))

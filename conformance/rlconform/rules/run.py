@@ -1,108 +1,86 @@
-"""Short whole runs on scripted samples, through the stack's own entrypoints."""
+"""Whole runs: against a plain loop, against each other, and when they are interrupted."""
 
-import zlib
+from statistics import fmean
 from typing import Any
 
 from rlconform.catalog import cases, rule
-from rlconform.client import Backend, Oracle, Reply
+from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
-from rlconform.rules._tolerances import SAME_RUN
-from rlconform.rules.update import value_head
+from rlconform.rules._datasets import sft_item
+from rlconform.rules._runs import ACTOR, PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
+from rlconform.rules._tolerances import FLOAT32, SAME_RUN
 from rlconform.workspace import Workspace
 
-TRAINER_DOCS = "verl's trainer config"
-ACTOR = "actor_rollout_ref.actor"
-PROMPTS = ["1", "22", "333", "4444"]  # Two steps an epoch.
-# Each prompt gets these two, rotated by its length. A response's reward is a tenth of its number of letters.
-RESPONSES = [[97, 98, 99, 293], [100, 293], [101, 102, 103, 104, 105, 293]]
-SAMPLES = {prompt: [RESPONSES[(len(prompt) + k) % 3] for k in range(2)] for prompt in PROMPTS}
-REWARD = "def compute_score(solution_str, **_):\n    return len(solution_str) / 10\n"
-OPTIMIZER = {"lr": 1e-3, "lr_warmup_steps": 2, "betas": [0.8, 0.9], "weight_decay": 0.5, "clip_grad": 12.0}
-
-
-class Run:
-    """Four steps over two epochs. Two runs with the same `name` share a folder."""
-
-    def __init__(self, backend: Backend, files: Workspace, entrypoint: str, name: str = "", /, **config: Any) -> None:
-        self.backend, self.entrypoint, self.model = backend, entrypoint, files.checkpoint("llama")
-        self.config: dict[str, Any] = {
-            "data.train_batch_size": 2,
-            "trainer.total_epochs": 2,
-            "trainer.save_freq": 1,
-            "trainer.test_freq": -1,
-        }
-        if entrypoint == "sft":
-            self.config |= {f"optim.{key}": value for key, value in OPTIMIZER.items()}
-        else:
-            self.config |= {f"{ACTOR}.optim.{key}": value for key, value in OPTIMIZER.items()} | {
-                "algorithm.adv_estimator": "rloo",
-                "algorithm.use_kl_in_reward": True,
-                "algorithm.kl_ctrl.kl_coef": 0.5,
-                "actor_rollout_ref.rollout.n": 2,
-                "actor_rollout_ref.rollout.temperature": 0.8,
-                f"{ACTOR}.ppo_mini_batch_size": 2,
-                "critic.model.path": files.checkpoint("llama", value_head),
-                "data.shuffle": False,
-                "data.seed": 1,
-                "reward.custom_reward_function.path": files.write("reward.py", REWARD),
-                "trainer.val_before_train": False,
-            }
-        self.config |= config
-        self.folder = files.folder(f"{entrypoint}-{name}-{zlib.crc32(repr(self.config).encode())}")
-
-    def attempt(self, **others: Any) -> Reply:
-        request = {"entrypoint": self.entrypoint, "model": self.model, "folder": self.folder, "config": self.config}
-        return self.backend.attempt("train", patience=3, samples=SAMPLES, **{"validation": True, **request, **others})
-
-    def go(self, **others: Any) -> dict[str, Any]:
-        return self.attempt(**others).accepted()
-
-    def steps(self, **others: Any) -> list[dict[str, Any]]:
-        """For each step: its number, its prompts, its score, and the size of each gradient and each move."""
-        return self.go(**others)["steps"]
-
-
-VARIANTS: dict[str, dict[str, Any]] = {
+PLAIN_LOOP = "A plain loop over the same samples, with AdamW and the papers' formulas"
+COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.25}
+LOOPS: dict[str, dict[str, Any]] = {
     "rloo": {},
-    "ppo": {"algorithm.adv_estimator": "gae", "algorithm.gamma": 0.9, "algorithm.lam": 0.8, "critic.optim.lr": 1e-3},
-    "shuffled": {"data.shuffle": True},
-    "adaptive-kl": {"algorithm.kl_ctrl.type": "adaptive", "algorithm.kl_ctrl.horizon": 2},
+    "ppo": VARIANTS["ppo"] | {"critic.cliprange_value": 0.5},
+    "epochs": {f"{ACTOR}.ppo_epochs": 2},
+    "no-kl": {"algorithm.use_kl_in_reward": False, **{f"{ACTOR}.optim.{key}": COSINE[key] for key in COSINE}},
+    "grpo": {
+        "algorithm.adv_estimator": "grpo",
+        "algorithm.use_kl_in_reward": False,
+        f"{ACTOR}.use_kl_loss": True,
+        f"{ACTOR}.kl_loss_coef": 0.5,
+        f"{ACTOR}.entropy_coeff": 0.05,
+        f"{ACTOR}.optim.clip_grad": 1000.0,  # A clipped gradient would hide a wrong scale.
+    },
+    "importance": {
+        "algorithm.rollout_correction.rollout_is": "token",
+        "algorithm.rollout_correction.rollout_is_threshold": 1.5,
+        "actor_rollout_ref.rollout.calculate_log_probs": True,
+        f"{ACTOR}.optim.clip_grad": 1000.0,
+    },
 }
 
 
-@rule("run.plain-loop", source="A plain loop over the same samples, with AdamW and the papers' formulas")
-@cases(entrypoint=("v0", "v1"), updates=("one-a-step", "epochs", "no-kl"), tier="full")
-def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, updates: str) -> None:
+def updates_of(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{role: step[role] for role in ("actor", "critic")} for step in steps]
+
+
+@rule("run.plain-loop", source=PLAIN_LOOP)
+@cases(entrypoint=("v0", "v1"), variant=LOOPS, tier="full")
+def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, variant: str) -> None:
     """Each update of a run has the gradient and makes the move that a plain loop does.
 
-    This is where the parts meet: the reward on the last token, the KL to a frozen policy, the groups, the warm-up, the
-    clip on the gradient and the optimizer's own settings.
+    This is where the parts meet: each row's own reward on its last token, the KL to a frozen policy, the groups, the
+    critic, the importance weights, the schedule, the clip on the gradient and the optimizer's own settings.
     """
-    epochs = 1 + (updates == "epochs")
-    changes = {"epochs": {f"{ACTOR}.ppo_epochs": 2}, "no-kl": {"algorithm.use_kl_in_reward": False}}.get(updates, {})
-    run = Run(backend, files, entrypoint, **changes)
-    steps = []
-    seen = [update for step in run.steps() for update in step["actor"]]
-    for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2:
-        steps.append(list[dict[str, Any]]())
-        for prompt in prompts:
-            messages = [{"role": "user", "content": prompt}]
-            ids = oracle.call(
-                "template.whole", path=run.model, vision=False, messages=messages, options={}, prompt=True
-            )["ids"]
-            steps[-1] += [
-                {"prompt": ids, "response": r, "mask": [1] * len(r), "score": (len(r) - 1) / 10}
-                for r in SAMPLES[prompt]
-            ]
-    settings = {
-        **OPTIMIZER,
-        "temperature": 0.8,
-        "kl_coef": 0.5 * (updates != "no-kl"),
-        "adv_estimator": "rloo",
-        "mini_batch_rows": 4,
-        "ppo_epochs": epochs,
-    }
-    expect("updates", seen, oracle.call("model.run", path=run.model, steps=steps, settings=settings), SAME_RUN)
+    run = Run(backend, files, entrypoint, **LOOPS[variant])
+
+    def sample(prompt: str, response: list[int]) -> dict[str, Any]:
+        messages = [{"role": "user", "content": prompt}]
+        ids = oracle.call("template.whole", path=run.model, vision=False, messages=messages, options={}, prompt=True)
+        per_token = {"mask": [1] * len(response), "log_probs": [SAMPLER_LOG_PROB] * len(response)}
+        return {"prompt": ids["ids"], "response": response, "score": score(prompt, response), **per_token}
+
+    seen = run.steps()
+    steps = [[sample(p, r) for p in prompts for r in SAMPLES[p]] for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2]
+    scores = [fmean(sample["score"] for sample in step) for step in steps]
+    expect("mean score of each step", [step["score"] for step in seen], scores, FLOAT32)
+    expect(
+        "updates", updates_of(seen), oracle.call("loop.ppo", path=run.model, steps=steps, config=run.config), SAME_RUN
+    )
+
+
+@rule("run.plain-sft", source=PLAIN_LOOP)
+@cases(entrypoint=["sft"], schedule=("constant", "cosine"), tier="full")
+def plain_sft(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, schedule: str) -> None:
+    """Each update of an SFT run has the gradient and makes the move that a plain loop over its dataset's rows does.
+
+    The mask is shifted once, somewhere between the dataset and the loss, and the schedule moves once a step.
+    """
+    optim = {f"optim.{key}": value for key, value in COSINE.items() if schedule == "cosine"}
+    run = Run(backend, files, entrypoint, **{"data.train_batch_size": len(PROMPTS), "trainer.total_epochs": 4}, **optim)
+    seen, samples = run.steps(), []
+    for prompt in PROMPTS:
+        reply = bytes(SAMPLES[prompt][0][:-1]).decode()
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        (item,) = sft_item(backend, run.model, messages, {}).accepted()
+        samples.append({"prompt": item["ids"][:1], "response": item["ids"][1:], "mask": item["mask"][1:]})
+    right = oracle.call("loop.sft", path=run.model, steps=[samples] * 4, config=run.config)
+    expect("updates", updates_of(seen), right, SAME_RUN)
 
 
 @rule("run.v0-equals-v1", source="verl offers v1 as a drop-in replacement")
@@ -144,62 +122,3 @@ def failed_save(backend: Backend, files: Workspace, entrypoint: str) -> None:
         run.attempt(disk_full_after=2).raised, "the failed save went unnoticed", expected="an error", observed="none"
     )
     expect("steps after resuming", run.steps(), Run(backend, files, entrypoint).steps()[1:], SAME_RUN)
-
-
-@rule("run.schedules", source=TRAINER_DOCS)
-@cases(entrypoint=("v0", "v1", "sft"), tier="full")
-def schedules(backend: Backend, files: Workspace, entrypoint: str) -> None:
-    """Validation and saving happen every `test_freq` and `save_freq` steps and at the last. An epoch has every row.
-
-    The last step is the one whose weights are wanted.
-    """
-    config = {
-        "trainer.total_epochs": 3,
-        "trainer.total_training_steps": 5,
-        "trainer.test_freq": 2,
-        "trainer.save_freq": 3,
-    }
-    first = {} if entrypoint == "sft" else {"trainer.val_before_train": True, "data.shuffle": True}
-    result = Run(backend, files, entrypoint, **config, **first).go()
-    expect("steps", [step["step"] for step in result["steps"]], [1, 2, 3, 4, 5])
-    expect("steps with a validation", result["validated"], [0] * bool(first) + [2, 4, 5])
-    expect("steps with a checkpoint", result["checkpoints"], [3, 5])
-    for epoch in (0, 2) if first else ():
-        expect(
-            "prompts of an epoch",
-            sorted(p for step in result["steps"][epoch : epoch + 2] for p in step["prompts"]),
-            PROMPTS,
-        )
-
-
-@rule("run.no-validation", source=TRAINER_DOCS)
-@cases(entrypoint=("v0", "v1", "sft"), setting=["test_freq=0"], tier="full")
-@cases(entrypoint=["sft"], setting=["no-files"], tier="full")
-def no_validation(backend: Backend, files: Workspace, entrypoint: str, setting: str) -> None:
-    """With `test_freq=0`, or with nothing to validate on, a run goes through or is refused before its first step.
-
-    It must not crash when the first validation falls due.
-    """
-    run = Run(
-        backend,
-        files,
-        entrypoint,
-        setting,
-        **{"trainer.test_freq": 2 * (setting == "no-files"), "trainer.save_freq": -1},
-    )
-    reply = run.attempt(validation=setting != "no-files")
-    if not reply.raised or "[an update was made]" in reply.output:
-        expect("number of steps", len(reply.accepted()["steps"]), 4)
-
-
-@rule("run.critic-warmup", source=TRAINER_DOCS)
-@cases(entrypoint=("v0", "v1"), tier="full")
-def critic_warmup(backend: Backend, files: Workspace, entrypoint: str) -> None:
-    """Before step `critic_warmup`, only the critic is updated. Saving goes on meanwhile.
-
-    An untrained critic's advantages are noise.
-    """
-    result = Run(backend, files, entrypoint, **VARIANTS["ppo"], **{"trainer.critic_warmup": 3}).go()
-    counts = [[len(step["actor"]), len(step["critic"])] for step in result["steps"]]
-    expect("updates of the actor and the critic", counts, [[0, 1], [0, 1], [1, 1], [1, 1]])
-    expect("steps with a checkpoint", result["checkpoints"], [1, 2, 3, 4])

@@ -20,6 +20,10 @@ def call(name: str, text: str) -> str:
     return f"<tool_call>{json.dumps({'name': name, 'arguments': {'text': text}})}</tool_call>"
 
 
+def xml_call(name: str, text: str) -> str:
+    return f"<tool_call>\n<function={name}>\n<parameter=text>\n{text}\n</parameter>\n</function>\n</tool_call>"
+
+
 class Script:
     """A rollout on `qwen3_5` in which the model says each of `turns`, letter by letter, and then stops."""
 
@@ -81,14 +85,15 @@ ROUNDS = {
 
 @rule("tokens.loop-stream", source=FULL_RENDER)
 @cases(rounds=ROUNDS)
-def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str) -> None:
+@cases(rounds=["parallel"], format=["qwen3_coder"])
+def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str, **form: str) -> None:
     """A rollout's prompt shows the tools, and its response is the samples with the template's tool turns between them.
 
     Results follow in the order of their calls. The sampler is given the very stream that is later trained on.
     """
-    turns = ["".join(call("echo", text) for text in texts) for texts in ROUNDS[rounds]]
+    turns = ["".join((xml_call if form else call)("echo", text) for text in texts) for texts in ROUNDS[rounds]]
     script = Script(oracle, files, *turns, "the end")
-    episode = script.run(backend)
+    episode = script.run(backend, {f"{MULTI_TURN}.{key}": value for key, value in form.items()})
     expect_ids(
         oracle, script.path, "prompt", (script.render(QUESTION, tools=TOOLS)["ids"], []), (episode["prompt"], [])
     )
@@ -140,7 +145,7 @@ def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: st
 
 
 @rule("tokens.loop-budget", source=LOOP_DOCS)
-@cases(ends_in=("first-sample", "tool-result", "second-sample"))
+@cases(ends_in=("single-turn", "first-sample", "tool-result", "second-sample"))
 def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str) -> None:
     """A response never exceeds `max_response_length`. What is kept is the start of the unbounded one.
 
@@ -148,8 +153,8 @@ def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str
     """
     script = Script(oracle, files, call("echo", "on and on"), "the very end")
     first, context = script.samples[0], script.context("on and on")
-    budget = len(first) + {"first-sample": -5, "tool-result": 5, "second-sample": len(context) + 5}[ends_in]
-    episode = script.run(backend, {"data.max_response_length": budget})
+    budget = len(first) + {"tool-result": 5, "second-sample": len(context) + 5}.get(ends_in, -5)
+    episode = script.run(backend, {"data.max_response_length": budget}, tools=ends_in != "single-turn")
     length = len(first) if ends_in == "tool-result" and len(episode["response"]) == len(first) else budget
     expect("response", episode["response"], (first + context + script.samples[1])[:length])
     expect("mask", episode["mask"], ([1] * len(first) + [0] * len(context) + [1] * budget)[:length])

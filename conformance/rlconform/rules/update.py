@@ -1,10 +1,7 @@
 """Fixed weights and a fixed batch, through the stack's real engine."""
 
-import json
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rlconform.catalog import Scope, cases, rule
@@ -13,7 +10,7 @@ from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.rules._batches import MODES, has_trait, require_offered
-from rlconform.rules._checkpoints import MODELS, update
+from rlconform.rules._checkpoints import MODELS, value_head
 from rlconform.rules._tolerances import GRADIENT, LOG_PROBS
 from rlconform.rules.loss import LOG_RATIOS, PER_RESPONSE
 from rlconform.workspace import Workspace
@@ -38,23 +35,6 @@ def samples_of(media: str) -> list[dict[str, Any]]:
         }
         for row, (prompt, shape) in enumerate(rows)
     ]
-
-
-def value_head(folder: Path) -> None:
-    """A token classifier with one label, so that a critic has fixed weights too."""
-    data = (folder / "model.safetensors").read_bytes()
-    size = int.from_bytes(data[:8], "little")
-    header, body = json.loads(data[8 : 8 + size]), data[8 + size :]
-    for name, shape, values in (
-        ("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)]),
-        ("score.bias", [1], [0.25]),
-    ):
-        packed = b"".join(struct.pack("<f", value)[2:] for value in values)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(body), len(body) + len(packed)]}
-        body += packed
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
-    update(folder / "config.json", id2label={"0": "value"})
 
 
 @dataclass(frozen=True)

@@ -107,10 +107,7 @@ class ReferenceTraining(Entrypoints, Training):
         from rlref.training import worker
 
         def sample(model: Any, requests: Any, sampling: Any, stop_ids: Any) -> Any:
-            return [
-                (ids, [0.0] * len(ids))
-                for ids in (respond(request.ids, not sampling.do_sample) for request in requests)
-            ]
+            return [respond(request.ids, vars(sampling)) for request in requests]
 
         with mock.patch.object(worker, "sample", sample):
             self._run(entrypoint, config, watch)

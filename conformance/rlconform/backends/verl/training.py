@@ -101,9 +101,9 @@ class VerlTraining(Entrypoints, Training):
         versions = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)
 
         async def generate(request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> Any:
-            return token_output(
-                token_ids=respond(prompt_ids, not sampling_params["temperature"]), extra_fields=versions
-            )
+            ids, log_probs = respond(prompt_ids, sampling_params)
+            asked = log_probs if sampling_params.get("logprobs") else None
+            return token_output(token_ids=ids, log_probs=asked, extra_fields=versions)
 
         self._run(entrypoint, config, types.SimpleNamespace(generate=generate), watch)
 
