@@ -13,9 +13,10 @@ from rlconform.workspace import Workspace
 
 PLAIN_LOOP = "A plain loop over the same samples, with AdamW and the papers' formulas"
 COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.25}
+UNCLIPPED = {f"{ACTOR}.optim.clip_grad": 1000.0}  # A clipped gradient hides a wrong scale.
 LOOPS: dict[str, dict[str, Any]] = {
     "rloo": {},
-    "ppo": VARIANTS["ppo"] | {"critic.cliprange_value": 0.5},
+    "ppo": VARIANTS["ppo"] | UNCLIPPED | {"critic.cliprange_value": 0.5},
     "epochs": {f"{ACTOR}.ppo_epochs": 2},
     "no-kl": {"algorithm.use_kl_in_reward": False, **{f"{ACTOR}.optim.{key}": COSINE[key] for key in COSINE}},
     "grpo": {
@@ -24,13 +25,13 @@ LOOPS: dict[str, dict[str, Any]] = {
         f"{ACTOR}.use_kl_loss": True,
         f"{ACTOR}.kl_loss_coef": 0.5,
         f"{ACTOR}.entropy_coeff": 0.05,
-        f"{ACTOR}.optim.clip_grad": 1000.0,  # A clipped gradient would hide a wrong scale.
+        **UNCLIPPED,
     },
     "importance": {
         "algorithm.rollout_correction.rollout_is": "token",
         "algorithm.rollout_correction.rollout_is_threshold": 1.5,
         "actor_rollout_ref.rollout.calculate_log_probs": True,
-        f"{ACTOR}.optim.clip_grad": 1000.0,
+        **UNCLIPPED,
     },
 }
 
@@ -71,7 +72,7 @@ def plain_sft(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
 
     The mask is shifted once, somewhere between the dataset and the loss, and the schedule moves once a step.
     """
-    optim = {f"optim.{key}": value for key, value in COSINE.items() if schedule == "cosine"}
+    optim = {f"optim.{key}": value for key, value in (COSINE | {"clip_grad": 1000.0}).items() if schedule == "cosine"}
     run = Run(backend, files, entrypoint, **{"data.train_batch_size": len(PROMPTS), "trainer.total_epochs": 4}, **optim)
     seen, samples = run.steps(), []
     for prompt in PROMPTS:
