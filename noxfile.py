@@ -80,9 +80,9 @@ def planted(session: nox.Session) -> None:
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Time the estimators, the builder and the suite beside verl."""
+    """Time the estimators, the builder and the suite beside verl, and a run beside one on ten times the rows."""
     _install(session, *VERL)
-    for name in ("advantages", "tokens", "suite"):
+    for name in ("advantages", "tokens", "suite", "dataset"):
         session.run("python", f"tests/benchmarks/{name}.py")
 
 

@@ -72,3 +72,8 @@ def test_a_reward_that_is_not_finite_is_named_by_its_row_and_any_hashable_is_a_g
     assert rloo(torch.tensor([[1.0], [5.0], [0.0]]), mask, [("a", 1), None, ("a", 1)])[0].tolist() == [[1], [5], [-1]]
     with pytest.raises(UsageError, match="row 2"):
         rloo(torch.tensor([[1.0], [5.0], [torch.inf]]), mask, [0, 0, 0])
+
+
+def test_advantages_have_no_gradient_though_the_values_do():
+    values, mask = torch.ones(2, 3, requires_grad=True), torch.ones(2, 3)
+    assert not any(result.requires_grad for result in get_adv_estimator_fn("gae")(mask, values, mask, 0.9, 0.9))

@@ -118,7 +118,7 @@ FAULTS = [
         "advantage.inputs-kept",
         "the mask is the buffer",
         ADVANTAGES,
-        "self._mask.to(rewards.dtype)",
+        "torch.empty_like(rewards)",
         "response_mask.to(rewards.dtype)",
     ),
     Fault("loss.formula", "the bounds are crossed", POLICY, "return low, high", "return high, low"),

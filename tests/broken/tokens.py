@@ -19,8 +19,8 @@ FAULTS = [
         "tokens.stream",
         "the stand-in is always trusted",
         SEAM,
-        "if self._stand_in_suffices[kind] and",
-        "if",
+        "(stand_in := self._stand_ins[kind])",
+        "(stand_in := _ends_and_first_results)",
         cases="numbered",
     ),
     Fault(
@@ -72,8 +72,8 @@ FAULTS = [
         " and not any(media_parts(context))",
         "",
         SEAM,
-        "if self._stand_in_suffices[kind]:",
-        "if True:",
+        "(stand_in := self._stand_ins[kind])",
+        "(stand_in := _ends_and_first_results)",
         cases="numbered",
     ),
     Fault(

@@ -58,8 +58,8 @@ def as_json(report: Report) -> str:
 def load(path: str) -> Report:
     try:
         report = json.loads(read_file(Path(path)))
-        if type(report["schema"]) is int and report["schema"] > SCHEMA:
-            raise UsageError(f"{path} has schema {report['schema']}, which needs a newer rlconform.")
+        if report["schema"] not in range(1, SCHEMA + 1):
+            raise UsageError(f"{path} has schema {report['schema']!r}. One above {SCHEMA} needs a newer rlconform.")
         for case in report["cases"]:
             texts = (case["id"], case["rule"], case["level"], case.setdefault("reason", ""))
             if case["outcome"] not in OUTCOMES or not all(isinstance(text, str) for text in texts):

@@ -23,6 +23,7 @@ register_adv_est = ADV_ESTIMATOR_REGISTRY.register
 get_adv_estimator_fn = ADV_ESTIMATOR_REGISTRY.__getitem__
 
 EPSILON = 1e-6
+ROWS_AT_ONCE = 128
 
 
 @torch.no_grad()
@@ -36,22 +37,24 @@ def compute_advantage(batch: Mapping[str, Any], config: Any) -> Estimate:
 class Outcomes:
     """Responses that are judged as a whole: the score of each, and its group."""
 
+    @torch.no_grad()
     def __init__(self, token_level_rewards: Tensor, response_mask: Tensor, index: Any) -> None:
         check_shapes(response_mask, token_level_rewards=token_level_rewards)
         rewards = widened(token_level_rewards)
-        self._mask = response_mask.bool().view(torch.uint8)  # A CPU converts bytes faster than booleans.
-        # Allocating a batch costs more than a pass over it, so one buffer holds the masked rewards and then the result.
-        self._buffer = self._mask.to(rewards.dtype)
-        self.scores = self._buffer.mul_(rewards).sum(-1)
+        # Allocating a batch costs more than a pass over it. So the products are small, and the mask becomes the result.
+        self._mask = torch.empty_like(rewards)
+        blocks = zip(*(tensor.split(ROWS_AT_ONCE) for tensor in (rewards, response_mask, self._mask)), strict=True)
+        self.scores = torch.cat([(block * copy.copy_(mask)).sum(-1) for block, mask, copy in blocks])
         if not self.scores.isfinite().all():
             self.scores = _checked(rewards, response_mask).sum(-1)
         self.groups = Groups(index, self.scores)
 
     def on_tokens(self, advantages: Tensor) -> Estimate:
-        spread = self._buffer.copy_(self._mask).mul_(advantages[:, None])
+        spread = self._mask.mul_(advantages[:, None])
         return spread, spread
 
 
+@torch.no_grad()
 def _checked(values: Tensor, mask: Tensor, name: str = "token_level_rewards") -> Tensor:
     check_shapes(mask, **{name: values})
     values = live(values, mask)
@@ -195,5 +198,6 @@ def compute_gae_advantage_return(
     rewards, values = _checked(token_level_rewards, mask), _checked(values, mask, "values")
     value_from_here = discounted_sums(values, mask, 0.0)  # At a masked token, that of the next live one.
     next_values = torch.nn.functional.pad(value_from_here[:, 1:], (0, 1))
-    advantages = live(discounted_sums(rewards + gamma * next_values - values, mask, gamma * lam), mask)
+    delta = rewards.add_(next_values, alpha=gamma).sub_(values)
+    advantages = discounted_sums(delta, mask, gamma * lam).masked_fill_(~mask, 0.0)
     return masked_whiten(advantages, mask), advantages + values

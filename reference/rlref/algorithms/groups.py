@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,8 +18,8 @@ class Groups:
         if len(ids) != len(scores):
             raise UsageError(f"index has {len(ids)} group ids for {len(scores)} rows. Give one for each row.")
         first_rows: dict[Hashable, int] = {}
-        self.first_row = torch.tensor(list(map(first_rows.setdefault, ids, range(len(ids)))), dtype=torch.long)
-        self.first_row = self.first_row.to(scores.device)
+        first_row = np.fromiter(map(first_rows.setdefault, ids, range(len(ids))), np.int64)
+        self.first_row = torch.from_numpy(first_row).to(scores.device)
         self.size = self.sum(torch.ones_like(scores))
         self.alone = self.size == 1
 

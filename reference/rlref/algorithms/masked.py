@@ -37,17 +37,18 @@ def live(values: Tensor, mask: Tensor) -> Tensor:
 
 def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
     """Zero if nothing is live."""
-    return live(values, mask).sum(dim) / mask.bool().sum(dim).clamp(min=1)
+    return live(values, mask).sum(dim) / mask.count_nonzero(dim).clamp(min=1)
 
 
 def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
     """To mean 0 and unbiased variance 1 over the live tokens."""
-    count = mask.bool().sum()
+    count = mask.count_nonzero()
     # The first mean is rounded at the scale of the values. The second pass removes what that leaves.
-    centred = live(values - masked_mean(values, mask), mask)
-    centred = live(centred - centred.sum() / count.clamp(min=1), mask)
+    centred, masked = live(values, mask), ~mask.bool()
+    for _ in range(2):
+        centred.sub_(centred.sum() / count.clamp(min=1)).masked_fill_(masked, 0.0)
     variance = centred.square().sum() / (count - 1).clamp(min=1)
-    return centred * torch.rsqrt(variance + WHITENING_EPSILON)
+    return centred.mul_(torch.rsqrt(variance + WHITENING_EPSILON))
 
 
 def discounted_sums(values: Tensor, mask: Tensor, factor: float) -> Tensor:
@@ -55,6 +56,7 @@ def discounted_sums(values: Tensor, mask: Tensor, factor: float) -> Tensor:
     # Tokens first, so that each step reads and writes one contiguous row.
     sums = live(values, mask).T.contiguous()
     factors = torch.where(mask.bool().T.contiguous(), factor, torch.ones_like(sums[:1]))
-    for t in reversed(range(len(sums) - 1)):
-        sums[t].addcmul_(factors[t], sums[t + 1])
+    at, factor_at = sums.unbind(), factors.unbind()
+    for t in reversed(range(len(at) - 1)):
+        at[t].addcmul_(factor_at[t], at[t + 1])
     return sums.T.contiguous()

@@ -193,7 +193,7 @@ class ContinuousTokenBuilder:
         self, text: str, messages: Sequence[Message], features: Features | None, given: dict[str, Any] | None = None
     ) -> list[int]:
         """Without a processor, media stay as the template's placeholders."""
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self._vocabulary.encode(text)
 
     def _continue(self, anchor: str, text: str, messages: Sequence[Message], features: Features | None) -> list[int]:
         """The ids that `text` has after `anchor`."""

@@ -7,6 +7,7 @@ that ends in a sentinel, the conversation is rendered, and the text after the se
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -20,6 +21,7 @@ from rlref.tokens.vocabulary import Vocabulary
 SENTINEL = f"s{uuid4().hex}s"  # Random, so that no tool's output can hold it.
 
 Tools = Sequence[dict[str, Any]] | None
+StandIn = Callable[[list[Message]], list[Message]]  # Shortens a history.
 Render = Callable[[list[Message], bool, Tools], str]  # Messages, whether to add the generation prompt, tools.
 
 
@@ -40,7 +42,7 @@ class Seam:
     def __init__(self, render: Render, vocabulary: Vocabulary, stop_token_ids: Sequence[int]) -> None:
         self.render, self.vocabulary = render, vocabulary
         self.declared_stops = {vocabulary.control[token_id] for token_id in stop_token_ids}
-        self._stand_in_suffices: dict[object, bool] = {}
+        self._stand_ins: dict[object, StandIn | None] = {}
         self._closing_lengths: dict[bool, int] = {}
 
     def text(
@@ -55,11 +57,11 @@ class Seam:
             bool(history[-1].get("tool_calls")),
             bool(tools),
         )
-        if kind not in self._stand_in_suffices:
-            self._stand_in_suffices[kind] = self._check(history, context, tools)
+        if kind not in self._stand_ins:
+            self._stand_ins[kind] = self._check(history, context, tools)
         # Templates number images over the whole conversation, and processing one costs more than any render.
-        if self._stand_in_suffices[kind] and not any(media_parts(context)):
-            history, tools = _stand_in(history), None
+        if (stand_in := self._stand_ins[kind]) and not any(media_parts(context)):
+            history, tools = stand_in(history), None
         _, tail, ends_in_call = self._split(history, context, tools, prompt)
         if ends_in_call not in self._closing_lengths:
             ending = self._split(history, [], tools, prompt=False)[1]
@@ -83,8 +85,8 @@ class Seam:
         roles = [message["role"] for message in context]
         raise TemplateMismatch(f"The chat template cannot render {roles} after an assistant turn: {problem}")
 
-    def _check(self, history: list[Message], context: list[Message], tools: Tools) -> bool:
-        """Refuse if the context changes the first prompt. Return whether the stand-in gives what a full render does."""
+    def _check(self, history: list[Message], context: list[Message], tools: Tools) -> StandIn | None:
+        """Refuse if the context changes the first prompt. Return the shortest stand-in that renders it right."""
         head, *_ = self._split(history, context, tools, prompt=True)
         opening = history[: _reply_indices(history)[0]]
         if opening:
@@ -96,13 +98,15 @@ class Seam:
                 raise TemplateMismatch.between(problem, shown, head)
         # Two rounds further on, too: a template may count turns or calls.
         later = [*history, *context, history[-1], *context, history[-1]]
-        try:
-            return all(
-                self._split(_stand_in(turns), context, None, True)[1] == self._split(turns, context, tools, True)[1]
-                for turns in (history, later)
-            )
-        except TemplateMismatch:
-            return False
+        # Only if `later` has a round of tool results can it show that leaving those out is safe.
+        for stand_in in [*[_ends] * (context[0]["role"] == "tool"), _ends_and_first_results]:
+            with suppress(TemplateMismatch):
+                if all(
+                    self._split(stand_in(turns), context, None, True)[1] == self._split(turns, context, tools, True)[1]
+                    for turns in (history, later)
+                ):
+                    return stand_in
+        return None
 
     @cached_property
     def _plain_ending(self) -> tuple[set[str], str | None]:
@@ -145,16 +149,20 @@ def _reply_indices(messages: list[Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def _stand_in(history: list[Message]) -> list[Message]:
-    """The first prompt, the first round of tool results (DeepSeek renders it unlike later ones) and the last turn."""
+def _ends(history: list[Message]) -> list[Message]:
+    """The first prompt and the last turn."""
+    return [*itertools.takewhile(lambda message: message["role"] != "assistant", history), history[-1]]
+
+
+def _ends_and_first_results(history: list[Message]) -> list[Message]:
+    """With the first round of tool results between them, which DeepSeek renders unlike later ones."""
     replies = (index for index, message in enumerate(history) if message["role"] == "assistant")
-    start = next(replies)
-    opening = history[:start]
+    first = start = next(replies)
     for end in replies:
         if history[start + 1]["role"] == "tool":
-            return [*opening, *history[start:end], history[-1]]
+            return [*history[:first], *history[start:end], history[-1]]
         start = end
-    return [*opening, history[-1]]
+    return _ends(history)
 
 
 def _with_sentinel(reply: Message) -> Iterator[tuple[Message, bool]]:

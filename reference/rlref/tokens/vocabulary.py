@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 # Breaks up a control token while the text passes through the template. It is random, so that no text can hold it.
 ESCAPE = f"x{uuid4().hex}x"
@@ -28,7 +29,17 @@ class Vocabulary:
         self.control_pattern = _alternatives(self.control.values())
 
     def encode(self, text: str) -> list[int]:
+        if self._is_stock and not (backend := self.tokenizer.backend_tokenizer).truncation and not backend.padding:
+            # The same ids in half the time: transformers would also ask for each token's offsets.
+            backend.encode_special_tokens = self.tokenizer.split_special_tokens
+            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _is_stock(self) -> bool:
+        """Whether its class leaves encoding to the `tokenizers` library alone."""
+        kind, methods = type(self.tokenizer), ("encode", "_encode_plus")
+        return all(getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
