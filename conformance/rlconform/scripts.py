@@ -24,6 +24,7 @@ HARMLESS = (
     "realpath sed seq sh sort tail tee tr uname wc which"
 )
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+DEVICE_WORDS = {"cuda": "cuda|gpu", "npu": "npu", "cpu": "cpu"}
 SELECTOR = re.compile(r"\$\{(device_name|DEVICE_NAME|DEVICE|device):?[-=]")
 
 LAUNCHER = """#!/bin/sh
@@ -32,6 +33,8 @@ case "$*" in *"import torch_npu"*) exit "$NO_NPU" ;; esac
 """
 # Any other program, such as rm or pkill, does nothing.
 PRELUDE = 'enable -n kill\ncommand_not_found_handle() { case $1 in *=*) echo "$1" >> "$CALLS.strays" ;; esac; }\n'
+# For a script that sources a file which only its real host has, such as CANN's set_env.sh.
+SKIP_ABSENT = 'source() { [[ $1 == /* && ! -e $1 ]] || builtin source "$@"; }\n.() { source "$@"; }\n'
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,7 @@ def branches(script: Path) -> list[str]:
     with suppress(Unsupported):
         code = re.sub(r"(?m)^\s*#.*", "", read_text(script))
         if SELECTOR.search(code):
-            return [
-                "default",
-                *(
-                    name
-                    for name, words in (("cuda", "cuda|gpu"), ("npu", "npu"), ("cpu", "cpu"))
-                    if re.search(rf"\b({words})\b", code)
-                ),
-            ]
+            return ["default", *(name for name, words in DEVICE_WORDS.items() if re.search(rf"\b({words})\b", code))]
     return ["default"]
 
 
@@ -76,7 +72,8 @@ def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) 
     for name in LAUNCHERS:
         (programs / name).write_text(LAUNCHER)
         (programs / name).chmod(0o755)
-    (root / "prelude").write_text(PRELUDE)
+    sourced = re.findall(r"""(?:^|[\s;])(?:source|\.)\s+["']?(/[^\s"';]+)""", read_text(script))
+    (root / "prelude").write_text(PRELUDE + SKIP_ABSENT * any(not Path(file).exists() for file in sourced))
     (calls := root / "calls").touch()
     environment = {
         "PATH": programs,

@@ -51,6 +51,12 @@ def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
     assert capture(tmp_path, "while true; do sleep 1; done").status is None
 
 
+def test_a_file_that_only_the_real_host_has_is_not_sourced(tmp_path):
+    (tmp_path / "common.sh").write_text("size=4")
+    text = f"set -e\nsource /no/such/set_env.sh\n. {tmp_path}/common.sh\npython3 -m a $size"
+    assert capture(tmp_path, text).arguments == ["4"]
+
+
 def test_a_broken_line_continuation_is_noticed(tmp_path):
     assert capture(tmp_path, "python3 -m a \\ \n  b.c=1").strays == ["b.c=1"]
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.adapter import Unsupported, stack_call
+from rlconform.backends.ranks import on_two_ranks
 from rlconform.backends.verl_like import DATASETS, VerlLike, model_keys, under
-from rlconform.backends.watch import SAMPLING, Watch, on_two_ranks
+from rlconform.backends.watch import SAMPLING, Watch
 
 ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
 ROWS: list[dict[str, Any]] = []  # What `FixedDataset` holds.

@@ -1,12 +1,8 @@
 """Watches any stack's training through torch's own hooks, so that no adapter has to know where it keeps its weights."""
 
 import errno
-import json
 import os
 import re
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Adapter, StackRaised, Unsupported
+from rlconform.backends.adapter import StackRaised
 from rlconform.backends.intercept import Stop
 
 SAMPLING = ("temperature", "top_p", "top_k")
@@ -70,21 +66,13 @@ class Watch(ExitStack):
         if self.killed_after is not None and len(self.steps) >= self.killed_after:
             raise Stop
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.role = (
-            "critic"
-            if any(
-                parameter.dim() == 2 and len(parameter) == 1 and parameter is self.parameters[-2]
-                for parameter in self.parameters
-            )
-            else "actor"
-        )
+        # A critic ends in the weight and the bias of a head with one output.
+        ends_in_value_head = self.parameters[-2].dim() == 2 and len(self.parameters[-2]) == 1
+        self.role = "critic" if ends_in_value_head else "actor"
         self.gradients[self.role] = summarise_gradient(self.parameters)
         self.before = torch.cat([on_host(parameter) for parameter in self.parameters])
-        self.weight = (
-            self.parameters[0].new_zeros(1)
-            if not hasattr(self.parameters[0], "to_local")
-            else self.parameters[0].to_local().new_zeros(1)
-        )
+        first = self.parameters[0]
+        self.weight = (first.to_local() if hasattr(first, "to_local") else first).new_zeros(1)
 
     def _after_update(self, *_: Any) -> None:
         import torch
@@ -133,46 +121,3 @@ class Watch(ExitStack):
 
 class DiskFull(OSError):
     pass
-
-
-def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
-    """Have two workers of this adapter perform `op` as one process group, and return the first one's result."""
-    if adapter.device != "cpu":
-        raise Unsupported("several ranks are only run on the CPU")
-
-    def start() -> list[Any]:
-        store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
-        workers = []
-        for rank in (0, 1):
-            environment = {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": "2", "RLCONFORM_STORE": str(store)}
-            command = [sys.executable, str(Path(__file__).with_name("worker.py"))]
-            environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-            workers.append(
-                subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment, text=True
-                )
-            )
-        ask(workers, {"op": "start", "args": adapter.greeting})
-        return workers
-
-    def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
-        for worker in workers:
-            print(json.dumps({"id": 0, **request}), file=worker.stdin, flush=True)
-        answers = []
-        for worker in workers:
-            answers.append(
-                next((json.loads(line) for line in worker.stdout if line.startswith('{"id"')), {"error": "a rank died"})
-            )
-            if "result" not in answers[-1]:
-                for other in adapter.cache.pop("ranks", workers):  # One may be waiting in a collective.
-                    other.kill()
-                    other.wait()
-                return answers[-1]
-        return answers[0]
-
-    answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
-    if "raised" in answer:
-        raise StackRaised from type(answer["raised"]["type"], (Exception,), {})(answer["raised"]["message"])
-    if "result" not in answer:
-        raise (Unsupported if "unsupported" in answer else RuntimeError)(answer.get("unsupported") or answer["error"])
-    return answer["result"]

@@ -13,14 +13,9 @@ WORST_FIRST = ("error", "failed", "known", "unsupported", "passed")
 
 
 def _column(case: dict[str, Any]) -> str:
-    return (
-        " ".join(
-            case["params"][key]
-            for key in ("entrypoint", "model_type")
-            if key in case["params"] and case["rule"][:7] != "family."
-        )
-        or "other"
-    )
+    """The family rules name dozens of model types, which would each take a column."""
+    keys = () if case["rule"].startswith("family.") else ("entrypoint", "model_type")
+    return " ".join(case["params"][key] for key in keys if key in case["params"]) or "other"
 
 
 def as_html(report: Report) -> str:

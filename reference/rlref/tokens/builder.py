@@ -204,19 +204,13 @@ class ContinuousTokenBuilder:
         return self._vocabulary.unescape(ids) if ESCAPE in text else ids
 
     def _prepared(self, history: list[Message], context: list[Message]) -> list[Message]:
-        return [
-            {
-                **message,
-                **{
-                    key: map_text(message[key], self._vocabulary.escape)
-                    for key in ("content", "name")
-                    if key in message
-                },
-            }
-            if message["role"] == "tool" and self.escape_tool_output
-            else message
-            for message in with_tool_names(history[-1], context)
-        ]
+        return [self._escaped(message) for message in with_tool_names(history[-1], context)]
+
+    def _escaped(self, message: Message) -> Message:
+        if message["role"] != "tool" or not self.escape_tool_output:
+            return message
+        untrusted = (key for key in ("content", "name") if key in message)
+        return {**message, **{key: map_text(message[key], self._vocabulary.escape) for key in untrusted}}
 
     def _check_append(self, history: list[Message], kept: list[Message], context: list[Message]) -> None:
         if not _equal(kept, history):

@@ -125,11 +125,10 @@ class Engine:
                 continue
             loss, metrics = loss_function(output, batch.select(part), sizes)
             loss.backward()
+            count = sum(sum(batch.samples[row].mask) for row in part)
             if "entropy" in output:
-                metrics["actor/entropy"] = output["entropy"].sum().item() / max(
-                    sum(sum(batch.samples[r].mask) for r in part), 1
-                )
-            share = sum(sum(batch.samples[row].mask) for row in part) / max(sum(tokens), 1)
+                metrics["actor/entropy"] = output["entropy"].sum().item() / max(count, 1)
+            share = count / max(sum(tokens), 1)
             for key, value in {**metrics, "loss": loss.item()}.items():
                 totals[key] += value / self.ranks.size if key.endswith("loss") else value * share  # type: ignore[assignment]
 

@@ -95,13 +95,9 @@ class Loop:
                 if self.val_set and self._is_due(trainer.test_freq, step):
                     with self.timed("testing"):
                         metrics |= self.validate(step)
+                place = {"training/global_step": step, "training/epoch": (step - 1) // self.per_epoch}
                 # Before the checkpoint, so that a step that is never run again has its line.
-                log(
-                    step,
-                    metrics
-                    | self.timings
-                    | {"training/global_step": step, "training/epoch": (step - 1) // self.per_epoch},
-                )
+                log(step, metrics | self.timings | place)
                 if self._is_due(trainer.save_freq, step):
                     checkpoints.save(step, self.state)
 

@@ -90,15 +90,11 @@ class PPOLoop(Loop):
             batch = Batch(trials, device)
             batch["index"] = [row // n for row in range(len(trials))]
             batch["rollout_log_probs"] = padded([trial.log_probs for trial in trials], torch.float32).to(device)
-            batch["token_level_scores"] = padded([_on_last_sampled(trial) for trial in trials], torch.float32).to(
-                device
-            )
+            batch["token_level_scores"] = padded(list(map(_on_last_sampled, trials)), torch.float32).to(device)
             estimator = algorithms.get_adv_estimator_fn(self.config.algorithm.adv_estimator)
             if "reward_baselines" in inspect.signature(estimator).parameters:
-                greedy = self._try(self.train_set, indices, GREEDY, "")
-                batch["reward_baselines"] = torch.tensor([t.scores["score"] for t in greedy for _ in range(n)]).to(
-                    device
-                )
+                greedy = [trial.scores["score"] for trial in self._try(self.train_set, indices, GREEDY, "")]
+                batch["reward_baselines"] = torch.tensor(greedy).repeat_interleave(n).to(device)
         self._dump(self.config.trainer.rollout_data_dir, step, trials)
         metrics = self.learn(step, batch)
         return metrics | reporting.batch_metrics(batch, self.config.data.max_response_length)
