@@ -15,7 +15,8 @@ actor_rollout_ref.model.use_remove_padding=True {ACTOR}.ppo_micro_batch_size_per
 actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.tensor_model_parallel_size=2 actor_rollout_ref.rollout.n=5
 actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32 actor_rollout_ref.ref.fsdp_config.param_offload=True
 +actor_rollout_ref.rollout.engine_kwargs.vllm.swap_space=4 +data.apply_chat_template_kwargs.enable_thinking=False
-actor_rollout_ref.model.lora_rank=0 trainer.critic_warmup=0 trainer.logger=["console","wandb"] trainer.nnodes=1
+actor_rollout_ref.model.lora_rank=0 actor_rollout_ref.model.lora.alpha=16 algorithm.filter_groups.metric=acc
+trainer.critic_warmup=0 trainer.logger=["console","wandb"] trainer.nnodes=1
 """.split()
 
 
@@ -39,6 +40,8 @@ def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
         ("data.train_batch_sise=2", "Did you mean 'data.train_batch_size'"),
         ("actor_rollout_ref.rollout.gpu_memory_utilisation=0.5", "Did you mean '.*gpu_memory_utilization'"),
         ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_rank: the reference lacks this"),
+        ("actor_rollout_ref.model.lora.rank=8", "would change the result"),
+        (f"{ACTOR}.qat.enable=true", "would change the result"),
         ("algorithm.filter_groups.enable=true", "would change the result"),
         ("trainer.use_v1=no", "trainer.use_v1: expected true or false"),
         (f"{ACTOR}.ppo_mini_batch_size=7", "does not divide data.train_batch_size"),

@@ -68,16 +68,25 @@ NO_EFFECT = [
     ),
     *["reward.num_workers", "model_engine"],
     *[f"{section}.*" for section in ("global_profiler", "profiler", "checkpoint", "ray_kwargs", "transfer_queue")],
+    # The options of features that `ONLY` keeps off, and of losses that the reference lacks.
+    *_each("*.lora *.mtp *.qat distillation reward_model reward.reward_model skip", "*"),
+    *_each("algorithm", "filter_groups.* pf_ppo.* rollout_correction.rollout_rs_threshold"),
+    *_each(f"{ACTOR}.policy_loss", "clip_cov_* kl_cov_ratio ppo_kl_coef dro_beta"),
 ]
 
 # Any other value would change the result, in a way that the reference does not implement.
 OFF = (None, False)
 ONLY: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_each(f"{MODEL} critic.model model", "lora_rank lora.rank lora_adapter_path mtp.enable"), OFF),
+    **dict.fromkeys(
+        _each(f"{MODEL} critic.model model", "lora_rank lora.rank lora_adapter_path lora.adapter_path"), OFF
+    ),
+    **dict.fromkeys(_each("*.mtp *.qat", "enable"), OFF),
     **dict.fromkeys(_each(f"{ACTOR}.optim critic.optim optim", "warmup_style override_optimizer_config*"), OFF),
     **dict.fromkeys(_each(f"{ACTOR}.optim critic.optim optim", "optimizer"), ("AdamW",)),
     **dict.fromkeys(_each(f"{ACTOR}.optim critic.optim optim", "total_training_steps"), (-1,)),
-    **dict.fromkeys(_each(ACTOR, "qat.enable fsdp_config.qat.enable fsdp_config.mixed_precision*"), OFF),
+    **dict.fromkeys(_each(f"{ACTOR}.optim critic.optim optim", "optimizer_impl"), ("torch.optim",)),
+    **dict.fromkeys(_each(f"{ACTOR}.optim critic.optim optim", "zero_indexed_step"), (True,)),
+    **dict.fromkeys(_each(ACTOR, "fsdp_config.mixed_precision*"), OFF),
     **dict.fromkeys(_each(ROLLOUT, "over_sample_rate quantization enable_rollout_routing_replay"), OFF),
     **dict.fromkeys(_each(ROLLOUT, "prompt_length response_length agent.agent_loop_config_path"), OFF),
     **dict.fromkeys(_each(f"{ROLLOUT}.multi_turn", "tool_config_path interaction_config_path"), OFF),
