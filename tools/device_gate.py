@@ -1,14 +1,15 @@
-"""`device_gate.py DEVICE PYTHON INSTALL [OTHER_PYTHON] [FLAG ...]`: the accelerator gates of tox.ini.
+"""`device_gate.py DEVICE [PYTHON] [FLAG ...]`: the accelerator gates of tox.ini.
 
-It looks for the hardware before anything large is installed, and fails if that is absent.
+It looks for the hardware before anything is installed, and fails if that is absent.
 """
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+REQUIREMENTS = {"cuda": ".[reference]", "npu": ".[reference,npu]"}
 
 
 def _answers(*command: str) -> bool:
@@ -26,14 +27,14 @@ def missing(device: str) -> list[str]:
     return [name for name, present in found.items() if not present]
 
 
-def main(device: str, python: str, install: str, *arguments: str) -> int:
+def main(device: str, *arguments: str) -> int:
     if absent := missing(device):
         sys.exit(f"This gate needs {', and '.join(absent)}. It does not fall back on the CPU.")
-    if arguments and not arguments[0].startswith("-"):
-        python, arguments = arguments[0], arguments[1:]
-    elif status := subprocess.run(shlex.split(install), check=False).returncode:
+    own_python = bool(arguments) and not arguments[0].startswith("-")
+    install = [sys.executable, "-m", "pip", "install", "-q", "-e", "." if own_python else REQUIREMENTS[device]]
+    if status := subprocess.run(install, check=False).returncode:
         return status
-    command = [sys.executable, "-m", "rlconform", "run", "--device", device, "--python", python, *arguments]
+    command = [sys.executable, "-m", "rlconform", "run", "--device", device, *["--python"] * own_python, *arguments]
     return subprocess.run(command, check=False).returncode
 
 
