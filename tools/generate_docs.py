@@ -46,7 +46,7 @@ def faults() -> Iterator[str]:
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield "## The faults"
     yield (
-        "Each expression below is true on the releases that are named, and calls the stack without rlconform. The "
+        "Each function below returns true on the releases that are named, and calls the stack without rlconform. The "
         "helpers are in [direct.py](../tests/stacks/direct.py). To run one, in an environment that has the "
         "stack: `python tests/stacks/faults.py NAME`."
     )

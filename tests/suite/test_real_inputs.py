@@ -47,12 +47,6 @@ def test_replay_stops_inside_the_stack():
     assert "ContinuousTokenBuilder" in out
 
 
-@pytest.mark.parametrize("page", ["rules", "faults"])
-def test_the_generated_pages_are_current(page):
-    written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
-    assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."
-
-
 def test_the_fixtures_are_what_their_generator_writes(tmp_path):
     subprocess.run([REFERENCE_PYTHON, ROOT / "fixtures/generate.py", tmp_path], check=True, capture_output=True)
     stored = ROOT / "fixtures/checkpoints"

@@ -1,0 +1,39 @@
+"""The manual's generated pages are current, its links lead somewhere, and its examples run."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import REFERENCE_PYTHON, ROOT
+
+
+def example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("page", ["rules", "faults"])
+def test_the_generated_pages_are_current(page):
+    written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
+    assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."
+
+
+def test_every_link_leads_to_a_file():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    targets = [
+        page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)\)", page.read_text("utf-8"))
+    ]
+    assert len(targets) > 10
+    assert [target for target in targets if not target.exists()] == []
+
+
+def test_the_example_adapter_judges_a_stack(cli, tmp_path):
+    (tmp_path / "my_adapter.py").write_text(example("adapters.md"))
+    (tmp_path / "my_stack.py").write_text("def kl_penalty(x, reference, name):\n    return x - reference\n")
+    run = cli("run", "--backend", "my_adapter.py", "--python", REFERENCE_PYTHON, "--source", ".", "--rule", "loss.kl")
+    assert [run.cases[f"loss.kl/{name}/ordinary"]["outcome"] for name in ("k1", "k2")] == ["passed", "failed"]
+
+
+def test_the_example_of_the_builder_closes_a_turn_that_was_cut_off():
+    out = subprocess.check_output([REFERENCE_PYTHON, "-c", example("architecture.md")], cwd=ROOT, text=True)
+    assert "It is<|im_end|>\n<|im_start|>user\nSure?" in out
