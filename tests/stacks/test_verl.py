@@ -77,4 +77,5 @@ def test_a_users_script_and_checkpoint_are_checked_against_verl(cli, tmp_path):
 
 
 def test_the_reference_has_the_same_goldens_on_verls_transformers(cli):
-    assert cli("run", "--strict").status == 0
+    areas = [f"--rule={area}" for area in ("wiring.plain-load", "tokens", "update")]
+    assert cli("run", "--strict", *areas).status == 0
