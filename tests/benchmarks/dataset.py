@@ -28,5 +28,6 @@ def measure(folder, copies):
 with tempfile.TemporaryDirectory() as scratch:
     write_model(Path(scratch, "model"), "qwen3")
     write_task(Path(scratch), "digits")
-    _, small, large = (measure(Path(scratch), copies) for copies in (1, 10, 100))  # The first one warms up.
+    _, *runs = (measure(Path(scratch), copies) for copies in [1, *[1, 10] * 3])  # The first one warms up.
+small, large = ([median(column) for column in zip(*runs[first::2], strict=True)] for first in (0, 1))
 print(f"ten times the rows: {large[0] / small[0]:.1f} times the start-up, {large[1] / small[1]:.2f} times the step")
