@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="nee
 
 BRING_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH14x', b'lo', 0x41))"
 SHORT = [
+    "data.train_max_samples=12",
     "data.train_batch_size=3",
     "actor_rollout_ref.actor.ppo_mini_batch_size=3",
     "data.max_response_length=3",

@@ -18,7 +18,7 @@ import transformers
 def test_rl_learns(toy, task, model_type, estimator, steps):
     run = toy(task, model_type)
     schedule = f"trainer.total_training_steps={steps}", f"trainer.test_freq={steps}"
-    metrics = run.run("run", f"algorithm.adv_estimator={estimator}", *schedule)
+    metrics = run.run("run", f"algorithm.adv_estimator={estimator}", "data.train_max_samples=512", *schedule)
     first, last = (metrics[index][1][f"val-core/{task}/acc/mean@1"] for index in (0, -1))
     assert first < 0.3
     assert last > 0.9

@@ -1,4 +1,4 @@
-"""What the suite says of verl's releases."""
+"""What the suite says of verl's releases. `nox -s releases` runs the full tier on each, which is too slow for CI."""
 
 import shutil
 
@@ -19,32 +19,48 @@ def deviating(run, entrypoint):
     return {case["rule"] for case in cases if case["outcome"] != "passed"}
 
 
-@pytest.mark.parametrize("name", VERL)
-def test_a_release_is_exactly_as_its_shipped_list_says(cli, name):
-    run = cli("run", *flags(name), "--known", name, "--tier", "full" if name == VERL[-1] else "quick")
+def as_listed(cli, name, *selection):
+    run = cli("run", *flags(name), "--known", name, *selection)
     assert run.status == 0, run.out
     assert not [case["id"] for case in run.cases.values() if case["outcome"] in ("error", "failed")]
-
-    if name == "verl-0.8.0":
-        assert set(WIRING_CHANGE) <= deviating(run, "v0") & deviating(run, "v1")
-        assert not set(WIRING_CHANGE) & deviating(run, "sft")
-    if name == "verl-0.9.1":
-        for entrypoint in ("v0", "v1"):
-            assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {
-                "wiring.trust-legacy-key"
-            }
-        for prefix in (
-            "family.upgrade/",
-            "tokens.stream/qwen3_5/",
-            "run.plain-loop/",
-            "run.v0-equals-v1/",
-            "update.ranks/",
-        ):
-            assert {case["outcome"] for case_id, case in run.cases.items() if case_id.startswith(prefix)} == {"passed"}
+    return run
 
 
-@pytest.mark.parametrize("name", VERL)
-def test_every_listed_fault_shows_without_the_suite(name):
+def outcomes(run, prefix):
+    return {case["outcome"] for case_id, case in run.cases.items() if case_id.startswith(prefix)}
+
+
+def test_before_the_wiring_change_v0_and_v1_deviate_and_sft_does_not(cli):
+    run = as_listed(cli, "verl-0.8.0", *(f"--rule={rule}" for rule in WIRING_CHANGE))
+    assert set(WIRING_CHANGE) == deviating(run, "v0") == deviating(run, "v1")
+    assert not deviating(run, "sft")
+
+
+def test_after_it_they_miss_only_the_answer_to_the_old_key(cli):
+    run = as_listed(cli, "verl-0.9.1")
+    for entrypoint in ("v0", "v1"):
+        assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {"wiring.trust-legacy-key"}
+    assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
+
+
+def test_whole_runs_and_two_ranks_go_through_verls_own_code(cli):
+    cases = [
+        "run.plain-loop/v0/ppo",
+        "run.plain-loop/v1/grpo",
+        "run.resume/sft/sft/mid-epoch",
+        "update.ranks/actor/v0/llama/token-mean",
+    ]
+    assert outcomes(as_listed(cli, "verl-0.9.1", *(f"--case={case}" for case in cases)), "") == {"passed"}
+
+
+@pytest.mark.parametrize("name", ["verl-0.7.1", "verl-0.9.0"])
+def test_the_adapter_serves_the_other_releases(cli, name):
+    rules = ("wiring.chat-template", "advantage.dispatch", "tokens.loop-stream")
+    assert "known" in outcomes(as_listed(cli, name, *(f"--rule={rule}" for rule in rules)), "")
+
+
+def test_every_fault_of_the_newest_release_shows_without_the_suite():
+    name = VERL[-1]
     faults = list(dict.fromkeys(fault_of(name, case_id).__name__ for case_id in known.load(name)))
     assert reproduced(name, faults) == faults
 
