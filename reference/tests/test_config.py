@@ -41,6 +41,7 @@ def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
         ("actor_rollout_ref.rollout.gpu_memory_utilisation=0.5", "Did you mean '.*gpu_memory_utilization'"),
         ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_rank: the reference lacks this"),
         ("actor_rollout_ref.model.lora.rank=8", "would change the result"),
+        ("+reward_model.reward_kwargs.overlong_buffer_cfg.enable=true", "would change the result"),
         (f"{ACTOR}.qat.enable=true", "would change the result"),
         ("algorithm.filter_groups.enable=true", "would change the result"),
         ("trainer.use_v1=no", "trainer.use_v1: expected true or false"),

@@ -97,7 +97,7 @@ ONLY: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ["reward.reward_model.enable", "reward_model.enable", "distillation.enabled", "skip.*.enable"], OFF
     ),
-    **dict.fromkeys(["reward.sandbox_fusion.url", "reward.reward_kwargs.*"], OFF),
+    **dict.fromkeys(_each("reward reward_model", "sandbox_fusion.url reward_kwargs.*"), OFF),
     "reward.reward_manager.name": ("naive",),
     "reward_model.reward_manager": (None, "naive"),
     "trainer.v1.trainer_mode": ("sync",),
