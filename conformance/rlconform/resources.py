@@ -7,3 +7,4 @@ IN_CHECKOUT = not (PACKAGE / "data").is_dir()
 DATA = PACKAGE.parents[1] if IN_CHECKOUT else PACKAGE / "data"
 FIXTURES = DATA / "fixtures"
 GOLDEN = DATA / "golden"
+RECIPES = DATA / "reference" / "recipes" if IN_CHECKOUT else DATA / "recipes"

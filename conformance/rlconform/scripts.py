@@ -1,6 +1,6 @@
 """Runs a launch script with stand-ins for the programs that it would start, and reads off its final command.
 
-This keeps an honest script from doing harm. It is no security boundary: a script can still name a program by its path.
+`sandbox` keeps the script from changing any file. That guards against accidents, and is no security boundary.
 """
 
 import os
@@ -8,14 +8,17 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlconform import sandbox
 from rlconform.errors import Unsupported
 from rlconform.own import read_text
+from rlconform.resources import RECIPES
 
 TIME_LIMIT = 20
 LAUNCHERS = ("python", "python3", "torchrun", "uv", "ray")
@@ -63,7 +66,8 @@ def selector(script: Path) -> str | None:
 def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) -> Launch:
     if not (bash := shutil.which("bash")):
         raise Unsupported("there is no bash to run the script with")
-    root, variable = Path(tempfile.mkdtemp(prefix="recipe-", dir=scratch)), selector(script)
+    private, variable = Path(tempfile.mkdtemp(prefix="recipe-", dir=scratch)).resolve(), selector(script)
+    (root := private / "shared").mkdir()
     (programs := root / "bin").mkdir()
     (home := root / "home").mkdir()
     for name in HARMLESS.split():
@@ -73,7 +77,8 @@ def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) 
         (programs / name).write_text(LAUNCHER)
         (programs / name).chmod(0o755)
     sourced = re.findall(r"""(?:^|[\s;])(?:source|\.)\s+["']?(/[^\s"';]+)""", read_text(script))
-    (root / "prelude").write_text(PRELUDE + SKIP_ABSENT * any(not Path(file).exists() for file in sourced))
+    prelude = PRELUDE if all(Path(file).exists() for file in sourced) else PRELUDE + SKIP_ABSENT
+    (root / "prelude").write_text(prelude)
     (calls := root / "calls").touch()
     environment = {
         "PATH": programs,
@@ -86,9 +91,14 @@ def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) 
     chosen = "gpu" if branch == "cuda" and not re.search(r"""[-=\s"']cuda\b["')}\s]""", read_text(script)) else branch
     settings = {"NO_NPU": str(int(branch != "npu")), **({variable: chosen} if variable and branch != "default" else {})}
 
+    command = [bash, str(script.absolute()), *arguments]
+    if not script.resolve().is_relative_to(RECIPES.resolve()):  # Ours write nothing, and must run on any system.
+        command = [sys.executable, "-I", "-S", sandbox.__file__, str(private), str(script.parent.resolve()), *command]
+        environment["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")  # Some interpreters need it to start.
+
     with (root / "errors").open("w+b") as errors:
         process = subprocess.Popen(
-            [bash, str(script.absolute()), *arguments],
+            command,
             cwd=home,
             env={name: str(value) for name, value in environment.items()} | settings,
             stdin=subprocess.DEVNULL,
@@ -108,6 +118,14 @@ def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) 
         said = " | ".join(
             [line for line in errors.read().decode(errors="replace").split("\n") if line and line[0] != "+"][-2:]
         )
+
+    if (private / sandbox.REFUSAL).exists() and (cause := read_text(private / sandbox.REFUSAL)):
+        raise Unsupported(
+            f"scripts are not run, because this system cannot keep them from changing your files ({cause}). "
+            "That takes Linux 5.12 and user namespaces, which Docker allows with `--security-opt seccomp=unconfined`"
+        )
+    if status and "Read-only file system" in said:
+        raise Unsupported(f"the script stops because it may not write outside its own tree and /tmp: {said}")
 
     strays = read_text(root / "calls.strays").split() if (root / "calls.strays").exists() else []
     for call in reversed(calls.read_bytes().decode(errors="replace").split("\1")):

@@ -3,12 +3,15 @@
 import runpy
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import ROOT
+from helpers import ADAPTERS, ROOT, run_cli
 
 from rlconform import scripts
+from rlconform.errors import Unsupported
 
 
 def capture(tmp_path, text, branch="default"):
@@ -46,6 +49,48 @@ def test_clean_up_commands_do_nothing(tmp_path):
         )
         assert (launch.module, precious.exists(), bystander.poll()) == ("a", True, None)
         bystander.communicate(b"\n")
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mode) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python3 -m a | tee train.log",
+        "python3 -m a > train.log 2>&1",
+        "sed -i s/loss/gain/ train.log; grep gain train.log; python3 -m a",
+        "mkdir -p ../logs; python3 -m a >> ../logs/new.log",
+        "/bin/chmod 600 train.log; /bin/rm train.log; python3 -m a",
+        "echo x > link; python3 -m a",
+    ],
+)
+def test_a_script_writes_as_usual_and_leaves_the_users_files_as_they_were(tmp_path, line):
+    (folder := tmp_path / "my, fork" / "examples").mkdir(parents=True)
+    (folder / "train.log").write_text("a week's loss")
+    (folder / "link").symlink_to(folder / "train.log")
+    (folder / "run.sh").write_text(f'set -eo pipefail\ncd "$(dirname "$0")"\n{line}')
+    before = contents(folder.parent)
+    launch = scripts.capture(folder / "run.sh", "default", [], tmp_path)
+    assert (launch.status, launch.module) == (0, "a")
+    assert contents(folder.parent) == before
+
+
+def test_a_script_that_must_write_elsewhere_cannot_and_is_not_blamed(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        with pytest.raises(Unsupported, match="may not write outside"):
+            capture(tmp_path, f"set -e\necho x > {elsewhere}/log\npython3 -m a")
+        assert not list(Path(elsewhere).iterdir())
+
+
+def test_without_namespaces_a_script_is_refused(tmp_path):
+    (tmp_path / "run.sh").write_text(f"echo x > {tmp_path}/ran\npython3 -m a")
+    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'  # Within the namespace that it runs in.
+    command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", sys.executable, "-m", "rlconform"]
+    run = run_cli("run", "--backend", ADAPTERS / "toy.py", "--recipe", "run.sh", cwd=tmp_path, command=command)
+    assert (run.status, (tmp_path / "ran").exists()) == (125, False)
+    assert "cannot keep them from changing your files" in run.out
 
 
 def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
