@@ -79,6 +79,13 @@ def planted(session: nox.Session) -> None:
 
 
 @nox.session
+def forks(session: nox.Session) -> None:
+    """Judge each checkout in a folder against its base: `nox -s forks -- FOLDER`, with upstream in FOLDER/verl."""
+    _install(session, *VERL)
+    session.run("python", "tests/stacks/forks.py", *session.posargs)
+
+
+@nox.session
 def benchmarks(session: nox.Session) -> None:
     """Time the estimators, the builder and the suite beside verl, and a run beside one on ten times the rows."""
     _install(session, *VERL)

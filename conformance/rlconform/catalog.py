@@ -21,6 +21,7 @@ from rlconform.options import Options
 
 AREAS = ("config", "wiring", "family", "tokens", "data", "advantage", "loss", "update", "run", "recipe", "device")
 
+Level = Literal["must", "should"]
 Check = TypeVar("Check", bound=Callable[..., None])
 
 
@@ -40,22 +41,43 @@ class Own(str):
     """A parameter that stands for a user's own checkpoint, template or script."""
 
 
+class Spare(str):
+    """A parameter whose cases are in the quick tier only for a backend that lacks what the usual cases need."""
+
+    usual: str
+
+    @classmethod
+    def of(cls, value: str, *, usual: str) -> "Spare":
+        spare = cls(value)
+        spare.usual = usual
+        return spare
+
+
 @dataclass(frozen=True)
 class Case:
     rule: "Rule"
     params: dict[str, str]
     tier: str
+    level: Level
 
     @property
     def id(self) -> str:
         """Safe in a shell without quotes."""
         return "/".join([self.rule.id, *(re.sub(r"[^\w.+=,/-]", "_", value) for value in self.params.values())])
 
+    def entry(self) -> dict[str, Any]:
+        """What a report says of it, before any outcome."""
+        return {"id": self.id, "rule": self.rule.id, "level": self.level, "params": self.params}
+
+    def matches(self, glob: str) -> bool:
+        """By its id, its rule's or its area's."""
+        return any(fnmatchcase(name, glob) for name in (self.id, self.rule.id, self.rule.area))
+
 
 @dataclass(frozen=True)
 class Rule:
     id: str
-    level: Literal["must", "should"]
+    level: Level
     source: str
     check: Callable[..., None]
 
@@ -77,10 +99,12 @@ class Rule:
     def cases(self, scope: Scope) -> list[Case]:
         """Of both tiers. A case that both have belongs to the quick one."""
         found: dict[str, Case] = {}
-        for tier, grid in getattr(self.check, "grids", [("quick", lambda _: [{}])]):
+        lacking = scope.offers.get("lacks", ())
+        for tier, level, grid in getattr(self.check, "grids", [("quick", None, lambda _: [{}])]):
             for params in grid(scope):
-                case = Case(self, params, tier)
-                if tier == "quick" or case.id not in found:
+                unneeded = any(isinstance(value, Spare) and value.usual not in lacking for value in params.values())
+                case = Case(self, params, "full" if unneeded else tier, level or self.level)
+                if case.tier == "quick" or case.id not in found:
                     found[case.id] = case
         return list(found.values())
 
@@ -88,7 +112,7 @@ class Rule:
 _RULES: dict[str, Rule] = {}
 
 
-def rule(id: str, *, source: str, level: Literal["must", "should"] = "must") -> Callable[[Check], Check]:
+def rule(id: str, *, source: str, level: Level = "must") -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
         _RULES[id] = Rule(id, level, source, check)
         return check
@@ -96,8 +120,13 @@ def rule(id: str, *, source: str, level: Literal["must", "should"] = "must") -> 
     return register
 
 
-def cases(grid: Grid | None = None, /, *, tier: str = "quick", **axes: Axis) -> Callable[[Check], Check]:
-    """One case for each combination of the axes' values, after each set of parameters that `grid` yields."""
+def cases(
+    grid: Grid | None = None, /, *, tier: str = "quick", held_to: Level | None = None, **axes: Axis
+) -> Callable[[Check], Check]:
+    """One case for each combination of the axes' values, after each set of parameters that `grid` yields.
+
+    `held_to` is their level, where that is not the rule's: `should`, for input that no trainer produces.
+    """
 
     def crossed(scope: Scope) -> Iterator[dict[str, str]]:
         values = [list(axis(scope) if callable(axis) else axis) for axis in axes.values()]
@@ -106,7 +135,7 @@ def cases(grid: Grid | None = None, /, *, tier: str = "quick", **axes: Axis) -> 
                 yield {**params, **dict(zip(axes, combination, strict=True))}
 
     def attach(check: Check) -> Check:
-        vars(check).setdefault("grids", []).insert(0, (tier, crossed))
+        vars(check).setdefault("grids", []).insert(0, (tier, held_to, crossed))
         return check
 
     return attach
@@ -116,6 +145,10 @@ def all_rules() -> list[Rule]:
     for module in pkgutil.walk_packages(rules_package.__path__, f"{rules_package.__name__}."):
         importlib.import_module(module.name)
     return sorted(_RULES.values(), key=lambda rule: (AREAS.index(rule.area), rule.check.__module__))
+
+
+def all_cases(scope: Scope) -> list[Case]:
+    return [case for rule in all_rules() for case in rule.cases(scope)]
 
 
 def nearest(wrong: str, valid: Iterable[str]) -> str:
@@ -144,9 +177,23 @@ def check_selection(options: Options) -> None:
 
 
 def select_cases(scope: Scope) -> list[Case]:
+    return [case for case in cases_before_skipping(scope) if not any(map(case.matches, scope.options.skip))]
+
+
+def check_skips(scope: Scope) -> None:
+    everything = all_cases(scope)
+    for glob in scope.options.skip:
+        if not any(case.matches(glob) for case in everything) and not any(
+            fnmatchcase(name, glob) for name in (*_RULES, *AREAS)
+        ):
+            hint = nearest(glob, [*_RULES, *AREAS, *(case.id for case in everything)])
+            raise UsageError(f"--skip {glob}: no rule or case matches it.{hint}")
+
+
+def cases_before_skipping(scope: Scope) -> list[Case]:
     """Those of the tier that `--rule` matches, and those that `--case` names, whatever their tier."""
     options = scope.options
-    everything = [case for rule in all_rules() for case in rule.cases(scope)]
+    everything = all_cases(scope)
     ids = [case.id for case in everything]
     for case_id in options.case:
         if case_id not in ids:

@@ -39,6 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--tier", choices=["quick", "full"], help="full adds several ranks and whole training runs")
     run.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
     run.add_argument("--case", action="append", metavar="ID", help="only this case")
+    run.add_argument("--skip", action="append", metavar="GLOB", help="leave out these rules or cases")
+    run.add_argument(
+        "--against",
+        metavar="REF",
+        help="report only what differs from this base: a git revision of --source, a folder, or verl==0.7.0",
+    )
     run.add_argument(
         "--known", metavar="FILE_OR_NAME", help="expected deviations: a file, or a list such as verl-0.9.1"
     )
@@ -70,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} or ADAPTER.py (default: reference)")
     parser.add_argument("--python", metavar="EXE", help="the interpreter that has the stack (default: this one)")
+    parser.add_argument("--oracle-python", metavar="EXE", help="the interpreter for the oracles (default: --python)")
     parser.add_argument("--source", metavar="DIR", help="a checkout to put first on the backend's path")
     parser.add_argument("--device", choices=["cpu", "cuda", "npu", "sim"], help="sim is simulated (default: cpu)")
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
@@ -85,8 +92,11 @@ def _options(arguments: argparse.Namespace) -> Options:
     if options.backend not in BACKENDS and not (options.backend.endswith(".py") and Path(options.backend).is_file()):
         hint = nearest(options.backend, BACKENDS) or f" Choose {', '.join(BACKENDS)}, or an adapter's .py file."
         raise UsageError(f"--backend {options.backend}: no such backend or file.{hint}")
-    if not shutil.which(options.python):
-        raise UsageError(f"--python {options.python}: not a program. Name an interpreter, such as .venv/bin/python.")
+    for flag, python in (("--python", options.python), ("--oracle-python", options.oracle_python)):
+        if python is not None and not shutil.which(python):
+            raise UsageError(f"{flag} {python}: not a program. Name an interpreter, such as .venv/bin/python.")
+    if options.against == "":  # As from a failed $(git merge-base ...).
+        raise UsageError("--against is empty. Name a git revision of --source, a folder, or verl==0.7.0.")
     if options.source is not None and not Path(options.source).is_dir():
         raise UsageError(f"--source {options.source}: not a folder. Name the root of the stack's checkout.")
     templates = template_files(options.templates) if options.templates is not None else None

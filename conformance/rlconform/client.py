@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +80,13 @@ class Client:
     def greeting(self) -> dict[str, Any]:
         return {"protocol": PROTOCOL}
 
+    def environment(self) -> dict[str, str]:
+        return worker_environment(self.folder)
+
     def launch(self) -> WorkerProcess:
         """Start the worker if none runs, without waiting for it."""
         if self._worker is None:
-            self._worker = WorkerProcess(worker_command(self.options), worker_environment(self.folder), self.folder)
+            self._worker = WorkerProcess(worker_command(self.options), self.environment(), self.folder)
             self._worker.send({"id": 0, "op": "start", "args": self.greeting()})
             self._description = None
         return self._worker
@@ -179,10 +182,19 @@ class Backend(Client):
 
 
 class Oracle(Client):
-    """Right answers that need torch or transformers, from the backend's interpreter.
+    """Right answers that need torch or transformers, from the backend's interpreter or from `--oracle-python`.
 
     It has a worker to itself, because stacks patch transformers for their whole process.
     """
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        super().__init__(replace(options, python=options.oracle_python or options.python), folder)
+
+    def environment(self) -> dict[str, str]:
+        environment = super().environment()
+        if self.options.oracle_python:  # That path is the stack's.
+            environment.pop("PYTHONPATH", None)
+        return environment
 
     def call(self, op: str, /, **args: Any) -> Any:
         answer, _ = self.exchange(op, args)

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rlconform import known
-from rlconform.catalog import all_rules, matching_rules, select_cases
+from rlconform.against import compare_with_base
+from rlconform.base import locate
+from rlconform.catalog import all_cases, cases_before_skipping, check_skips, matching_rules, select_cases
 from rlconform.client import worker_command, worker_environment
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.evidence import current_evidence
@@ -31,9 +33,10 @@ def run(options: Options, paths: Mapping[str, str | None]) -> int:
     for name, path in outputs.items():
         reports.check_writable(path, f"--{name}")
     deviations = known.load(options.known) if options.known else {}
+    base = locate(options.against, options.source) if options.against else None
     report, terminal = reports.new_report(options), Terminal()
     try:
-        _judge(options, deviations, report, terminal)
+        _judge(options, deviations, base, report, terminal)
     except KeyboardInterrupt:
         pass
     except UsageError:
@@ -47,12 +50,18 @@ def run(options: Options, paths: Mapping[str, str | None]) -> int:
     return reports.exit_status(report) if report["complete"] else reports.INTERRUPTED
 
 
-def _judge(options: Options, deviations: dict[str, known.Entry], report: reports.Report, terminal: Terminal) -> None:
+def _judge(
+    options: Options, deviations: dict[str, known.Entry], base: Path | None, report: reports.Report, terminal: Terminal
+) -> None:
     with second_lane(options) as lane, open_session(options) as session:
-        report["backend"] = {key: value for key, value in session.backend.describe().items() if key != "offers"}
-        cases = select_cases(session.scope)
+        description, scope = session.backend.describe(), session.scope
+        report["backend"] = {key: value for key, value in description.items() if key not in ("offers", "environment")}
+        check_skips(scope)
+        cases = select_cases(scope)
+        if options.skip:
+            report["skipped"] = {"globs": list(options.skip), "cases": len(cases_before_skipping(scope)) - len(cases)}
         if deviations:
-            defined = {case.id for rule in all_rules() for case in rule.cases(session.scope)}
+            defined = {case.id for case in all_cases(scope)}
             selected = {case.rule.id for case in cases if case.id not in options.case}
             report["unmatched"] = known.orphans(deviations, defined, selected, options.selects_all)
         terminal.header(report, cases, options)
@@ -67,7 +76,10 @@ def _judge(options: Options, deviations: dict[str, known.Entry], report: reports
                 lane.run_beside(session, cases, record)
             finally:
                 report["cases"].sort(key=lambda entry: order[entry["id"]])
-        report["complete"] = len(report["cases"]) == len(cases)
+    complete = len(report["cases"]) == len(cases)
+    if base and complete:
+        compare_with_base(report, scope, cases, base, description["environment"], terminal)
+    report["complete"] = complete
 
 
 def rules(glob: str) -> int:

@@ -24,6 +24,7 @@ else:
 FORMAT = 1
 SHIPPED = PACKAGE / "deviations"
 NUMBER = re.compile(r"(-?\d+\.\d+(?:e[-+]?\d+)?|-?\d+e[-+]?\d+)")
+STOCK_CLASS = re.compile(r'(?<=class": ")(?!custom )\w+(?=")|^\w+ImageProcessor\w*$')
 
 HEADER = """\
 # Cases that are expected to fail. Use this file with `rlconform run --known FILE`.
@@ -83,8 +84,8 @@ def observation(case: dict[str, Any]) -> str:
 
 
 def same_observation(recorded: str, seen: str) -> bool:
-    """Numbers may differ by the rounding of another machine."""
-    old, new = NUMBER.split(recorded), NUMBER.split(seen)
+    """Numbers may differ by the rounding of another machine, and stock classes by another release of transformers."""
+    old, new = (NUMBER.split(STOCK_CLASS.sub("", text)) for text in (recorded, seen))
     numbers = zip(map(float, old[1::2]), map(float, new[1::2]), strict=False)
     return old[::2] == new[::2] and all(math.isclose(a, b, rel_tol=5e-3, abs_tol=1e-4) for a, b in numbers)
 

@@ -22,6 +22,9 @@ class Options:
     timeout: float = 120.0
     rule: tuple[str, ...] = ()
     case: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    against: str | None = None
+    oracle_python: str | None = None
 
     @property
     def selects_all(self) -> bool:
@@ -34,7 +37,7 @@ class Options:
             value = getattr(self, field.name)
             if value is True:
                 words.append(f"--{field.name}")
-            elif value != field.default and field.name not in ("rule", "case"):
+            elif value != field.default and field.name not in ("rule", "case", "skip"):
                 for item in value if isinstance(value, tuple) else [value]:
-                    words += [f"--{field.name}", str(item)]
+                    words += [f"--{field.name.replace('_', '-')}", str(item)]
         return shlex.join([*words, "--case", case_id])

@@ -92,7 +92,7 @@ def _ending(error: BaseException) -> dict[str, Any]:
 
 
 def _entry(case: Case, ending: dict[str, Any], evidence: Evidence) -> dict[str, Any]:
-    entry = {"id": case.id, "rule": case.rule.id, "level": case.rule.level, "params": case.params, **ending}
+    entry = case.entry() | ending
     if ending["outcome"] in ("failed", "error"):
         entry["input"] = evidence.requests
     if evidence.tolerance_used is not None:

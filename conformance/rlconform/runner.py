@@ -57,7 +57,7 @@ def open_session(options: Options) -> Iterator[Session]:
         ):
             try:
                 oracle.launch()  # It imports its libraries while the backend does.
-                backend.describe()
+                lacking = backend.describe()["offers"]["lacks"]
             except (NothingJudged, OSError) as error:
                 raise NothingJudged(f"the {options.backend} backend did not start: {error}") from error
-            yield Session(backend, oracle, Workspace(root))
+            yield Session(backend, oracle, Workspace(root, lacking, options.source))

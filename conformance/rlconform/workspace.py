@@ -4,19 +4,26 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from rlconform.errors import Unsupported
 from rlconform.resources import FIXTURES
 
 
 class Workspace:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, lacking: Collection[str] = (), source: str | None = None) -> None:
+        """`lacking` names the architectures that the backend cannot load."""
+        self.root, self.lacking = root, lacking
+        self.places = {str(root): "$SCRATCH", str(FIXTURES): "$FIXTURES"}
+        if source:
+            self.places[f"{Path(source).absolute()}/"] = "$SOURCE/"
 
     def checkpoint(self, model_type: str, *edits: Callable[[Path], None], name: str = "") -> str:
         """A copy of a fixture checkpoint, changed by each of `edits`."""
+        if model_type in self.lacking:
+            raise Unsupported(f"the stack has no {model_type} architecture")
         folder = self.root / "checkpoints" / (name or "+".join([model_type, *(edit.__name__ for edit in edits)]))
         if not folder.exists():
             shutil.copytree(FIXTURES / "checkpoints" / model_type, folder, copy_function=shutil.copyfile)
@@ -43,6 +50,7 @@ class Workspace:
         if isinstance(value, list | tuple):
             return [self.portable(item) for item in value]
         if isinstance(value, str):
-            text = value.replace(str(self.root), "$SCRATCH").replace(str(FIXTURES), "$FIXTURES")
-            return text.encode(errors="backslashreplace").decode()
+            for place, name in self.places.items():
+                value = value.replace(place, name)
+            return value.encode(errors="backslashreplace").decode()
         return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

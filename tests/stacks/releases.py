@@ -13,17 +13,27 @@ from faults import FAULTS
 from rlconform import known
 
 VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
+OLDER_VERL = ("verl-0.3.0.post1", "verl-0.4.1", "verl-0.5.0", "verl-0.6.1", "verl-0.7.0")  # Under transformers 4.
 SUMMARIES = Path(__file__).with_name("summaries.json")
 
 
-def source(name):
-    """A folder that holds the release alone. Its dependencies are this environment's."""
-    stack, version = name.split("-")
+def installed(name, *requirements):
+    """A folder that holds those packages alone. Their dependencies are this environment's."""
     folder = Path(sys.prefix, "releases", name)
     if not folder.exists():
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
-        subprocess.run([*pip, f"{stack}=={version}.*"], check=True)
+        subprocess.run([*pip, *requirements], check=True)
     return folder
+
+
+def source(name):
+    stack, version = name.split("-")
+    return installed(name, f"{stack}=={version}" + (".*" if version.count(".") == 1 else ""))
+
+
+def transformers_4():
+    """The variables under which this environment has it."""
+    return {"PYTHONPATH": str(installed("transformers-4", "-r", Path(__file__).with_name("transformers4.txt")))}
 
 
 def flags(name):

@@ -1,20 +1,24 @@
 """From a request to an adapter's method or an oracle, and from whatever happens there to an answer."""
 
 import gc
+import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
 import json
+import os
 import platform
 import sys
-import traceback
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import Adapter, StackRaised, Unsupported
+from rlconform.backends.adapter import Adapter, Unsupported
+from rlconform.backends.blame import blame
 from rlconform.backends.hosts import open_device
+from rlconform.backends.isolation import isolate
+from rlconform.resources import FIXTURES
 
 PROTOCOL = 1
 LIBRARIES = ("torch", "torch-npu", "transformers", "ray")
@@ -45,7 +49,7 @@ class Dispatcher:
                 result = json.dumps(self.perform(request["op"], request["args"]), default=plain)
             return f'{{"id": {request["id"]}, "result": {result}, "devices": {json.dumps(sorted(devices))}}}'
         except (Exception, SystemExit) as error:
-            return json.dumps({"id": request["id"], **self._blame(error)})
+            return json.dumps({"id": request["id"], **blame(error, self.adapter)})
         finally:
             if len(sys.modules) > modules + 100:
                 gc.freeze()  # Walking the objects of freshly imported libraries is a third of a typical request's time.
@@ -63,51 +67,55 @@ class Dispatcher:
     def _start(self, protocol: int, adapter: str = "", source: str | None = None, device: str = "cpu") -> Any:
         if protocol != PROTOCOL:
             raise Unsupported(f"the worker speaks protocol {PROTOCOL}, not {protocol}")
+        if device in ("cpu", "sim"):
+            isolate()
         if not adapter:
             with suppress(ImportError):
                 importlib.import_module("rlconform.oracles.loading")
             return {}
+        environment = _environment()
         if source:
+            sys.dont_write_bytecode = True  # The checkout stays as it is.
             layouts = [Path(source), Path(source, "reference"), Path(source, "src")]
             sys.path[:0] = [str(folder) for folder in layouts if folder.is_dir()]
         device_name = open_device(device)
-        self.adapter = _adapter_class(adapter)(device=device, source=source)
+        adapter_class = _adapter_class(adapter)
+        if source and adapter_class.package:
+            _find_in_subfolder(Path(source), adapter_class.package)
+        self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
+        offers = description.get("offers", {})
+        description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
         python = {"python": sys.executable, "python_version": platform.python_version(), "device_name": device_name}
-        return {**python, "libraries": _library_versions(), **description}
-
-    def _blame(self, error: BaseException) -> dict[str, Any]:
-        """The stack raised it if, of the stack's frames and the adapter's, the stack's is the innermost."""
-        if isinstance(error, Unsupported):
-            return {"unsupported": str(error)}
-        marked = isinstance(error, StackRaised)
-        error = (error.__cause__ or error) if marked else error
-        traceback.print_exception(error)
-        package = self.adapter.package if self.adapter else ""
-        ours = {"rlconform", type(self.adapter).__module__}
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        owners = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        # The simulated device raises as a real one would: on behalf of its caller.
-        ranked = [
-            i for i, frame in enumerate(frames) if frame.f_globals.get("__name__") != "rlconform.backends.simulated"
-        ]
-        last = max((index for index in ranked if owners[index] == package or owners[index] in ours), default=0)
-        unreachable = not marked and (
-            isinstance(error, ImportError | SyntaxError) or frames[last].f_code.co_name == "<module>"
-        )
-        if marked or (owners[last] == package and not unreachable):
-            return {"raised": {"type": type(error).__name__, "message": _message(error)}}
-        where = f"{Path(frames[last].f_code.co_filename).name}:{frames[last].f_lineno}"
-        if isinstance(error, ModuleNotFoundError):
-            where = f"in {sys.executable}; install it there, or name another interpreter with --python"
-        return {"error": f"{type(error).__name__}: {_message(error)} ({where})"}
+        return {**python, "environment": environment, "libraries": _library_versions(), **description}
 
 
-def _message(error: BaseException) -> str:
-    return str(error)[:2000]
+def _find_in_subfolder(source: Path, package: str) -> None:
+    """Many forks keep the stack in a folder beside their own code."""
+    for depth in ("", "*/", "*/*/"):
+        found = sorted(source.glob(f"{depth}{package}/__init__.py"))
+        if found := [file for file in found if not str(file.relative_to(source)).startswith(".")]:
+            sys.path.insert(0, str(found[0].parents[1]))
+            return
+
+
+def _environment() -> str:
+    """A digest of what is installed, and of the variables that stacks read."""
+    installed = sorted(str(path) for entry in sys.path for path in Path(entry).glob("*-info"))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("VERL_"))
+    return hashlib.sha256(repr([sys.version, sys.path, installed, variables]).encode()).hexdigest()
+
+
+def _missing_architectures() -> list[str]:
+    """Those of the fixtures that this transformers lacks. Importing it would take seconds."""
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.origin is None:
+        return []
+    names = sorted(folder.name for folder in (FIXTURES / "checkpoints").iterdir())
+    return [name for name in names if not Path(spec.origin).with_name("models").joinpath(name).is_dir()]
 
 
 def _adapter_class(name: str) -> type[Adapter]:

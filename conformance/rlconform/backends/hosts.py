@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.adapter import Unsupported
+from rlconform.backends.isolation import hide_devices
 
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 
@@ -48,9 +49,9 @@ def simulated_host(kind: str, visible: str = "0,1,2,3,4,5,6,7") -> Iterator[list
         stack.enter_context(mock.patch.multiple(torch.cuda, **answers("cuda")))
         stack.enter_context(mock.patch.object(torch, "npu", types.SimpleNamespace(**answers("npu")), create=True))
         stack.enter_context(mock.patch.dict(os.environ))
-        for name, variable in VISIBLE.items():
-            os.environ.pop(variable, None)
-            os.environ.update({variable: visible} if name == kind else {})
+        hide_devices()
+        if kind in VISIBLE:
+            os.environ[VISIBLE[kind]] = visible
         yield chosen
 
 

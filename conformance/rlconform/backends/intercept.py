@@ -2,32 +2,57 @@
 
 import functools
 import importlib
+import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 from rlconform.backends.adapter import Unsupported
+
+PASSES_BLAME = True
 
 
 class Stop(BaseException):
     """No Exception, so that it passes the stack's own handlers."""
 
 
+def arguments_for(function: Callable[..., Any], available: Mapping[str, Any], hook: str) -> dict[str, Any]:
+    """Those of `available` that `function` takes. `hook` is the adapter's method that calls it."""
+    arguments = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in available:
+            arguments[name] = available[name]
+        elif parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL:
+            raise Unsupported(
+                f"`{function.__name__}` needs a `{name}` that the adapter does not know: override its `{hook}`"
+            )
+    return arguments
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
 def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, Any]:
-    """Run `start` until it calls `owner.name`. Returns that call's `args` and `kwargs`, and the caller's `locals`."""
+    """Run `start` until it calls `name` of the owner, or of one in a list.
+
+    Returns that call's `args` and `kwargs`, and the caller's `locals`.
+    """
     call: dict[str, Any] = {}
 
     def stop(*args: Any, **kwargs: Any) -> None:
         call.update(args=args, kwargs=kwargs, locals=dict(sys._getframe(1).f_locals))
         raise Stop
 
-    with mock.patch.object(owner, name, stop), suppress(Stop):
+    with ExitStack() as patches, suppress(Stop):
+        for each in owner if isinstance(owner, list) else [owner]:
+            patches.enter_context(mock.patch.object(each, name, stop))
         start()
     if not call:
-        raise RuntimeError(f"the stack returned without calling {name}")
+        raise Unsupported(f"the stack never calls `{name}`, where the adapter waits for it: override its `start`")
     return call
 
 

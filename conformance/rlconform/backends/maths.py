@@ -1,18 +1,22 @@
 """The maths operations of any stack that keeps the names and signatures of verl's `core_algos`."""
 
-import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from rlconform.backends.adapter import Unsupported
+from rlconform.backends.intercept import arguments_for, takes
 from rlconform.backends.verl_like import VerlLike, under
 
 MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+MASK_NAMES = ("response_mask", "eos_mask")
+NO_GLOBAL_SIZES = "the stack has no way to tell a loss the whole batch's sizes"
 
 
 class Maths(VerlLike):
-    def through_trainer(self, route: str, config: Any, batch: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
+    def through_trainer(
+        self, route: str, keys: dict[str, Any], batch: dict[str, Any], lengths: list[int]
+    ) -> dict[str, Any]:
         """`advantages` and `returns` as the v0 or v1 trainer computes them, with the `kl` and the next `kl_coef`."""
         raise NotImplementedError
 
@@ -21,13 +25,21 @@ class Maths(VerlLike):
         return {}
 
     def offers(self) -> dict[str, Any]:
+        return {"estimators": self.estimators(), "losses": self.losses(), "modes": self.modes()}
+
+    def estimators(self) -> list[str]:
+        return list(self.public("ADV_ESTIMATOR_REGISTRY"))
+
+    def losses(self) -> list[str]:
+        return list(self.public("POLICY_LOSS_REGISTRY"))
+
+    def modes(self) -> list[str]:
         modes = []
         for mode in MODES:  # They are in no registry.
             with suppress(ValueError, NotImplementedError, KeyError):
                 self.public("agg_loss")(self.tensor([[1.0]]), self.tensor([[1]]), mode)
                 modes.append(mode)
-        names = {"estimators": "ADV_ESTIMATOR_REGISTRY", "losses": "POLICY_LOSS_REGISTRY"}
-        return {"modes": modes, **{kind: list(self.public(registry)) for kind, registry in names.items()}}
+        return modes
 
     def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
         import torch
@@ -84,16 +96,20 @@ class Maths(VerlLike):
 
         keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
         if route in ("v0", "v1"):
-            return self.through_trainer(route, self.config(route, keys), batch, lengths)
+            return self.through_trainer(route, keys, batch, lengths)
         if route == "function":
             config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
-            options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo")} | {"config": config}
-        estimator, available = self.public("get_adv_estimator_fn")(name), batch | options
-        advantages, returns = estimator(
-            **{key: available[key] for key in inspect.signature(estimator).parameters if key in available}
-        )
+            options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo") if key in config}
+            options["config"] = config
+        advantages, returns, *_ = self.estimate(route, name, batch | options)
         changed = [key for key, value in before.items() if not (value == batch[key]).logical_or(value.isnan()).all()]
         return {"advantages": advantages, "returns": returns, "changed": changed}
+
+    def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
+        estimator = self.public("get_adv_estimator_fn")(name)
+        if route == "keywords" and "f_norm" in available and not takes(estimator, "f_norm"):
+            raise Unsupported(f"the stack has no `f_norm` in {name}")
+        return estimator(**arguments_for(estimator, available, "estimate"))
 
     def policy_loss(
         self,
@@ -113,23 +129,41 @@ class Maths(VerlLike):
         keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.needs_of(name)
         config = self.section("actor_rollout_ref.actor", keys)
         x = self.tensor(log_probs, dtype, grad=True)
-        config.global_batch_info.clear()
-        config.global_batch_info.update(whole or {})
+        if hasattr(config, "global_batch_info"):
+            config.global_batch_info.clear()
+            config.global_batch_info.update(self._sizes(whole or {}))
+        elif whole:
+            raise Unsupported(NO_GLOBAL_SIZES)
         torch.manual_seed(0)
-        loss, metrics = self.public("get_policy_loss_fn")(name)(
-            old_log_prob=self.tensor(old_log_probs, dtype),
-            log_prob=x,
-            advantages=self.tensor(advantages, dtype),
-            response_mask=self.tensor(mask, "bool"),
-            loss_agg_mode=mode,
-            config=config,
-            rollout_is_weights=weights and self.tensor(weights, dtype),
-        )
+        available = {
+            "old_log_prob": self.tensor(old_log_probs, dtype),
+            "log_prob": x,
+            "advantages": self.tensor(advantages, dtype),
+            **dict.fromkeys(MASK_NAMES, self.tensor(mask, self.loss_mask_dtype)),
+            "loss_agg_mode": mode,
+            "config": config,
+            "rollout_is_weights": weights and self.tensor(weights, dtype),
+        }
+        loss, metrics = self.loss_of(name, available)
         return {"loss": loss, "gradient": _gradient(loss, x), "metrics": metrics}
+
+    @property
+    def loss_mask_dtype(self) -> str:
+        return "bool"
+
+    def loss_of(self, name: str, available: dict[str, Any]) -> tuple[Any, Any]:
+        """The loss and its metrics."""
+        function = self.public("get_policy_loss_fn")(name)
+        return function(**arguments_for(function, available, "loss_of"))
+
+    def _sizes(self, whole: dict[str, Any]) -> dict[str, Any]:
+        if not all(takes(self.public("agg_loss"), name) for name in whole):
+            raise Unsupported(NO_GLOBAL_SIZES)
+        return whole
 
     def aggregate(self, mode: str, values: Any, mask: Any, whole: dict[str, Any]) -> dict[str, Any]:
         x = self.tensor(values, grad=True)
-        loss = self.public("agg_loss")(loss_mat=x, loss_mask=self.tensor(mask), loss_agg_mode=mode, **whole)
+        loss = self.public("agg_loss")(x, self.tensor(mask), mode, **self._sizes(whole))
         return {"loss": loss, "gradient": _gradient(loss, x)}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> dict[str, Any]:
@@ -147,11 +181,13 @@ class Maths(VerlLike):
         self, mode: str, cliprange: float, mask: Any, predictions: Any, old_values: Any, returns: Any
     ) -> dict[str, Any]:
         x = self.tensor(predictions, grad=True)
-        others = {"returns": returns, "values": old_values, "response_mask": mask}
-        tensors = {key: self.tensor(value) for key, value in others.items()}
-        loss, clipped = self.public("compute_value_loss")(
-            vpreds=x, cliprange_value=cliprange, loss_agg_mode=mode, **tensors
-        )
+        others = {"returns": returns, "values": old_values, **dict.fromkeys(MASK_NAMES, mask)}
+        available = {key: self.tensor(value) for key, value in others.items()}
+        available |= {"vpreds": x, "cliprange_value": cliprange, "loss_agg_mode": mode}
+        function = self.public("compute_value_loss")
+        if mode != "token-mean" and not takes(function, "loss_agg_mode"):
+            raise Unsupported("the stack has no `loss_agg_mode` in its value loss")
+        loss, clipped, *_ = function(**arguments_for(function, available, "value_loss"))
         return {"loss": loss, "gradient": _gradient(loss, x), "clipped": clipped}
 
     def from_logits(self, name: str, logits: Any, labels: list[int], dtype: str) -> dict[str, Any]:

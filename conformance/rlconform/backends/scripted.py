@@ -5,7 +5,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rlconform.backends.intercept import takes
 from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
+
+AS_DATASETS_WRITES_IMAGES = {"info": {"features": {"images": [{"_type": "Image"}]}}}
 
 
 def run_tool(name: str, text: str) -> Any:
@@ -25,18 +28,23 @@ def write_files(files: list[dict[str, Any]]) -> list[str]:
         image.save(path := tempfile.mkstemp(".png", dir=folder)[1])
         return path
 
+    def as_bytes(image: Any) -> dict[str, Any]:
+        return {"bytes": png(image), "path": ""}
+
     for number, file in enumerate(files):
         paths.append(folder / f"{number}.{file['format']}")
         # Images are bytes in their own column, and paths inside a message.
         columns = [
-            {**row, **{key: with_pictures(row[key], lambda i: {"bytes": png(i)}) for key in {"images"} & set(row)}}
-            for row in file["rows"]
+            row | {"images": with_pictures(row["images"], as_bytes)} if "images" in row else row for row in file["rows"]
         ]
         rows = with_pictures(columns, save)
         if file["format"] == "jsonl":
             paths[-1].write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         else:
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), paths[-1])
+            table = pyarrow.Table.from_pylist(rows)
+            if "images" in table.column_names:
+                table = table.replace_schema_metadata({"huggingface": json.dumps(AS_DATASETS_WRITES_IMAGES)})
+            pyarrow.parquet.write_table(table, paths[-1])
     return [str(path) for path in paths]
 
 
@@ -54,7 +62,10 @@ def walk(
     opening = messages[: replies[0]] if replies else messages
     features: dict[str, Any] = {}
     media: dict[str, Any] = {f"{kind}s": media_of(opening, kind) or None for kind in ("image", "video")}
-    media = {**media, "mm_inputs_out": features} if getattr(builder, "supports_multimodal", bool)() else {}
+    if not getattr(builder, "supports_multimodal", bool)():
+        media = {}
+    elif takes(builder.build_initial_tokens, "mm_inputs_out"):
+        media["mm_inputs_out"] = features
     ids = builder.build_initial_tokens(opening, tools=tools, **media)
     mask = list[int]()
     log_probs = list[float]()
@@ -70,5 +81,5 @@ def walk(
         )
         mask, log_probs = builder.align_response_metadata(merged, mask, log_probs)
         ids = merged.token_ids
-    known = later_features or not replies
+    known = later_features or (not replies and "mm_inputs_out" in media)
     return {"ids": ids, "mask": mask, "log_probs": log_probs, "features": summarise(features) if known else None}

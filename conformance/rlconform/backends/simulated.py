@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
+PASSES_BLAME = True
+
 aten = torch.ops.aten
 # Their indices, or their source, may lie on the host.
 FROM_HOST = (aten.copy_, aten._to_copy, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)

@@ -33,10 +33,29 @@ class Training(VerlLike):
     def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
         raise NotImplementedError
 
+    @property
+    def device_name(self) -> str:
+        """The device, as the stack knows it."""
+        return self.device
+
     def run_keys(self, entrypoint: str, model: str, folder: str) -> dict[str, Any]:
         lengths = {} if entrypoint == "sft" else {"data.max_prompt_length": 32, "data.max_response_length": 8}
-        trainer = {"default_local_dir": folder, "logger": [], "n_gpus_per_node": 1, "device": self.device}
-        return model_keys(entrypoint, {"path": model}) | under("trainer", trainer) | lengths
+        trainer = {"default_local_dir": folder, "logger": [], "n_gpus_per_node": 1, "device": self.device_name}
+        return model_keys(entrypoint, {"path": model}) | self.present(entrypoint, under("trainer", trainer) | lengths)
+
+    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> dict[str, Any]:
+        """For one step on the `count` samples of an `update` request, in micro-batches of `size`."""
+        keys = {
+            **under("data.custom_cls", {"path": str(Path(__file__).with_name("recorder.py")), "name": "FixedDataset"}),
+            "data.train_batch_size": count,
+            "data.shuffle": False,
+            "trainer.total_training_steps": 1,
+            "trainer.resume_mode": "disable",
+        }
+        if role != "sft":
+            keys |= {f"{section}.ppo_mini_batch_size": count for section in ROLES.values()}
+            keys |= {"trainer.val_before_train": False, "algorithm.adv_estimator": "rloo"}
+        return self.present(entrypoint, keys)
 
     def update(
         self,
@@ -52,30 +71,21 @@ class Training(VerlLike):
     ) -> dict[str, Any]:
         if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
             return on_two_ranks(self, "update", {key: value for key, value in locals().items() if key != "self"})
-        settings, dynamic = dict(settings), "tokens" in split
-        keys = self.run_keys(entrypoint, model, "update") | self.engine_keys(entrypoint, dtype, packed, ranks)
-        keys |= {
-            "data.train_batch_size": len(samples),
-            "data.shuffle": False,
-            "trainer.total_training_steps": 1,
-            "trainer.resume_mode": "disable",
-        }
-        keys |= under("data.custom_cls", {"path": str(Path(__file__).with_name("recorder.py")), "name": "FixedDataset"})
-        sizes = {"micro_batch_size_per_gpu": split.get("size", 1), "max_token_len_per_gpu": split.get("tokens", 1024)}
+        keys = self.run_keys(entrypoint, model, "update")
+        keys |= self.sample_keys(role, entrypoint, len(samples), split.get("size", 1))
+        keys |= self.engine_keys(entrypoint, dtype, packed, ranks)
+        sizes = {"micro_batch_size_per_gpu": split.get("size", 1), "use_dynamic_bsz": "tokens" in split}
+        if "tokens" in split:
+            sizes["max_token_len_per_gpu"] = split["tokens"]
         if role == "sft":
-            keys |= under("data", {**sizes, "use_dynamic_bsz": dynamic}) | {"optim.clip_grad": 1e9}
+            keys |= under("data", sizes) | {"optim.clip_grad": 1e9}
         else:
-            keys |= {
-                "actor_rollout_ref.rollout.temperature": settings.pop("temperature", 1.0),
-                "trainer.val_before_train": False,
-            }
-            keys |= {"algorithm.adv_estimator": "gae" if role == "critic" else "rloo", "critic.model.path": model}
-            for section in ROLES.values():
-                keys |= under(section, {f"ppo_{key}": value for key, value in sizes.items()})
-                keys |= under(
-                    section, {"ppo_mini_batch_size": len(samples), "use_dynamic_bsz": dynamic, "optim.clip_grad": 1e9}
-                )
-            keys |= under(ROLES[role], settings)
+            settings = dict(settings)
+            keys["actor_rollout_ref.rollout.temperature"] = settings.pop("temperature", 1.0)
+            if role == "critic":
+                keys |= {"algorithm.adv_estimator": "gae", "critic.model.path": model}
+            sizes = {key if key == "use_dynamic_bsz" else f"ppo_{key}": value for key, value in sizes.items()}
+            keys |= under(ROLES[role], {**sizes, **settings, "optim.clip_grad": 1e9})
         ROWS[:] = samples
         with Watch() as watch:
             scores = self.one_update(role, entrypoint, self.config(entrypoint, keys), samples, packed, watch)
@@ -108,7 +118,7 @@ class Training(VerlLike):
         with Watch(killed_after, disk_full_after) as watch:
 
             def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
-                watch.sampling[tuple(sampling[key] for key in SAMPLING)] += 1
+                watch.sampling[tuple(sampling.get(key) for key in SAMPLING)] += 1
                 validating = sampling["temperature"] != config["actor_rollout_ref.rollout.temperature"]
                 prompt = re.findall(r"\d+", tokenizer.decode(ids))[-1]
                 counts[prompt] += not validating
@@ -122,13 +132,16 @@ class Training(VerlLike):
     def launch_config(self, entrypoint: str, values: dict[str, Any]) -> Any:
         return self.config(entrypoint, values)
 
+    def config_name(self, module: str) -> str | None:
+        return "sft_trainer_engine" if "sft" in module else "ppo_trainer" if "main_ppo" in module else None
+
     def compose_command(self, module: str, arguments: list[str], keys: list[str]) -> dict[str, Any]:
         """Compose a launch script's command line, and read `keys` from the result."""
         import argparse
 
         from omegaconf import OmegaConf
 
-        name = "sft_trainer_engine" if "sft" in module else "ppo_trainer" if "main_ppo" in module else None
+        name = self.config_name(module)
         if name is None or not module.startswith((f"{self.package}.main_", "verl.trainer.")):
             raise Unsupported(f"the script starts {module}, which is no trainer that the adapter knows")
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -43,7 +43,7 @@ class TRLAdapter(Adapter):
         if self.device != "cpu":
             raise Unsupported("the trl adapter runs only on the CPU")
         names = {"estimators": ["rloo", "grpo"], "losses": ["vanilla", "gspo", "sapo"], "modes": list(LOSS_TYPES)}
-        return names | {"traits": ["one reward a response", "no entropy bonus"]}
+        return names | {"traits": ["one reward a response", "entropy bonus by token"]}
 
     def trainer(self, kind: str, model: str = LLAMA, rows: Any = None, **arguments: Any) -> Any:
         import datasets
@@ -176,7 +176,7 @@ class TRLAdapter(Adapter):
         if settings["policy_loss.loss_mode"] == "gspo":
             raise Unsupported("TRL has GSPO, and not its form for advantages or weights that vary by token")
         arguments |= loss_arguments(
-            settings["policy_loss.loss_mode"], settings["loss_agg_mode"], settings, settings["loss_scale_factor"]
+            settings["policy_loss.loss_mode"], settings["loss_agg_mode"], settings, settings.get("loss_scale_factor", 8)
         )
         trainer = self.trainer(
             "GRPO",
@@ -184,6 +184,7 @@ class TRLAdapter(Adapter):
             num_generations=2,
             temperature=settings["temperature"],
             beta=settings["kl_loss_coef"],
+            entropy_coef=settings["entropy_coeff"],
             **arguments,
         )
         generate = trainer._generate
@@ -240,6 +241,7 @@ class TRLAdapter(Adapter):
     ) -> dict[str, Any]:
         """The two functions from which GRPO's tool loop puts its stream together."""
         from transformers import AutoProcessor
+        from trl.chat_template_utils import get_training_chat_template, is_chat_template_prefix_preserving
 
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         contexts = [
@@ -252,6 +254,11 @@ class TRLAdapter(Adapter):
             raise Unsupported("the trl adapter appends only named tool results, and only text")
         trainer = copy.copy(self.once("tokens", lambda: self.trainer("GRPO")))
         processor = self.once(model, lambda: AutoProcessor.from_pretrained(model))
+        if tools and not is_chat_template_prefix_preserving(processor):  # As the trainer does when it is given tools.
+            try:
+                trainer.chat_template = get_training_chat_template(processor)
+            except ValueError as error:
+                raise Unsupported("TRL refuses at its start to run tools with this template") from error
         vars(trainer).update(
             processing_class=processor, _tokenizer=getattr(processor, "tokenizer", processor), _is_vlm=vision
         )

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
-import io
 import json
 import pickle
 import shutil
@@ -15,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rlconform.backends.adapter import Adapter, Unsupported, stack_call
-from rlconform.backends.intercept import logging_from, recording
+from rlconform.backends.intercept import logging_from, recording, takes
+from rlconform.backends.speedups import speed_up_configs
 from rlconform.resources import FIXTURES
 
 DATASETS: list[dict[str, Any]] = []  # What each `RecordingDataset` of the current request was given.
@@ -64,19 +62,17 @@ class VerlLike(Adapter):
         """As the author of a model config's subclass would load it."""
         raise NotImplementedError
 
-    def describe(self) -> dict[str, Any]:
-        description = super().describe()
-        from omegaconf import OmegaConf, base, grammar_parser
-        from transformers import PreTrainedConfig
+    def present(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Of keys that the adapter would like to set, those that the stack has, as it spells them."""
+        return dict(values)
 
-        # The same few interpolations are parsed hundreds of times a request.
-        vars(base)["parse"] = functools.cache(grammar_parser.parse)
-        # So are the same YAML files. And transformers formats each config that it loads, for a log line that is off.
-        parsed = functools.cache(lambda text, load=OmegaConf.load: pickle.dumps(load(io.StringIO(text))))
-        read = lambda file: file.read() if hasattr(file, "read") else Path(file).read_text("utf-8")  # noqa: E731
-        mock.patch.object(OmegaConf, "load", lambda file: pickle.loads(parsed(read(file)))).start()
-        PreTrainedConfig.__repr__ = object.__repr__
-        return description
+    def asked(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The same for keys that a case depends on. One that the stack lacks makes the case `unsupported`."""
+        return dict(values)
+
+    def describe(self) -> dict[str, Any]:
+        speed_up_configs()
+        return super().describe()
 
     def unset(self, entrypoint: str) -> Any:
         """The entrypoint's config with no key set."""
@@ -88,7 +84,7 @@ class VerlLike(Adapter):
         from omegaconf import OmegaConf
 
         config = self.unset(entrypoint)
-        for key, value in [*self.required(entrypoint).items(), *values.items()]:
+        for key, value in [*self.required(entrypoint).items(), *self.asked(entrypoint, values).items()]:
             OmegaConf.update(config, key, value, force_add=True)
         return config
 
@@ -98,34 +94,53 @@ class VerlLike(Adapter):
     # Operations
 
     def configure(self, route: str, sections: dict[str, dict[str, Any]], keys: dict[str, list[str]]) -> dict[str, Any]:
-        """Set values in each section by one route, build the section's dataclass, and read its `keys` back."""
+        """Set values in each section by one route, build the section's dataclass, and read its `keys` back.
+
+        A section is null if it has no dataclass, and a key that the stack's config lacks is named under `lacking`.
+        """
         from hydra.utils import get_object
         from omegaconf import OmegaConf
 
+        named = {f"{section}.{key}" for section, names in [*sections.items(), *keys.items()] for key in names}
+        lacking = sorted(key for key in named if key not in self.present("v0", {key: None}))
+        sections = {
+            section: {key: value for key, value in given.items() if f"{section}.{key}" not in lacking}
+            for section, given in sections.items()
+        }
         values = {key: value for section, given in sections.items() for key, value in under(section, given).items()}
         llama = str(FIXTURES / "checkpoints" / "llama")
         values |= model_keys("v0", {"path": llama})  # The critic's section loads it.
+        declared = self.unset("v0")
         with stack_call():
             if route == "command":
-                config = self.compose("ppo_trainer", self.command_line("v0", [as_override(*i) for i in values.items()]))
+                command = [
+                    as_override(key if OmegaConf.select(declared, key, default=...) is not ... else f"+{key}", value)
+                    for key, value in values.items()
+                ]
+                config = self.compose("ppo_trainer", self.command_line("v0", command))
             elif route == "yaml":
                 config = self._compose_file({**self.required("v0"), **values})
             else:
                 config = self.config("v0", {})
-        read = {}
+        read: dict[str, Any] = {"lacking": lacking}
         for section, wanted in keys.items():
             node = OmegaConf.select(config, section)
             if node is None or "_target_" not in node:
-                raise Unsupported(f"the config has no dataclass for {section}")
+                read[section] = None
+                continue
             with stack_call():
                 if route == "dataclass":
                     given = {**self.constructor_needs(section), **sections.get(section, {})}
-                    given |= {"model": self.model_config(llama)} if "model" in node else {}
+                    given |= self.nested_sections(node, llama)
                     built = get_object(node["_target_"])(**given)
                 else:
                     built = self.public("omega_conf_to_dataclass")(node)
             read[section] = {key: getattr(built, key) for key in wanted if hasattr(built, key)}
         return read
+
+    def nested_sections(self, node: Any, path: str) -> dict[str, Any]:
+        """Those that the section's dataclass cannot be built without."""
+        return {"model": self.model_config(path)} if "model" in node else {}
 
     def constructor_needs(self, section: str) -> dict[str, Any]:
         """The arguments that the section's dataclass has no default for."""
@@ -143,13 +158,14 @@ class VerlLike(Adapter):
 
     def launch(self, entrypoint: str, model: str, command: list[str]) -> None:
         """Start from a command line, and stop where training would begin."""
-        paths = model_keys(entrypoint, {"path": model}) | self.recorded_data()
+        paths = model_keys(entrypoint, {"path": model}) | self.recorded_data(entrypoint)
         ours = [f"++{as_override(*item)}" for item in paths.items()]
+        self.config(entrypoint, {})  # The stack may have no such entrypoint.
         with stack_call():
             config = self.compose(schema_of(entrypoint), self.command_line(entrypoint, [*ours, *command]))
         self.start(entrypoint, config)
 
-    def recorded_data(self) -> dict[str, Any]:
+    def recorded_data(self, entrypoint: str = "v0") -> dict[str, Any]:
         DATASETS.clear()
         custom_cls = {"path": str(Path(__file__).with_name("recorder.py")), "name": "RecordingDataset"}
         return under("data.custom_cls", custom_cls) | {"data.train_files": "train", "data.val_files": "validation"}
@@ -169,8 +185,9 @@ class VerlLike(Adapter):
 
         _forget_custom_code(model.get("external_lib"))
         if subclass is not None:
+            self.asked(entrypoint, model_keys(entrypoint, {"_target_": ""}))
             model = {**model, "_target_": self._subclass(**subclass)}
-        values = self.recorded_data() | under("data", data or {}) | model_keys(entrypoint, model)
+        values = self.recorded_data(entrypoint) | under("data", data or {}) | model_keys(entrypoint, model)
         with recording(AutoProcessor, "from_pretrained") as processor_calls:
             parts = self.start(entrypoint, self.config(entrypoint, values))
         datasets = zip(("training set", "validation set"), [] if entrypoint == "reward" else DATASETS, strict=False)
@@ -184,13 +201,20 @@ class VerlLike(Adapter):
         folders |= {f"{name}'s weights": part.local_path for name, part in parts.items() if hasattr(part, "local_path")}
         if model.get("use_shm"):
             _remove_copies(set(folders.values()))
+        held = {name: dict(seen[id(holder.tokenizer), id(holder.processor)]) for name, holder in holders.items()}
+        for name, holder in holders.items():
+            if held[name]["prompt"] is None and not self.renders_with_processor(name):
+                held[name]["prompt"] = observe(holder.tokenizer, None)["prompt"]
         return {
-            "parts": {name: seen[id(holder.tokenizer), id(holder.processor)] for name, holder in holders.items()},
+            "parts": held,
             "folders": folders,
-            "datasets": [{"files": dataset["files"], "max_samples": dataset["max_samples"]} for dataset in DATASETS],
+            "datasets": [{key: dataset.get(key) for key in ("files", "max_samples")} for dataset in DATASETS],
             "use_fast": [call.get("use_fast") for call in processor_calls],
             "read": {name: {key: _attribute(part, key) for key in read} for name, part in parts.items()},
         }
+
+    def renders_with_processor(self, part: str) -> bool:
+        return True
 
     def model_config(self, path: str) -> Any:
         build = self.public("omega_conf_to_dataclass")
@@ -200,8 +224,13 @@ class VerlLike(Adapter):
         from rlconform.backends.scripted import write_files
         from rlconform.oracles.media import summarise
 
-        loaded, data = self.model_config(model), self.config("sft", config).data
-        dataset = self.public("create_sft_dataset")(write_files(files), data, loaded.tokenizer, loaded.processor)
+        data = self.config("sft", config | {"data.train_files": write_files(files)}).data
+        loaded = self.model_config(model)
+        create = self.public("create_sft_dataset")
+        if loaded.processor and not takes(create, "processor"):
+            raise Unsupported("the stack has no processor in its SFT dataset")
+        processor = {"processor": loaded.processor} if takes(create, "processor") else {}
+        dataset = create(data.train_files, data, loaded.tokenizer, **processor)
         return [
             {
                 "ids": item["input_ids"],
@@ -232,7 +261,7 @@ class VerlLike(Adapter):
     ) -> dict[str, Any]:
         """Create a Continuous Token builder from stand-ins. `processor` is "multimodal", "text" or "none"."""
         create = self.public("create_continuous_token_builder")
-        if "hf_model_type" not in inspect.signature(create).parameters:
+        if not takes(create, "hf_model_type"):
             raise Unsupported("the stack does not choose its Continuous Token builder by model_type")
         tokenizer = types.SimpleNamespace(
             name_or_path=name,

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -66,9 +67,7 @@ class Watch(ExitStack):
         if self.killed_after is not None and len(self.steps) >= self.killed_after:
             raise Stop
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        # A critic ends in the weight and the bias of a head with one output.
-        ends_in_value_head = self.parameters[-2].dim() == 2 and len(self.parameters[-2]) == 1
-        self.role = "critic" if ends_in_value_head else "actor"
+        self.role = "critic" if _has_value_head(self.parameters) else "actor"
         self.gradients[self.role] = summarise_gradient(self.parameters)
         self.before = torch.cat([on_host(parameter) for parameter in self.parameters])
         first = self.parameters[0]
@@ -111,12 +110,21 @@ class Watch(ExitStack):
         prefix = "train" if role == "sft" else role
         return {
             "scores": scores,
-            "loss": float(self.metrics[f"{prefix}/loss"]),
-            "reported_norm": float(self.metrics[f"{prefix}/grad_norm"]),
+            "loss": self._reported(f"{prefix}/loss"),
+            "reported_norm": self._reported(f"{prefix}/grad_norm"),
             "gradient": self.gradients["critic" if role == "critic" else "actor"],
             "largest_pass": self.largest_pass,
             "beside_the_weights": self.weight,
         }
+
+    def _reported(self, key: str) -> float | None:
+        return float(self.metrics[key]) if key in self.metrics else None
+
+
+def _has_value_head(parameters: list[Any]) -> bool:
+    """The weight and the bias of a layer with one output. FSDP1 joins several tensors into one parameter."""
+    shapes = [shape for parameter in parameters for shape in getattr(parameter, "_shapes", [parameter.shape])]
+    return any(len(weight) == 2 and weight[0] == 1 and tuple(bias) == (1,) for weight, bias in pairwise(shapes))
 
 
 class DiskFull(OSError):

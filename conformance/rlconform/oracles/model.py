@@ -1,6 +1,7 @@
 """A plain forward and backward pass: each sample alone, in float32 on the CPU, with the loss in float64."""
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ class Model(torch.nn.Module):
         config = transformers.AutoConfig.from_pretrained(path)
         self.processor = transformers.AutoProcessor.from_pretrained(path) if hasattr(config, "vision_config") else None
         auto = transformers.AutoModelForImageTextToText if self.processor else transformers.AutoModelForCausalLM
-        self.model = auto.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+        self.model = auto.from_pretrained(path, attn_implementation="eager").float().eval()
         stored = load_file(Path(path, "model.safetensors"))
         self.head = [torch.nn.Parameter(stored[key].float()) for key in ("score.weight", "score.bias") if key in stored]
         self.trained = [*self.model.parameters(), *self.head]
@@ -31,7 +32,8 @@ class Model(torch.nn.Module):
         ids, inputs = torch.tensor([sample["prompt"] + sample["response"]]), {}
         if sample.get("images"):
             inputs = dict(self.processor.image_processor(with_pictures(sample["images"]), return_tensors="pt"))  # type: ignore[union-attr]
-            inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
+            if "mm_token_type_ids" in inspect.signature(self.model.forward).parameters:
+                inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
         self.model.base_model.rope_deltas = None
         hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
         places = torch.tensor([len(sample["prompt"]) + t for t, live in enumerate(sample["mask"]) if live])
@@ -71,7 +73,7 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
         return [[formula(*token) for token in zip(*rows, strict=True)] for rows in zip(*columns, strict=True)]
 
     if key == "entropy":
-        return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, mode, scale)
+        return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, settings.get("entropy_agg_mode", mode), scale)
     if role == "sft":
         return -losses.aggregate(x, "token-mean", 1)
     if role == "critic":

@@ -12,6 +12,7 @@ from rlconform.own import read_file
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
+REGRESSIONS = ("broke", "fails differently", "no longer judged")  # With "fixed", the changes against a base.
 
 CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
 
@@ -36,12 +37,14 @@ def fails_the_run(case: dict[str, Any], strict: bool) -> bool:
         return True
     if strict:
         return case["outcome"] not in ("passed", "known")
+    if "base" in case:
+        return case["level"] == "must" and case.get("change") in REGRESSIONS
     return case["level"] == "must" and case["outcome"] in ("failed", "error")
 
 
 def exit_status(report: Report) -> int:
     cases = report["cases"]
-    if all(case["outcome"] == "unsupported" and "stale" not in case for case in cases):
+    if all(case["outcome"] == "unsupported" and "stale" not in case and "change" not in case for case in cases):
         return NOTHING_JUDGED
     if report.get("unmatched") or any(fails_the_run(case, report["strict"]) for case in cases):
         return DEVIATES

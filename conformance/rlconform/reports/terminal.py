@@ -1,6 +1,7 @@
 """The report in a terminal. Text goes in as `Text`, so that none of it is read as markup."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -14,10 +15,11 @@ from rich.text import Text
 from rlconform.catalog import Case, Rule, all_rules
 from rlconform.options import Options
 from rlconform.reports.diff import KINDS
-from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Report, exit_status
+from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, REGRESSIONS, Report, exit_status
 from rlconform.reports.text import describe_backend, details, printable, verdict
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
+LACK = re.compile(r"the stack has no (?P<thing>[^,;]+)(?P<advice>; .*)?")
 
 
 class Terminal:
@@ -58,34 +60,74 @@ class Terminal:
             yield advance
 
     def results(self, report: Report, options: Options) -> None:
+        cases = report["cases"]
+        if "against" in report:
+            self._not_tested([case for case in cases if "change" not in case])
+            self._failures([case for case in cases if "stale" in case], options)
+            self._against(report, options)
+        else:
+            self._failures([c for c in cases if c["outcome"] in ("failed", "error") or "stale" in c], options)
+            self._not_tested(cases)
+        for case_id in report.get("unmatched", []):
+            self.line(("STALE ", "red"), f"{case_id} is a known deviation that matches no case. Remove its line.")
+        self._summary(report)
+
+    def _failures(self, bad: list[dict[str, Any]], options: Options) -> None:
         statements = {rule.id: rule.statement for rule in all_rules()}
-        bad = [case for case in report["cases"] if case["outcome"] in ("failed", "error") or "stale" in case]
-        for rule_id, group in groupby(bad, key=lambda case: case["rule"]):
-            cases = list(group)
+        for (rule_id, level), group in groupby(bad, key=lambda case: (case["rule"], case["level"])):
             self.line()
-            self.line((f"{rule_id} ({cases[0]['level']})", "bold"), f"  {statements[rule_id]}")
-            for case in cases:
-                self.line(
-                    ("  STALE ", "red")
-                    if "stale" in case
-                    else (f"  {case['outcome'].upper()} ", STYLES[case["outcome"]]),
-                    case["id"],
-                )
+            self.line((f"{rule_id} ({level})", "bold"), f"  {statements[rule_id]}")
+            for case in group:
+                outcome = "failed" if "stale" in case else case["outcome"]
+                self.line((f"  {'STALE' if 'stale' in case else outcome.upper()} ", STYLES[outcome]), case["id"])
                 lines = details(case, limit=2000 if len(bad) <= 5 else 400)
                 for label, text in [*lines, ("rerun", options.rerun_command(case["id"]))]:
                     self.line((f"    {label:<9}", "dim"), text)
-        for case_id in report.get("unmatched", []):
-            self.line(("STALE ", "red"), f"{case_id} is a known deviation that matches no case. Remove its line.")
-        self._unsupported(report["cases"])
-        self._summary(report)
 
-    def _unsupported(self, cases: list[dict[str, Any]]) -> None:
-        reasons = Counter(case["reason"] for case in cases if case["outcome"] == "unsupported")
-        if reasons:
+    def _against(self, report: Report, options: Options) -> None:
+        """What changed, by rule. A `must` shows its first case, and the reports have the others."""
+        against, statements = report["against"], {rule.id: rule.statement for rule in all_rules()}
+        changed = [case for case in report["cases"] if "change" in case]
+        self.line()
+        self.line((f"Against {against['ref']}", "bold"), ":" if changed else ": no case changed.")
+        for change in (*REGRESSIONS, "fixed"):
+            for level in ("must", "should"):
+                cases = [case for case in changed if (case["change"], case["level"]) == (change, level)]
+                if not cases:
+                    continue
+                style = "green" if change == "fixed" else "red" if level == "must" else "yellow"
+                self.line((f"{change.capitalize()}, {level} ({len(cases)})", f"bold {style}"))
+                if change == "no longer judged":
+                    self._reasons(cases, name_rules=True)
+                    continue
+                for rule_id, group in groupby(cases, key=lambda case: case["rule"]):
+                    first, *others = group
+                    self.line(f"  {first['id']}", (f" and {len(others)} more" if others else "", "dim"))
+                    if style == "red":
+                        lines = [line for line in details(first, limit=200) if line[0] != "input"]
+                        for label, text in [("rule", statements[rule_id]), *lines]:
+                            self.line((f"    {label:<9}", "dim"), text)
+        if first_failure := next((case for case in changed if case["outcome"] in ("failed", "error")), None):
+            self.line(("Rerun a case with ", "dim"), options.rerun_command(first_failure["id"]))
+
+    def _not_tested(self, cases: list[dict[str, Any]]) -> None:
+        if unsupported := [case for case in cases if case["outcome"] == "unsupported"]:
             self.line()
             self.line(("Not tested", "bold"))
-        for reason, count in reasons.most_common():
-            self.line((f"  {count:>4} ", "yellow"), " ".join(reason.split())[:300])
+            self._reasons(unsupported)
+
+    def _reasons(self, cases: list[dict[str, Any]], name_rules: bool = False) -> None:
+        """Each cause once. What the stack merely lacks shares a line."""
+        causes: dict[tuple[bool, str], list[dict[str, Any]]] = defaultdict(list)
+        for case in cases:
+            lack = LACK.fullmatch(case["reason"])
+            causes[(True, lack["advice"] or "") if lack else (False, case["reason"])].append(case)
+        for (lacking, text), group in sorted(causes.items(), key=lambda item: -len(item[1])):
+            if lacking:
+                things = dict.fromkeys(LACK.sub(r"\g<thing>", case["reason"]) for case in group)
+                text = f"the stack has no {', '.join(things)}{text}"
+            rules = f" ({', '.join(dict.fromkeys(case['rule'] for case in group))})" if name_rules else ""
+            self.line((f"  {len(group):>4} ", "yellow"), " ".join(text.split())[:600], (rules, "dim"))
 
     def _summary(self, report: Report) -> None:
         table = Table("area", box=None)

@@ -24,7 +24,10 @@ def details(case: dict[str, Any], limit: int = 2000) -> list[tuple[str, str]]:
     texts = ((key, case[key]) for key in ("stale", "known", "reason") if case.get(key))
     lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
-    return lines + [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
+    lines += [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
+    if base := case.get("base"):
+        lines.append(("base", shown(base["observed"], limit) if "observed" in base else base["outcome"]))
+    return lines
 
 
 def describe_backend(report: dict[str, Any]) -> list[tuple[str, str]]:
@@ -38,6 +41,10 @@ def describe_backend(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("device", report["device"] + (f" ({backend['device_name']})" if backend.get("device_name") else "")),
         ("stand-ins", "; ".join(backend.get("stand_ins", []))),
     ]
+    if skipped := report.get("skipped"):
+        lines.append(("skipped", f"{skipped['cases']} cases, by {' '.join(skipped['globs'])}"))
+    if against := report.get("against"):
+        lines.append(("against", f"{against['ref']} ({against['version']}, from {against['path']})"))
     return [(label, printable(str(text))) for label, text in lines if text]
 
 
@@ -47,6 +54,8 @@ def verdict(report: Report) -> str:
         return f"Incomplete: the run stopped after {len(cases)} cases."
     status = exit_status(report)
     blocking = sum(fails_the_run(case, report["strict"]) for case in cases)
+    if status == DEVIATES and "against" in report:
+        return f"Worse than {report['against']['ref']}: the run fails on {blocking} of {len(cases)} cases."
     if status == DEVIATES:
         unmatched = (
             f", and on {len(report['unmatched'])} known deviations that match no case"
@@ -60,6 +69,11 @@ def verdict(report: Report) -> str:
         "known deviations": sum(case["outcome"] == "known" for case in cases),
         "`should` cases": sum(case["outcome"] in ("failed", "error") for case in cases),
         "cases that were not tested": sum(case["outcome"] == "unsupported" for case in cases),
+        "skipped cases": report.get("skipped", {}).get("cases", 0),
     }
+    if "against" in report:
+        judged = sum(case["outcome"] in ("passed", "failed", "known") for case in cases)
+        total = len(cases) + counts["skipped cases"]
+        return f"No worse than {report['against']['ref']} in any `must` case. {judged} of {total} cases were judged."
     exceptions = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
     return f"Conforms, apart from {exceptions}." if exceptions else f"Conforms: all {len(cases)} cases passed."

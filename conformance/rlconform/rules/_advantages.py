@@ -6,7 +6,16 @@ from typing import Any
 from rlconform.catalog import Scope
 from rlconform.client import Backend, Reply
 from rlconform.oracles.advantages import ADVANTAGES, Problem
-from rlconform.rules._batches import Response, Rows, live, mask_of, offered, require_offered, spread
+from rlconform.rules._batches import (
+    Response,
+    Rows,
+    live,
+    mask_of,
+    offered,
+    require_observations,
+    require_offered,
+    spread,
+)
 
 ESTIMATORS = offered("estimators", ADVANTAGES)
 
@@ -55,6 +64,7 @@ def attempt(
     """
     require_offered(backend, "estimators", name)
     shapes = [response.shape for response in batch]
+    require_observations(backend, shapes)
     fields = {
         "rewards": spread(shapes, [response.rewards for response in batch], 0.0 if junk == junk else junk),
         "mask": mask_of(shapes),

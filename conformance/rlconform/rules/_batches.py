@@ -1,7 +1,7 @@
 """Small batches for the maths rules: spelled-out ones of each class that training meets, and strategies for more."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,7 +41,25 @@ def finite(value: Any) -> bool:
 
 def require_offered(backend: Any, kind: str, name: str) -> None:
     if name not in backend.describe().get("offers", {}).get(kind, ()):
-        raise Unsupported(f"the stack has no {name} among its {kind}")
+        cause = backend.describe()["offers"].get("unreachable", {}).get(kind)
+        raise Unsupported(f"its {kind} cannot be reached: {cause}" if cause else f"the stack has no {name}")
+
+
+def options_of(backend: Any, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `wanted` that the stack has. An adapter that does not say has them all."""
+    has = backend.describe()["offers"].get("options", wanted)
+    return {key: value for key, value in wanted.items() if key in has}
+
+
+def with_defaults(backend: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """For an oracle. A stack's defaults are its own choice, and one without `clip_ratio_c` has no dual clip."""
+    defaults = backend.describe()["offers"].get("options")
+    return dict(options) if defaults is None else {"clip_ratio_c": 1e30, **defaults, **options}
+
+
+def require_observations(backend: Any, shapes: Iterable[str]) -> None:
+    if has_trait(backend, "no observations") and any("0" in shape for shape in shapes):
+        raise Unsupported("the stack has no mask for tool output in its responses")
 
 
 def has_trait(backend: Any, trait: str) -> bool:

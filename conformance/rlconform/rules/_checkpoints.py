@@ -6,9 +6,13 @@ import struct
 from pathlib import Path
 from typing import Any
 
+from rlconform.catalog import Spare
 from rlconform.resources import FIXTURES
 
-VISION_MODELS = ("qwen3_5", "qwen3_5_moe")
+# For transformers 4, which has no Qwen3.5.
+OLDER_VISION = Spare.of("qwen2_5_vl", usual="qwen3_5")
+OLDER_TEXT = Spare.of("qwen2", usual="qwen3_5")
+VISION_MODELS = ("qwen3_5", "qwen3_5_moe", OLDER_VISION)
 MODELS = (*VISION_MODELS, "llama")
 
 
@@ -27,13 +31,21 @@ def custom_code(folder: Path) -> None:
     update(folder / "tokenizer_config.json", tokenizer_class="CustomTokenizer", auto_map=auto_map)
     if (folder / "preprocessor_config.json").exists():
         _add_code(folder, "processing_custom")
-        update(folder / "preprocessor_config.json", auto_map={"AutoProcessor": "processing_custom.Qwen3VLProcessor"})
+        name = json.loads((folder / "preprocessor_config.json").read_bytes())["processor_class"]
+        update(folder / "preprocessor_config.json", auto_map={"AutoProcessor": f"processing_custom.{name}"})
 
 
 def custom_config(folder: Path) -> None:
     _add_code(folder, "configuration_custom")
     auto_map = {"AutoConfig": "configuration_custom.CustomConfig"}
     update(folder / "config.json", model_type="rlconform_custom", auto_map=auto_map)
+
+
+def as_qwen2(folder: Path) -> None:
+    """A text model with Qwen2.5's template. Its weights no longer fit."""
+    update(folder / "config.json", model_type="qwen2", architectures=["Qwen2ForCausalLM"])
+    update(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    shutil.copyfile(FIXTURES / "templates" / "qwen2_5.jinja", folder / "chat_template.jinja")
 
 
 def other_vocabulary(folder: Path) -> None:

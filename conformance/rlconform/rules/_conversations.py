@@ -19,6 +19,15 @@ def image(shade: int, width: int = 16, height: int = 24) -> dict[str, Any]:
     return {"type": "image", "image": {"size": [width, height], "shade": shade}}
 
 
+def sized_for(model_type: str, value: Any) -> Any:
+    """`value`, with its pictures at the size that gives this model as many patches as it gives `qwen3_5`."""
+    if isinstance(value, dict) and value.keys() == {"size", "shade"} and model_type == "qwen2_5_vl":
+        return {**value, "size": [side * 14 // 4 for side in value["size"]]}
+    if isinstance(value, dict):
+        return {key: sized_for(model_type, item) for key, item in value.items()}
+    return [sized_for(model_type, item) for item in value] if isinstance(value, list) else value
+
+
 def conversation(rounds: Sequence[str], texts: Sequence[str] = ("",), opening: str = "user") -> list[Message]:
     """After the opening, each round is an assistant turn and what answers it, as words:
 

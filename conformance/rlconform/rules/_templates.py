@@ -10,7 +10,7 @@ from rlconform.client import Oracle
 from rlconform.options import Options
 from rlconform.own import model_location, read_text, template_files
 from rlconform.resources import FIXTURES
-from rlconform.rules._checkpoints import update
+from rlconform.rules._checkpoints import VISION_MODELS, update
 from rlconform.workspace import Workspace
 
 # One for each structural kind, with the model_type under which a stack meets it.
@@ -58,7 +58,7 @@ def subject(files: Workspace, options: Options, oracle: Oracle, template: str) -
     if template == "own-model" and options.model:
         path = model_location(options.model)
         return Subject(path, **oracle.call("template.describe", path=path))
-    if template in ("qwen3_5", "qwen3_5_moe"):
+    if template in VISION_MODELS:
         return Subject(files.checkpoint(template), template, vision=True)
     own = isinstance(template, Own)
     file = (

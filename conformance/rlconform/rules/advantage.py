@@ -6,6 +6,7 @@ from typing import Any
 from rlconform.catalog import cases, rule
 from rlconform.client import Backend
 from rlconform.compare import Tolerance, agrees, expect
+from rlconform.errors import Unsupported
 from rlconform.golden import Golden
 from rlconform.oracles import losses
 from rlconform.oracles.advantages import ADVANTAGES, RETURNS
@@ -27,17 +28,20 @@ from rlconform.rules._batches import (
     Response,
     Rows,
     group,
+    has_trait,
     live,
     require_token_rewards,
     responses,
     salted,
     spread,
+    with_defaults,
 )
 from rlconform.rules._tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
 
 PAPERS = "Each estimator's paper, as cited in rlref.algorithms.advantages"
 TOLERANCES = {"large-rewards": LARGE_REWARDS, "bf16": BFLOAT16, "bf16-dense": BFLOAT16}
 DTYPES: dict[str, dict[str, Any]] = {name: {"dtype": "bfloat16"} for name in ("bf16", "bf16-dense")}
+USUAL_DEFAULTS = {"gamma": 1.0, "lam": 1.0, "norm_adv_by_std_in_grpo": True}  # Those of the goldens.
 GENERATED = ("ordinary", "unequal-groups", "observations", "dense-rewards")
 
 
@@ -57,24 +61,27 @@ def expect_formula(seen: Rows, name: str, batch: list[Response], options: dict[s
 
 
 @rule("advantage.formula", source=PAPERS)
-@cases(with_options(ADVANTAGES), input=INPUTS)
+@cases(with_options(ADVANTAGES), input=[name for name in INPUTS if name not in DTYPES])
+@cases(with_options(ADVANTAGES), input=DTYPES, held_to="should")
 def formula(backend: Backend, golden: Golden, estimator: str, option: str, input: str) -> None:
     """Advantages and returns are those of the paper's formula in float64, on each class of input that training meets.
 
-    Equal rewards must give 0, though a rounded mean divided by a tiny deviation does not. bfloat16 rewards must be
-    widened before they are summed.
+    Equal rewards must give 0, though a rounded mean divided by a tiny deviation does not. bfloat16 rewards, which no
+    trainer produces, should be widened before they are summed.
     """
     options, tolerance = OPTIONS[option], TOLERANCES.get(input, ADVANTAGE)
+    in_effect = with_defaults(backend, options)
+    usual = all(in_effect.get(key, value) == options.get(key, value) for key, value in USUAL_DEFAULTS.items())
 
     def check(batch: list[Response]) -> None:
         reply = attempt(backend, estimator, batch, options, **DTYPES.get(input, {}))
         if reply.raised and input in ("groups-of-one", "one-success") and estimator in NEED_A_GROUP:
             return
         seen = {key: live([r.shape for r in batch], reply.accepted()[key]) for key in ("advantages", "returns")}
-        expect_formula(seen["advantages"], estimator, batch, options, tolerance)
+        expect_formula(seen["advantages"], estimator, batch, in_effect, tolerance)
         if estimator in RETURNS:
-            expect("returns", seen["returns"], RETURNS[estimator](problem(batch, options)), tolerance)
-        if batch is INPUTS["dense-rewards"]:
+            expect("returns", seen["returns"], RETURNS[estimator](problem(batch, in_effect)), tolerance)
+        if batch is INPUTS["dense-rewards"] and usual:
             golden(f"advantage/{TWINS.get(estimator, estimator)}-{option}", seen["advantages"], tolerance)
 
     for_all(responses(input), check, first=[INPUTS[input]], count=5 * (input in GENERATED))
@@ -90,7 +97,8 @@ def conventions(backend: Backend, estimator: str, input: str) -> None:
     makes the step size depend on where the reward's scale starts.
     """
     batch = INPUTS[input]
-    expect("advantages", estimate(backend, estimator, batch, {}), ADVANTAGES[estimator](problem(batch, {})), ADVANTAGE)
+    right = ADVANTAGES[estimator](problem(batch, with_defaults(backend, {})))
+    expect("advantages", estimate(backend, estimator, batch, {}), right, ADVANTAGE)
 
 
 @rule("advantage.precision", level="should", source="Differences between float32 numbers this close are exact")
@@ -101,7 +109,7 @@ def precision(backend: Backend, estimator: str) -> None:
     A mean that is rounded at the scale of the rewards is off by several percent of their spread.
     """
     batch = salted(group("a", [1e6, 1e6 + 1, 1e6 + 3.5]))
-    expect_formula(estimate(backend, estimator, batch, {}), estimator, batch, {}, ADVANTAGE)
+    expect_formula(estimate(backend, estimator, batch, {}), estimator, batch, with_defaults(backend, {}), ADVANTAGE)
 
 
 KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
@@ -140,6 +148,12 @@ ROLLOUT = salted(
 )
 
 
+def rollout_for(backend: Backend) -> list[Response]:
+    if has_trait(backend, "no observations"):
+        return [replace(response, shape=response.shape.replace("0", "")) for response in ROLLOUT]
+    return ROLLOUT
+
+
 @rule("advantage.dispatch", source="The trainer's own call must reach the estimator with all of its inputs and options")
 @cases(with_options(ESTIMATORS), entrypoint=("v0", "v1"))
 def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> None:
@@ -147,9 +161,10 @@ def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> 
 
     Options get lost on the way, fields are never fetched, and prompts are repeated in one order and grouped in another.
     """
-    through = attempt(backend, estimator, ROLLOUT, OPTIONS[option], route=entrypoint).accepted()
-    direct = attempt(backend, estimator, ROLLOUT, OPTIONS[option]).accepted()
-    shapes = [response.shape for response in ROLLOUT]
+    batch = rollout_for(backend)
+    through = attempt(backend, estimator, batch, OPTIONS[option], route=entrypoint).accepted()
+    direct = attempt(backend, estimator, batch, OPTIONS[option]).accepted()
+    shapes = [response.shape for response in batch]
     for key in ("advantages", "returns"):
         expect(key, live(shapes, through[key]), live(shapes, direct[key]), ADVANTAGE)
 
@@ -161,7 +176,7 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
 
     A penalty on tool output, or with the wrong sign, is invisible in every metric.
     """
-    batch = [replace(response, dense=0.0) for response in ROLLOUT]
+    batch = rollout_for(backend)
     shapes = [response.shape for response in batch]
     old, reference = ([[value - 1.25 for value in response.series(step)] for response in batch] for step in (3, 7))
     penalties = [
@@ -183,6 +198,8 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
     expect("advantages", live(shapes, seen["advantages"]), ADVANTAGES["rloo"](rewarded), ADVANTAGE)
     mean = sum(sum(row) / len(row) for row in penalties) / len(batch)
     adapted = 0.5 * (1 + losses.clip(mean / 0.01 - 1, -0.2, 0.2) * len(batch) / 12) if controller == "adaptive" else 0.5
+    if seen["kl"] is None:
+        raise Unsupported("the stack has no metric `actor/reward_kl_penalty`")
     expect("KL and next β", [seen["kl"], seen["kl_coef"]], [mean, adapted], ADVANTAGE)
 
 

@@ -18,6 +18,7 @@ from rlconform.rules._batches import (
     Response,
     finite,
     group,
+    has_trait,
     live,
     require_token_rewards,
     responses,
@@ -60,11 +61,13 @@ SPELLINGS: dict[str, list[Any]] = {
 
 
 @rule("advantage.group-ids", source=INVARIANCE)
-@cases(estimator=ESTIMATORS, spelling=SPELLINGS)
+@cases(estimator=ESTIMATORS, spelling=("uuids", "integers"))
+@cases(estimator=ESTIMATORS, spelling=("negative", "numerals"), held_to="should")
 def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
     """Group ids are only labels: any distinct values do.
 
-    Used as indices, negative ids wrap around. Parsed as numbers, "1" and "01" become one group.
+    Used as indices, negative ids wrap around. Parsed as numbers, "1" and "01" become one group. No trainer makes
+    such ids, so that those cases are a `should`.
     """
     require_token_rewards(backend)
     batch = INPUTS["unequal-groups"]
@@ -140,15 +143,22 @@ def reward_shift(backend: Backend, estimator: str, option: str) -> None:
     for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
 
 
+def with_masked_tokens(backend: Backend) -> list[Response]:
+    """Tool output, or padding alone for a stack that has none."""
+    return INPUTS["ordinary" if has_trait(backend, "no observations") else "observations"]
+
+
 @rule("advantage.masked", source=INVARIANCE)
-@cases(estimator=ESTIMATORS, junk=("finite", "nan"))
+@cases(estimator=ESTIMATORS, junk=["finite"])
+@cases(estimator=ESTIMATORS, junk=["nan"], held_to="should")
 def masked(backend: Backend, estimator: str, junk: str) -> None:
     """What the masked positions hold does not matter, even if it is NaN.
 
-    A critic gives values for padding and for tool output too, and a kernel may leave anything there.
+    A critic gives values for padding and for tool output too, and a kernel may leave anything there. A NaN comes from
+    no trainer itself, so that those cases are a `should`.
     """
     require_token_rewards(backend)
-    batch, options = INPUTS["observations"], OPTIONS["discounted"]
+    batch, options = with_masked_tokens(backend), OPTIONS["discounted"]
     dirty = estimate(backend, estimator, batch, options, junk=math.nan if junk == "nan" else -7.0)
     expect("advantages", dirty, estimate(backend, estimator, batch, options), ADVANTAGE)
 
@@ -161,7 +171,7 @@ def masked_zero(backend: Backend, estimator: str) -> None:
     A loss or a metric that sums over a row is then right whether or not it applies the mask.
     """
     require_token_rewards(backend)
-    batch = INPUTS["observations"]
+    batch = with_masked_tokens(backend)
     shapes, result = [response.shape for response in batch], attempt(backend, estimator, batch, {}).accepted()
     for key in ("advantages", "returns"):
         expect(key, result[key], spread(shapes, live(shapes, result[key])))
@@ -225,7 +235,7 @@ def mask_dtype(backend: Backend, estimator: str, mask: str) -> None:
     All three reach an estimator, depending on which step made the mask.
     """
     require_token_rewards(backend)
-    batch = INPUTS["observations"]
+    batch = with_masked_tokens(backend)
     expect(
         "advantages",
         estimate(backend, estimator, batch, {}, mask_dtype=mask),

@@ -5,9 +5,10 @@ from typing import Any
 from rlconform.catalog import cases, rule
 from rlconform.client import Backend
 from rlconform.compare import expect, require
+from rlconform.errors import Unsupported
 from rlconform.rules import _checkpoints as edits
 from rlconform.rules._batches import MODES, require_offered
-from rlconform.rules._wiring import ENTRYPOINTS, custom_code_that_ran
+from rlconform.rules._wiring import ENTRYPOINTS, V0_WITHOUT_V1, custom_code_that_ran
 from rlconform.workspace import Workspace
 
 CONFIG_DOCS = "verl's config reference"
@@ -49,6 +50,17 @@ NAMES = {
 FLAGS = {ACTOR: "use_kl_loss", ROLLOUT: "ignore_eos", "algorithm": "use_kl_in_reward"}
 
 
+def keys_of(read: dict[str, Any], section: str) -> list[str]:
+    """Those of the section's that the stack has."""
+    return [key for key in KEYS[section] if f"{section}.{key}" not in read.get("lacking", ())]
+
+
+def section_of(read: dict[str, Any], section: str) -> dict[str, Any]:
+    if read[section] is None:
+        raise Unsupported(f"the stack has no dataclass for {section}")
+    return {key: value for key, value in read[section].items() if key in keys_of(read, section)}
+
+
 @rule("config.routes-agree", source=CONFIG_DOCS)
 @cases(route=("command", "yaml", "dataclass"), section=VALUES)
 def routes_agree(backend: Backend, route: str, section: str) -> None:
@@ -57,7 +69,7 @@ def routes_agree(backend: Backend, route: str, section: str) -> None:
     A key that is dropped or overwritten on one route gives a run that differs from its own config.
     """
     read = backend.call("configure", route=route, sections=VALUES, keys=KEYS)
-    expect(section, read[section], VALUES[section])
+    expect(section, section_of(read, section), {key: VALUES[section][key] for key in keys_of(read, section)})
 
 
 @rule("config.defaults-agree", level="should", source=CONFIG_DOCS)
@@ -71,8 +83,8 @@ def defaults_agree(backend: Backend, section: str) -> None:
         backend.call("configure", route=r, sections={}, keys=KEYS) for r in ("command", "dataclass")
     )
     # An adapter has to set these to start the stack at all.
-    keys = [key for key in KEYS[section] if key not in ("adv_estimator", "lr")]
-    own, right = ({key: read[section].get(key) for key in keys} for read in (constructed, composed))
+    keys = [key for key in keys_of(composed, section) if key not in ("adv_estimator", "lr")]
+    own, right = ({key: section_of(read, section).get(key) for key in keys} for read in (constructed, composed))
     expect("defaults", own, right)
 
 
@@ -97,11 +109,11 @@ def names_accepted(backend: Backend, mode: str) -> None:
     read = backend.call(
         "configure", route="dataclass", sections={ACTOR: {"loss_agg_mode": mode}}, keys={ACTOR: ["loss_agg_mode"]}
     )
-    expect("mode", read[ACTOR]["loss_agg_mode"], mode)
+    expect("mode", section_of(read, ACTOR)["loss_agg_mode"], mode)
 
 
 @rule("config.unknown-key", source="Hydra's struct mode")
-@cases(entrypoint=("v1", "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
+@cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
 def unknown_key(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
     """A misspelt key is refused by name.
 
@@ -148,9 +160,10 @@ def boolean_flag(backend: Backend, section: str) -> None:
     `use_kl_loss=no` must not turn the loss on.
     """
     flag = FLAGS[section]
-    backend.call("configure", route="command", sections=VALUES, keys=KEYS)  # So that a refusal is due to the flag.
+    # So that a refusal is due to the flag.
+    section_of(backend.call("configure", route="command", sections=VALUES, keys=KEYS), section)
     reply = backend.attempt("configure", route="command", sections={section: {flag: "no"}}, keys={section: [flag]})
-    value = False if reply.raised else reply.result[section][flag]
+    value = False if reply.raised else section_of(reply.result, section).get(flag)
     require(not value, f"{section}.{flag}=no reads as true", expected="false, or a refusal", observed=value)
 
 

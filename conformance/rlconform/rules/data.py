@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from rlconform.catalog import cases, rule
+from rlconform.catalog import Spare, cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
+from rlconform.rules._checkpoints import OLDER_VISION
 from rlconform.rules._conversations import TOOLS, image
 from rlconform.rules._datasets import answered, parquet, sft_item
 from rlconform.rules._streams import expect_ids
@@ -34,6 +35,8 @@ EXTRAS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "template-arguments": ("llama", {}, {"apply_chat_template_kwargs": {"style": "terse"}}),
     "processor": ("qwen3_5", {}, {"tools": TOOLS, "apply_chat_template_kwargs": {"enable_thinking": False}}),
     "image": ("qwen3_5", {"images": [image(1, 32, 48)["image"]]}, {}),
+    Spare.of("qwen2_5_vl-processor", usual="qwen3_5"): ("qwen2_5_vl", {}, {}),
+    Spare.of("qwen2_5_vl-image", usual="qwen3_5"): ("qwen2_5_vl", {"images": [image(1, 112, 168)["image"]]}, {}),
 }
 
 
@@ -67,7 +70,8 @@ def truncation(backend: Backend, files: Workspace, truncation: str) -> None:
     """
     path, stored = files.checkpoint("llama"), [parquet(row("0123456789"))]
     (whole,) = prompts(backend, path, stored)
-    reply = backend.attempt("rollout", **request(path, stored, truncation=truncation, max_prompt_length=len(whole) - 1))
+    limit = {"filter_overlong_prompts": False, "max_prompt_length": len(whole) - 1}
+    reply = backend.attempt("rollout", **request(path, stored, truncation=truncation, **limit))
     if truncation == "error":
         require(reply.raised, "an overlong prompt was cut silently", expected="a refusal", observed="a prompt")
     else:
@@ -86,13 +90,15 @@ STORAGE = {
 
 @rule("data.storage-form", source="A row means the same however it is stored")
 @cases(form=STORAGE)
-def storage_form(backend: Backend, files: Workspace, form: str) -> None:
+@cases(form=("json-lines", "two-files"), model_type=(Spare.of("llama", usual="qwen3_5"), OLDER_VISION))
+def storage_form(backend: Backend, files: Workspace, form: str, **other: str) -> None:
     """A row gives the same prompt from Parquet or JSON Lines, from one file or two, and beside any other row.
 
     Parquet gives each row its neighbours' fields as nulls, and a template may take a null `image` for an image.
     """
-    path = files.checkpoint("qwen3_5")
-    rows = [row(PARTS), row([{"type": "text", "text": "And now?"}])]
+    path = files.checkpoint(other.get("model_type", "qwen3_5"))
+    # Older stacks take content only as text.
+    rows = [row("What is on?"), row("And now?")] if other else [row(PARTS), row([{"type": "text", "text": "And now?"}])]
     expect("prompts", prompts(backend, path, STORAGE[form](rows))[:2], prompts(backend, path, [parquet(*rows)]))
 
 

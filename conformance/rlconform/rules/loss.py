@@ -15,7 +15,19 @@ from rlconform.errors import Unsupported
 from rlconform.golden import Golden
 from rlconform.oracles import losses
 from rlconform.properties import for_all
-from rlconform.rules._batches import MODES, Rows, finite, live, mask_of, offered, require_offered, spread
+from rlconform.rules._batches import (
+    MODES,
+    Rows,
+    finite,
+    has_trait,
+    live,
+    mask_of,
+    offered,
+    options_of,
+    require_offered,
+    spread,
+    with_defaults,
+)
 from rlconform.rules._tolerances import BFLOAT16, FLOAT32
 
 PAPERS = "Each loss's paper, as cited in rlref.algorithms.policy_losses"
@@ -32,6 +44,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "asymmetric": {**ASYMMETRIC, "tau_pos": 0.5, "tau_neg": 2.0},
     "symmetric": {"clip_ratio": 0.35, "clip_ratio_low": None, "clip_ratio_high": None},
 }
+READ_BY = {"clip_ratio_c": "vanilla", "tau_pos": "sapo", "tau_neg": "sapo"}  # The others are for any loss.
 # On both sides of each clip in OPTIONS, on none of them, and exact in bfloat16.
 LOG_RATIOS = [0.0, -0.0625, 0.125, -0.15625, 0.25, -0.3125, 0.375, -0.75, 0.875, 1.25]
 
@@ -92,6 +105,10 @@ ROW = st.builds(
 GENERATED = st.lists(ROW, min_size=1, max_size=3).map(lambda rows: Tokens(tuple(rows)))
 
 
+def options_for(backend: Backend, loss: str, options: dict[str, Any]) -> dict[str, Any]:
+    return options_of(backend, {key: value for key, value in options.items() if READ_BY.get(key, loss) == loss})
+
+
 def attempt(
     backend: Backend, name: str, tokens: Tokens, mode: str, options: Any = (), junk: float = 0.0, **others: Any
 ) -> Reply:
@@ -146,10 +163,12 @@ def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str
     tolerance, dtype = (BFLOAT16, "bfloat16") if input == "bf16" else (FLOAT32, "float32")
     mode = "seq-mean-token-mean" if loss in PER_RESPONSE else "token-mean"
 
+    options = options_for(backend, loss, OPTIONS[option])
+
     def check(tokens: Tokens) -> None:
-        seen = measure(backend, loss, tokens, mode, OPTIONS[option], dtype=dtype)
-        expect_formula(seen, loss, tokens, mode, OPTIONS[option], tolerance)
-        if tokens is BOTH_SIDES and option == "asymmetric":
+        seen = measure(backend, loss, tokens, mode, options, dtype=dtype)
+        expect_formula(seen, loss, tokens, mode, with_defaults(backend, options), tolerance)
+        if tokens is BOTH_SIDES and option == "asymmetric" and options_of(backend, ASYMMETRIC) == ASYMMETRIC:
             golden(f"loss/{loss}", seen, tolerance)
 
     for_all(GENERATED, check, first=[INPUTS[input]], count=6 * (input == "clips"))
@@ -162,7 +181,7 @@ def follows_mode(backend: Backend, loss: str, mode: str) -> None:
 
     The modes weigh long and short responses differently, and length is what RL most readily learns.
     """
-    expect_formula(measure(backend, loss, RAGGED, mode), loss, RAGGED, mode, {}, FLOAT32)
+    expect_formula(measure(backend, loss, RAGGED, mode), loss, RAGGED, mode, with_defaults(backend, {}), FLOAT32)
 
 
 @rule("loss.per-response", level="should", source=PAPERS)
@@ -185,13 +204,15 @@ def batch_independent(scope: Scope) -> list[str]:
 
 
 @rule("loss.masked", source="A masked token is not the policy's")
-@cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=("finite", "nan"))
+@cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["finite"])
+@cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["nan"], held_to="should")
 def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
     """What the masked positions hold changes neither the loss nor the gradient, which is zero there.
 
-    Multiplying by the mask does not remove a NaN.
+    Multiplying by the mask does not remove a NaN. That comes from no trainer itself, so that those cases are a
+    `should`.
     """
-    tokens = INPUTS["weights"]
+    tokens = RAGGED if has_trait(backend, "no importance weights") else INPUTS["weights"]
     dirty = attempt(backend, loss, tokens, mode, junk=math.nan if junk == "nan" else 1.5).accepted()
     clean = measure(backend, loss, tokens, mode)
     expect("loss", dirty["loss"], clean["loss"], FLOAT32)
@@ -229,12 +250,13 @@ def split(backend: Backend, loss: str, mode: str) -> None:
 
     A loss that averages over its own micro-batch has a gradient that grows with the number of micro-batches.
     """
-    whole = {"batch_num_tokens": 7, "global_batch_size": 3, "loss_scale_factor": 8}
+    scale = {"loss_scale_factor": 8} if mode == "seq-mean-token-sum-norm" else {}
+    whole = {"batch_num_tokens": 7, "global_batch_size": 3, **scale}
     parts = [
         measure(backend, loss, Tokens(rows), mode, whole={**whole, "dp_size": 2})
         for rows in (RAGGED.rows[:1], RAGGED.rows[1:])
     ]
-    right = measure(backend, loss, RAGGED, mode, whole={"loss_scale_factor": 8})["loss"]
+    right = measure(backend, loss, RAGGED, mode, whole=scale)["loss"]
     expect("mean of two ranks' losses", fmean(part["loss"] for part in parts), right, FLOAT32)
 
 
@@ -302,6 +324,8 @@ def diagnostics(backend: Backend, loss: str) -> None:
     They are how a user sees that a run has gone too far off-policy.
     """
     tokens = Tokens((*BOTH_SIDES.rows, Row("111", 1.0, (0.875,))))  # More are clipped than would be on the other side.
+    if options_of(backend, ASYMMETRIC) != ASYMMETRIC:
+        raise Unsupported("the stack has no separate bounds for its clips")
     metrics = attempt(backend, loss, tokens, "token-mean", ASYMMETRIC).accepted()["metrics"]
     right = dict(clipped_shares(loss, tokens))
     if metrics is None:

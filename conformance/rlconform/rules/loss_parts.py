@@ -28,7 +28,8 @@ AGGREGATES: dict[str, tuple[list[str], Rows, float, dict[str, Any]]] = {
 
 
 @rule("loss.aggregation", source="verl's `agg_loss`; Yu et al., arXiv:2503.14476; Liu et al., arXiv:2503.20783")
-@cases(mode=MODES, input=AGGREGATES)
+@cases(mode=MODES, input=[name for name in AGGREGATES if name != "masked-nan"])
+@cases(mode=MODES, input=["masked-nan"], held_to="should")
 def aggregation(backend: Backend, mode: str, input: str) -> None:
     """Each mode gives its formula over the live tokens, divided by the sizes of the whole batch.
 
@@ -36,6 +37,8 @@ def aggregation(backend: Backend, mode: str, input: str) -> None:
     """
     require_offered(backend, "modes", mode)
     shapes, values, junk, whole = AGGREGATES[input]
+    if mode != "seq-mean-token-sum-norm":
+        whole = {key: value for key, value in whole.items() if key != "loss_scale_factor"}
     result = backend.call(
         "aggregate", mode=mode, values=spread(shapes, values, junk), mask=mask_of(shapes), whole=whole
     )
@@ -78,7 +81,8 @@ KL_NAMES = [name + plus for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl
 
 
 @rule("loss.kl", source="Schulman, Approximating KL Divergence (2020)")
-@cases(name=KL_NAMES, input=("ordinary", "far-apart"))
+@cases(name=KL_NAMES, input=["ordinary"])
+@cases(name=KL_NAMES, input=["far-apart"], held_to="should")
 def kl(backend: Backend, name: str, input: str) -> None:
     """Every KL name gives its estimator. A `+` form has its base's value, and the gradient of k2.
 
@@ -113,7 +117,7 @@ def kl_controller(backend: Backend, controller: str) -> None:
 
 @rule("loss.value", source="Engstrom et al., arXiv:2005.12729")
 @cases(mode=MODES, junk=["finite"])
-@cases(mode=["token-mean"], junk=["nan"])
+@cases(mode=["token-mean"], junk=["nan"], held_to="should")
 def value(backend: Backend, mode: str, junk: str) -> None:
     """The value loss is half the larger of the clipped and the unclipped squared error.
 

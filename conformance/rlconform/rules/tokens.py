@@ -11,7 +11,8 @@ from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.options import Options
 from rlconform.properties import for_all
-from rlconform.rules._conversations import SCENARIOS, Message, conversation
+from rlconform.rules._checkpoints import OLDER_VISION
+from rlconform.rules._conversations import SCENARIOS, Message, conversation, sized_for
 from rlconform.rules._streams import FULL_RENDER, Expected, find, log_probs_of
 from rlconform.rules._templates import FIXTURE_TEMPLATES, own_templates, subject
 from rlconform.rules._tolerances import SAME_PIXELS
@@ -183,12 +184,13 @@ MEDIA = {
 
 @rule("tokens.media", source="A direct call of the checkpoint's processor")
 @cases(model_type=("qwen3_5", "qwen3_5_moe"), media=MEDIA)
+@cases(model_type=[OLDER_VISION], media=[name for name in MEDIA if "image" in name])
 def media(backend: Backend, oracle: Oracle, files: Workspace, options: Options, model_type: str, media: str) -> None:
     """Images and video expand to the processor's placeholders, in the first prompt and in later turns.
 
     One placeholder too few, and the model attends to a shifted picture or stops with a shape error.
     """
-    expected = Expected.of(oracle, subject(files, options, oracle, model_type), MEDIA[media])
+    expected = Expected.of(oracle, subject(files, options, oracle, model_type), sized_for(model_type, MEDIA[media]))
     built = expected.build(backend)
     expected.expect_stream(built)
     if built.get("features") is not None:

@@ -6,13 +6,15 @@ from typing import Any
 from rlconform.catalog import cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
-from rlconform.rules._conversations import TOOLS, Message, image
+from rlconform.rules._checkpoints import OLDER_TEXT, OLDER_VISION, as_qwen2
+from rlconform.rules._conversations import TOOLS, Message, image, sized_for
 from rlconform.rules._streams import FULL_RENDER, expect_ids, find, log_probs_of
 from rlconform.rules._tolerances import SAME_PIXELS
 from rlconform.workspace import Workspace
 
 MULTI_TURN = "actor_rollout_ref.rollout.multi_turn"
 LOOP_DOCS = "verl's multi-turn rollout config"
+OLDER_MODELS = (OLDER_TEXT, OLDER_VISION)
 QUESTION = [{"role": "user", "content": "What is on?"}]
 
 
@@ -25,10 +27,18 @@ def xml_call(name: str, text: str) -> str:
 
 
 class Script:
-    """A rollout on `qwen3_5` in which the model says each of `turns`, letter by letter, and then stops."""
+    """A rollout in which the model says each of `turns`, letter by letter, and then stops."""
 
-    def __init__(self, oracle: Oracle, files: Workspace, *turns: str, prompt: list[Message] = QUESTION) -> None:
-        self.oracle, self.path, self.prompt = oracle, files.checkpoint("qwen3_5"), prompt
+    def __init__(
+        self,
+        oracle: Oracle,
+        files: Workspace,
+        *turns: str,
+        prompt: list[Message] = QUESTION,
+        model_type: str = "qwen3_5",
+    ) -> None:
+        self.oracle, self.prompt, self.vision = oracle, prompt, model_type != "qwen2"
+        self.path = files.checkpoint(model_type) if self.vision else files.checkpoint("llama", as_qwen2)
         pieces = [[*turn, "<|im_end|>"] if turn else [] for turn in turns]
         self.samples = [
             [i for ids in oracle.call("template.encode", path=self.path, texts=p) for i in ids] for p in pieces
@@ -39,7 +49,7 @@ class Script:
         config = {
             "data.max_prompt_length": 2048,
             "data.max_response_length": 1024,
-            f"{MULTI_TURN}.max_parallel_calls": 3,
+            **({f"{MULTI_TURN}.max_parallel_calls": 3} if tools else {}),
             **(config or {}),
         }
         request = {"model": self.path, "tools": TOOLS if tools else [], "samples": samples, "config": config}
@@ -47,7 +57,7 @@ class Script:
 
     def render(self, messages: list[Message], **options: Any) -> dict[str, Any]:
         return self.oracle.call(
-            "template.whole", path=self.path, vision=True, messages=messages, options=options, prompt=True
+            "template.whole", path=self.path, vision=self.vision, messages=messages, options=options, prompt=True
         )
 
     def context(self, *results: Any) -> list[int]:
@@ -55,7 +65,8 @@ class Script:
         reply = {"role": "assistant", "content": "x"}
         ids = self.render([*QUESTION, reply, *({"role": "tool", "content": result} for result in results)])["ids"]
         stops = [place for place, token in enumerate(ids) if token == self.samples[0][-1]]
-        return ids[stops[1] + 1 :]
+        earlier_turns = self.render(QUESTION)["ids"].count(self.samples[0][-1])
+        return ids[stops[earlier_turns] + 1 :]
 
     def expect(self, episode: dict[str, Any], *contexts: list[int]) -> None:
         """The response is the samples, as far as `contexts` go, with those between them."""
@@ -72,7 +83,8 @@ class Script:
             log_probs += log_probs_of(number, sample) + [0.0] * len(context)
         expect_ids(self.oracle, self.path, "response", (ids, mask), (episode["response"], episode["mask"]))
         expect("mask", episode["mask"], mask)
-        expect("log-probabilities", episode["log_probs"], log_probs)
+        if episode["log_probs"] is not None:  # Some stacks take none from their sampler.
+            expect("log-probabilities", episode["log_probs"], log_probs)
 
 
 ROUNDS = {
@@ -85,14 +97,16 @@ ROUNDS = {
 
 @rule("tokens.loop-stream", source=FULL_RENDER)
 @cases(rounds=ROUNDS)
+@cases(rounds=ROUNDS, model_type=OLDER_MODELS)
 @cases(rounds=["parallel"], format=["qwen3_coder"])
-def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str, **form: str) -> None:
+def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str, **others: str) -> None:
     """A rollout's prompt shows the tools, and its response is the samples with the template's tool turns between them.
 
     Results follow in the order of their calls. The sampler is given the very stream that is later trained on.
     """
+    form = {"format": others.pop("format")} if "format" in others else {}
     turns = ["".join((xml_call if form else call)("echo", text) for text in texts) for texts in ROUNDS[rounds]]
-    script = Script(oracle, files, *turns, "the end")
+    script = Script(oracle, files, *turns, "the end", **others)
     episode = script.run(backend, {f"{MULTI_TURN}.{key}": value for key, value in form.items()})
     expect_ids(
         oracle, script.path, "prompt", (script.render(QUESTION, tools=TOOLS)["ids"], []), (episode["prompt"], [])
@@ -102,12 +116,13 @@ def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str,
 
 @rule("tokens.single-turn", source=FULL_RENDER)
 @cases(sample=("ordinary", "empty"))
-def single_turn(backend: Backend, oracle: Oracle, files: Workspace, sample: str) -> None:
+@cases(sample=("ordinary", "empty"), model_type=OLDER_MODELS)
+def single_turn(backend: Backend, oracle: Oracle, files: Workspace, sample: str, **model: str) -> None:
     """Without tools, the response is the sample, and the prompt is the template's, with the config's arguments.
 
     A sampler that is aborted returns nothing, and the prompt must not then become the response.
     """
-    script = Script(oracle, files, "the end" if sample == "ordinary" else "")
+    script = Script(oracle, files, "the end" if sample == "ordinary" else "", **model)
     episode = script.run(backend, {"data.apply_chat_template_kwargs.enable_thinking": False}, tools=False)
     right = script.render(QUESTION, enable_thinking=False)["ids"]
     expect_ids(oracle, script.path, "prompt", (right, []), (episode["prompt"], []))
@@ -125,12 +140,13 @@ TROUBLES = {
 
 @rule("tokens.loop-trouble", source="A policy in training makes every mistake, and a run must outlive them")
 @cases(trouble=TROUBLES)
-def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: str) -> None:
+@cases(trouble=TROUBLES, model_type=OLDER_MODELS)
+def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: str, **model: str) -> None:
     """A bad call ends the episode, or gets a tool turn with mask 0. Either way the episode is well formed.
 
     What the tool turn says is the stack's choice.
     """
-    script = Script(oracle, files, TROUBLES[trouble], "the end")
+    script = Script(oracle, files, TROUBLES[trouble], "the end", **model)
     episode = script.run(backend)
     expect_ids(
         oracle, script.path, "prompt", (script.render(QUESTION, tools=TOOLS)["ids"], []), (episode["prompt"], [])
@@ -139,26 +155,28 @@ def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: st
         script.expect(episode)
         return
     answer = episode["response"][len(script.samples[0]) : -len(script.samples[1])]
-    frame = script.context("")
+    frame = script.context("x")
     expect("tokens around the tool's answer", answer[:4] + answer[-8:], frame[:4] + frame[-8:])
     script.expect(episode, answer)
 
 
 @rule("tokens.loop-budget", source=LOOP_DOCS)
 @cases(ends_in=("single-turn", "first-sample", "tool-result", "second-sample"))
-def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str) -> None:
+@cases(ends_in=("single-turn", "first-sample", "tool-result", "second-sample"), model_type=OLDER_MODELS)
+def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str, **model: str) -> None:
     """A response never exceeds `max_response_length`. What is kept is the start of the unbounded one.
 
     A tool result that does not fit may be cut or left out. Sampled tokens that fit are all kept.
     """
-    script = Script(oracle, files, call("echo", "on and on"), "the very end")
+    script = Script(oracle, files, call("echo", "on and on"), "the very end", **model)
     first, context = script.samples[0], script.context("on and on")
     budget = len(first) + {"tool-result": 5, "second-sample": len(context) + 5}.get(ends_in, -5)
     episode = script.run(backend, {"data.max_response_length": budget}, tools=ends_in != "single-turn")
     length = len(first) if ends_in == "tool-result" and len(episode["response"]) == len(first) else budget
     expect("response", episode["response"], (first + context + script.samples[1])[:length])
     expect("mask", episode["mask"], ([1] * len(first) + [0] * len(context) + [1] * budget)[:length])
-    expect("number of log-probabilities", len(episode["log_probs"]), length)
+    if episode["log_probs"] is not None:
+        expect("number of log-probabilities", len(episode["log_probs"]), length)
 
 
 LIMITS = {
@@ -170,14 +188,15 @@ LIMITS = {
 
 @rule("tokens.loop-limits", source=LOOP_DOCS)
 @cases(limit=LIMITS)
-def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str) -> None:
+@cases(limit=LIMITS, model_type=OLDER_MODELS)
+def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str, **model: str) -> None:
     """The limits on turns and on parallel calls are exact.
 
     One turn more is a different task, and costs a rollout's tail latency.
     """
     value, answered = LIMITS[limit]
     script = Script(
-        oracle, files, call("echo", "a") + call("echo", "b"), call("echo", "c"), call("echo", "d"), "the end"
+        oracle, files, call("echo", "a") + call("echo", "b"), call("echo", "c"), call("echo", "d"), "the end", **model
     )
     script.expect(
         script.run(backend, {f"{MULTI_TURN}.{limit}": value}), *(script.context(*texts) for texts in answered)
@@ -186,12 +205,13 @@ def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str) 
 
 @rule("tokens.loop-truncation", source=LOOP_DOCS)
 @cases(side=("left", "middle", "right"))
-def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: str) -> None:
+@cases(side=("left", "middle", "right"), model_type=OLDER_MODELS)
+def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: str, **model: str) -> None:
     """A long tool result loses the side that `tool_response_truncate_side` names, down to `max_tool_response_length`.
 
     An error message is at the end of an output, and a title at its start.
     """
-    script = Script(oracle, files, call("echo", "1" * 10 + "2" * 10 + "3" * 10), "the end")
+    script = Script(oracle, files, call("echo", "1" * 10 + "2" * 10 + "3" * 10), "the end", **model)
     episode = script.run(
         backend, {f"{MULTI_TURN}.max_tool_response_length": 10, f"{MULTI_TURN}.tool_response_truncate_side": side}
     )
@@ -206,13 +226,15 @@ def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: st
 
 @rule("tokens.loop-media", source="A direct call of the checkpoint's processor")
 @cases(result=("kept", "over-budget"))
-def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str) -> None:
+@cases(result=("kept", "over-budget"), model_type=[OLDER_VISION])
+def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str, **model: str) -> None:
     """A rollout's features are those of the images whose placeholders its stream holds, in their order.
 
     That includes an image from a tool, and excludes one whose turn did not fit in the budget.
     """
-    prompt = [{"role": "user", "content": [image(1), {"type": "text", "text": "What is on?"}]}]
-    script = Script(oracle, files, call("look", "x"), "the end", prompt=prompt)
+    first = sized_for(model.get("model_type", ""), image(1))
+    prompt = [{"role": "user", "content": [first, {"type": "text", "text": "What is on?"}]}]
+    script = Script(oracle, files, call("look", "x"), "the end", prompt=prompt, **model)
     shown = [image(7, 32, 16)]
     episode = script.run(
         backend, ({} if result == "kept" else {"data.max_response_length": len(script.samples[0]) + 8})

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rlconform.catalog import Own, cases, rule
+from rlconform.catalog import Own, Spare, cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.options import Options
-from rlconform.rules._conversations import TOOLS, Message
+from rlconform.rules._conversations import TOOLS, Message, sized_for
 from rlconform.rules._datasets import answered, sft_item
 from rlconform.rules._streams import FULL_RENDER
 from rlconform.rules._templates import own_model, subject
@@ -20,6 +20,7 @@ SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
     "template-arguments": ("llama", answered(["user"]), {"style": "terse"}),
     "thinking": ("qwen3_5", answered([]), {}),
     "image": ("qwen3_5", answered([], "image"), {}),
+    Spare.of("qwen2_5_vl-image", usual="qwen3_5"): ("qwen2_5_vl", sized_for("qwen2_5_vl", answered([], "image")), {}),
 }
 
 
@@ -35,9 +36,11 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, co
     Whether the line break after a stop token or an empty thought is trained is the stack's choice.
     """
     model_type, messages, arguments = SFT.get(conversation, SFT["one-turn"])
-    checkpoint = subject(files, options, oracle, conversation if isinstance(conversation, Own) else "qwen3_5")
-    path = checkpoint.path if isinstance(conversation, Own) else files.checkpoint(model_type)
-    vision = checkpoint.vision and path == checkpoint.path
+    if isinstance(conversation, Own):
+        checkpoint = subject(files, options, oracle, conversation)
+        path, vision = checkpoint.path, checkpoint.vision
+    else:
+        path, vision = files.checkpoint(model_type), model_type != "llama"
     (item,) = sft_item(backend, path, messages, arguments).accepted()
     parts = [
         {**m, "content": [{"type": "text", "text": m["content"]}]} if vision and isinstance(m["content"], str) else m

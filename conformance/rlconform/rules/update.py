@@ -9,29 +9,33 @@ from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.golden import Golden
 from rlconform.oracles.losses import POLICY_LOSSES
-from rlconform.rules._batches import MODES, has_trait, require_offered
-from rlconform.rules._checkpoints import MODELS, value_head
+from rlconform.rules._batches import MODES, has_trait, options_of, require_offered, with_defaults
+from rlconform.rules._checkpoints import MODELS, OLDER_VISION, value_head
+from rlconform.rules._conversations import sized_for
 from rlconform.rules._tolerances import GRADIENT, LOG_PROBS
-from rlconform.rules.loss import LOG_RATIOS, PER_RESPONSE
+from rlconform.rules._wiring import V0_WITHOUT_V1
+from rlconform.rules.loss import LOG_RATIOS, PER_RESPONSE, options_for
 from rlconform.workspace import Workspace
 
 PLAIN_PASS = "A plain forward and backward pass over each sample alone"
 TEMPERATURE = 0.8
+RESPONSE_LENGTH = 8  # A stack without `loss_scale_factor` divides by this.
+CLIPS = {"clip_ratio": 0.2, "clip_ratio_low": 0.2, "clip_ratio_high": 0.4, "clip_ratio_c": 3.0}
 PICTURE, PLACEHOLDERS = {"size": [16, 24], "shade": 3}, [294, *[296] * 6, 295]
 SPLITS = {"whole": {"size": 4}, "pairs": {"size": 2}, "singles": {"size": 1}, "budget": {"tokens": 48}}
 
 
-def samples_of(media: str) -> list[dict[str, Any]]:
-    """Two prompts with two responses each, all of unequal lengths. One response has an observation in it."""
+def samples_of(model_type: str, media: str, observation: bool) -> list[dict[str, Any]]:
+    """Two prompts with two responses each, all of unequal lengths. One may have an observation in it."""
     first = [292, 273, 10, *(PLACEHOLDERS if media == "image" else range(70, 78)), *range(97, 106), 293, 10]
     second = [292, 273, 10, *range(110, 125), 293]
-    rows = [(first, "111111"), (first, "1"), (second, "11001"), (second, "111")]
+    rows = [(first, "111111"), (first, "1"), (second, "11001" if observation else "11111"), (second, "111")]
     return [
         {
             "prompt": prompt,
             "response": [48 + 11 * row + 3 * t for t in range(len(shape))],
             "mask": [int(bit) for bit in shape],
-            "images": [PICTURE] * (media == "image" and prompt is first),
+            "images": [sized_for(model_type, PICTURE)] if media == "image" and prompt is first else [],
         }
         for row, (prompt, shape) in enumerate(rows)
     ]
@@ -59,29 +63,39 @@ class Experiment:
         self.path = files.checkpoint(setup.model_type, *[value_head] * (setup.role == "critic"))
         # A stack may take the media placeholders out of the distribution, if it samples without them too.
         self.suppress = has_trait(backend, "suppresses placeholders")
-        self.whole_loss = not has_trait(backend, "no entropy bonus")
-        self.settings: dict[str, Any] = (
-            {} if setup.role == "sft" else {"loss_agg_mode": setup.mode, "loss_scale_factor": 8}
+        self.observation = setup.role == "sft" or not has_trait(backend, "no observations")
+        self.weighted = not has_trait(backend, "no importance weights")
+        entropy_bonus = not has_trait(backend, "no entropy bonus")
+        self.entropy_mode = "token-mean" if has_trait(backend, "entropy bonus by token") else setup.mode
+        self.as_in_the_goldens = (
+            self.observation and self.weighted and entropy_bonus and self.entropy_mode == setup.mode
         )
+        self.settings: dict[str, Any] = {} if setup.role == "sft" else {"loss_agg_mode": setup.mode}
+        if setup.mode == "seq-mean-token-sum-norm":
+            self.settings |= options_of(backend, {"loss_scale_factor": RESPONSE_LENGTH})
         if setup.role == "critic":
             self.settings["cliprange_value"] = 0.2
         if setup.role == "actor":
             require_offered(backend, "losses", setup.loss)
-            self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE, "clip_ratio_high": 0.4}
+            self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE}
+            self.settings |= options_for(backend, setup.loss, CLIPS)
             self.settings |= {
-                "entropy_coeff": 0.05 * self.whole_loss,
+                "entropy_coeff": 0.05 if entropy_bonus else 0.0,
                 "use_kl_loss": True,
                 "kl_loss_coef": 0.25,
-                "kl_loss_type": "k3",
+                "kl_loss_type": "low_var_kl",
             }
         require_offered(backend, "modes", setup.mode)
+
+    def plain_samples(self) -> list[dict[str, Any]]:
+        return samples_of(self.setup.model_type, self.setup.media, self.observation)
 
     def forward(self, suppress: bool) -> dict[str, Any]:
         temperature = self.settings.get("temperature", 1.0)
         return self.oracle.call(
             "model.forward",
             path=self.path,
-            samples=samples_of(self.setup.media),
+            samples=self.plain_samples(),
             temperature=temperature,
             suppress=suppress,
         )
@@ -91,7 +105,7 @@ class Experiment:
 
         In bfloat16 on-policy, or its rounding would decide what is clipped.
         """
-        samples = samples_of(self.setup.media)
+        samples = self.plain_samples()
         now = next(iter(self.forward(self.suppress).values()))
         for row, (sample, values) in enumerate(zip(samples, now, strict=True)):
             moves = [
@@ -107,7 +121,8 @@ class Experiment:
                     "advantages": targets,
                     "ref_log_probs": [value + 0.25 for value in old],
                 }
-                sample["weights"] = [(0.5, 1.5, 1.0)[(row + t) % 3] for t in range(len(old))]
+                if self.weighted:
+                    sample["weights"] = [(0.5, 1.5, 1.0)[(row + t) % 3] for t in range(len(old))]
         return samples
 
     def observe(self) -> dict[str, Any]:
@@ -127,7 +142,9 @@ class Experiment:
         )
 
     def right(self, suppress: bool) -> dict[str, Any]:
-        arguments = {"path": self.path, "role": self.setup.role, "settings": self.settings, "suppress": suppress}
+        settings = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
+        settings["entropy_agg_mode"] = self.entropy_mode
+        arguments = {"path": self.path, "role": self.setup.role, "settings": settings, "suppress": suppress}
         return self.oracle.call("model.update", samples=self.samples(), **arguments)
 
 
@@ -149,6 +166,14 @@ ACTORS = [
     _row("v1 qwen3_5_moe image vanilla seq-mean-token-sum pairs padded"),
     _row("v0 qwen3_5_moe text vanilla token-mean whole padded"),
 ]
+# For a stack that has no v1, or no Qwen3.5. The modes that average by response hide no fault behind one of the split.
+SPARE_ACTORS = [
+    _row("v0 llama text vanilla token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla token-mean whole packed") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla seq-mean-token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla seq-mean-token-mean budget packed") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 qwen2_5_vl image vanilla token-mean whole padded") | {"model_type": OLDER_VISION},
+]
 INPUTS = [
     {"model_type": name, "media": media}
     for name in MODELS
@@ -167,6 +192,15 @@ def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
         yield _row(f"{entrypoint} qwen3_5 text vanilla token-mean whole packed")
 
 
+def check_scores(experiment: Experiment) -> dict[str, Any]:
+    """A stack may leave the entropy to its update."""
+    seen, right = dict(experiment.observe()["scores"]), experiment.forward(experiment.suppress)
+    if seen.get("entropy", ...) is None:
+        del seen["entropy"], right["entropy"]
+    expect("scores", seen, right, LOG_PROBS[experiment.setup.dtype])
+    return seen
+
+
 def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:
     seen = experiment.observe()
     right = experiment.right(experiment.suppress)
@@ -174,15 +208,18 @@ def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None
     scale = right["gradient"][0]
     scaled = [[value / scale for value in side["gradient"]] for side in (seen, right)]
     expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])
-    expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
+    if seen["reported_norm"] is not None:
+        expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
+    if seen["loss"] is None:  # Some stacks report only its terms.
+        return
     expect("reported loss", seen["loss"], right["loss"], GRADIENT[setup.dtype])
-    if golden and experiment.whole_loss and setup.model_type == "llama" and setup.dtype == "float32":
+    if golden and experiment.as_in_the_goldens and setup.model_type == "llama" and setup.dtype == "float32":
         name = "-".join([setup.role, setup.loss, setup.mode] if setup.role == "actor" else [setup.role, setup.mode])
         golden(f"update/{name}", [seen["loss"], *scaled[0][1:]], GRADIENT[setup.dtype])
 
 
 @rule("update.log-probs", source=PLAIN_PASS)
-@cases(lambda _: ACTORS)
+@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
 @cases(_all_actors, tier="full")
 def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
     """A sample has the log-probabilities and the entropy of a plain pass at the sampling temperature.
@@ -190,15 +227,16 @@ def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden
     That holds whether it is alone, padded or packed. Otherwise the first ratio is not 1, and clipping starts at once.
     """
     experiment = Experiment(backend, oracle, files, Setup(**params))
-    seen = experiment.observe()["scores"]
-    expect("scores", seen, experiment.forward(experiment.suppress), LOG_PROBS["float32"])
+    seen = check_scores(experiment)
+    if "entropy" not in seen or not experiment.observation:
+        return
     # The golden has the plain distribution. For a stack that narrows it, the oracle stands between the two.
     plain = experiment.forward(False) if experiment.suppress and params["model_type"] != "llama" else seen
     golden(f"update/{params['model_type']}-{params['media']}", plain, LOG_PROBS["float32"])
 
 
 @rule("update.actor", source=PLAIN_PASS)
-@cases(lambda _: ACTORS)
+@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
 @cases(_all_actors, tier="full")
 def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
     """The actor's gradient and its reported loss are those of the whole mini-batch, however that is split.
@@ -210,7 +248,8 @@ def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **
 
 @rule("update.critic", source=PLAIN_PASS)
 @cases(entrypoint=["v0"], model_type=["llama"], mode=["token-mean"], split=["pairs"])
-@cases(entrypoint=["v1"], model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
+@cases(entrypoint=("v1", V0_WITHOUT_V1), model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
+@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], mode=["token-mean"], split=["whole"])
 @cases(entrypoint=("v0", "v1"), model_type=["llama"], mode=MODES, split=["singles"], tier="full")
 @cases(entrypoint=["v1"], model_type=MODELS, mode=["token-mean"], split=["pairs"], tier="full")
 def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
@@ -236,7 +275,7 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **pa
 
 
 @rule("update.token-budget", source="verl's `use_dynamic_bsz`")
-@cases(entrypoint=("v1", "sft"))
+@cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"))
 def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
     """No pass through the model has more tokens than the budget.
 
@@ -251,14 +290,15 @@ def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint:
 
 @rule("update.bf16", source=PLAIN_PASS)
 @cases(entrypoint=["v1"], model_type=["llama"])
+@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], loss=["vanilla"], split=["whole"])
 @cases(entrypoint=["v0"], model_type=["qwen3_5"], tier="full")
 def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
     """In bfloat16 the log-probabilities and the gradient are those of float32, within that format's rounding.
 
     Real runs use no other precision, and its code path is another one.
     """
-    experiment = Experiment(backend, oracle, files, Setup(dtype="bfloat16", loss="gpg", **params))
-    expect("scores", experiment.observe()["scores"], experiment.forward(experiment.suppress), LOG_PROBS["bfloat16"])
+    experiment = Experiment(backend, oracle, files, Setup(**{"dtype": "bfloat16", "loss": "gpg", **params}))
+    check_scores(experiment)
     check_gradient(experiment)
 
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from rlconform.catalog import Own, cases, rule
+from rlconform.catalog import Own, Spare, cases, rule
 from rlconform.client import Backend, Oracle
 from rlconform.compare import expect, require
 from rlconform.errors import Unsupported
 from rlconform.golden import Golden
 from rlconform.own import model_location
 from rlconform.rules import _checkpoints as edits
-from rlconform.rules._checkpoints import MODELS, VISION_MODELS
+from rlconform.rules._checkpoints import MODELS, OLDER_VISION, VISION_MODELS
 from rlconform.rules._templates import own_model
 from rlconform.rules._tolerances import GOLDEN_PIXELS
 from rlconform.rules._wiring import ENTRYPOINTS, ONE_AUTHORITY, expect_everywhere
@@ -94,6 +94,12 @@ def use_fast_default(
     expect_everywhere(wired, oracle.call("loading.load", path=path, vision=True, **chosen), "processor")
     if not chosen:
         expect("`use_fast` passed to AutoProcessor", wired["use_fast"], [None] * len(wired["use_fast"]))
+    if use_fast == "false":
+        fast = backend.call("wire", entrypoint=entrypoint, model={"path": path}, subclass={"use_fast": True})
+        for part, held in wired["parts"].items():
+            name = held["processor"]["image_class"]
+            differs = name != fast["parts"][part]["processor"]["image_class"]
+            require(differs, f"`use_fast` has no effect in the {part}", expected="another class", observed=name)
 
 
 @rule("wiring.chat-template", source=ONE_AUTHORITY)
@@ -129,7 +135,7 @@ def reward_tokenizer(
 
 
 @rule("wiring.pad-token", source="verl's hf_tokenizer, which documents the repair")
-@cases(entrypoint=(*ENTRYPOINTS, "reward"), model_type=("qwen3_5", "llama"))
+@cases(entrypoint=(*ENTRYPOINTS, "reward"), model_type=("qwen3_5", OLDER_VISION, "llama"))
 def pad_token(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """A tokenizer without a pad token pads with its end-of-sequence token.
 
@@ -153,12 +159,13 @@ def processor_template(backend: Backend, oracle: Oracle, files: Workspace, entry
     expect_everywhere(wired, oracle.call("loading.load", path=files.checkpoint(model_type), vision=True), "prompt")
 
 
-@rule("wiring.processor-kept", source="A vision model cannot see an image without its processor")
-@cases(entrypoint=ENTRYPOINTS, model_type=["qwen3_5"], trouble=("tokenizer-only", "broken"))
+@rule("wiring.processor-kept", level="should", source="A vision model cannot see an image without its processor")
+@cases(entrypoint=ENTRYPOINTS, model_type=("qwen3_5", OLDER_VISION), trouble=("tokenizer-only", "broken"))
 def processor_kept(backend: Backend, files: Workspace, entrypoint: str, model_type: str, trouble: str) -> None:
     """A vision model gets a processor, or the start is refused. It never goes on with `None`.
 
-    This holds when `tokenizer_path` has only a tokenizer, and when the processor's files do not load.
+    This holds when `tokenizer_path` has only a tokenizer, and when the processor's files do not load. A stack may
+    choose to go on, for a run on text alone.
     """
     path = files.checkpoint(model_type)
     backend.call("wire", entrypoint=entrypoint, model={"path": path})  # So that a refusal is due to the trouble.
@@ -171,7 +178,7 @@ def processor_kept(backend: Backend, files: Workspace, entrypoint: str, model_ty
 
 
 @rule("wiring.use-shm", source="verl's hf_model.yaml: `use_shm` loads the model from shared memory")
-@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=(*VISION_MODELS, Spare.of("llama", usual="qwen3_5")))
 def use_shm(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """With `model.use_shm`, every part reads a faithful copy of the checkpoint in shared memory.
 
@@ -184,7 +191,7 @@ def use_shm(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str,
     for part, folder in wired["folders"].items():
         copied = folder != path and Path(folder).is_relative_to("/dev/shm")
         require(copied, f"the {part} did not come from shared memory", expected="/dev/shm/…", observed=folder)
-    expect_everywhere(wired, oracle.call("loading.load", path=path, vision=True))
+    expect_everywhere(wired, oracle.call("loading.load", path=path, vision=model_type in VISION_MODELS))
 
 
 @rule("wiring.datasets", source="verl's data config")

@@ -1,140 +1,147 @@
-"""A cluster of one process. verl's trainers, workers and agent loops run as they are, and Ray is never started."""
+"""A cluster of one process. verl's trainers, workers and agent loops run as they are."""
 
-import asyncio
-import concurrent.futures
 import copy
-import functools
-import inspect
 import os
-import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.intercept import find
+from rlconform.backends.verl import samplers
+from rlconform.backends.verl.actors import in_process, ray_in_process
 from rlconform.backends.verl.queue import Queue, in_memory_queue
+from rlconform.backends.verl.stack import Stack
+
+PASSES_BLAME = True
+
+UPDATES = ("update_actor", "update_critic", "train_mini_batch")
 
 
-class Result(concurrent.futures.Future):
-    """Stands for an object reference."""
-
-    def __await__(self) -> Any:
-        return asyncio.wrap_future(self).__await__()
-
-
-@functools.cache
-def _actors_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="actors", daemon=True).start()
-    return loop
-
-
-def _submit(function: Any, *args: Any, **kwargs: Any) -> Result:
-    """Run it among the actors. A caller from outside gets its result once the tasks that it started are done too."""
-    outside, result = threading.current_thread().name != "actors", Result()
-
-    async def run() -> None:
-        try:
-            earlier = asyncio.all_tasks()
-            value = function(*args, **kwargs)
-            value = await value if inspect.isawaitable(value) else value
-            while outside and (started := asyncio.all_tasks() - earlier):
-                await asyncio.wait(started)
-            result.set_result(value)
-        except BaseException as error:
-            result.set_exception(error)
-
-    asyncio.run_coroutine_threadsafe(run(), _actors_loop())
-    return result
-
-
-class Actor:
-    def __init__(self, actor_class: Any, args: Any = (), kwargs: Any = None, **options: Any) -> None:
-        self.instance = _submit(actor_class.__ray_actor_class__, *args, **kwargs or {}).result()
-
-    def __getattr__(self, name: str) -> Any:
-        return types.SimpleNamespace(remote=functools.partial(_submit, getattr(self.instance, name)))
-
-
-def _get(references: Any, **_: Any) -> Any:
-    return [_get(reference) for reference in references] if isinstance(references, list) else references.result()
+@dataclass
+class Cluster:
+    stack: Stack
+    queue: Queue | None = None
+    # Gets the role and the tensors of each batch that a worker is about to train on, and may change them.
+    before_update: Callable[[str, Any], None] = lambda role, tensors: None
+    groups: dict[str, "WorkerGroup"] = field(default_factory=dict)
 
 
 class WorkerGroup:
     """The workers of one role. With two ranks, each process runs the same trainer and its own share of each call."""
 
-    def __init__(self, worker: Any, queue: Queue) -> None:
-        self._worker, self._queue, self._dispatch_info = worker, queue, dict[str, Any]()
+    def __init__(self, cluster: Cluster, role: str, worker: Any) -> None:
+        self._cluster, self._role, self._worker = cluster, role, worker
+        self._dispatch_info = dict[str, Any]()
         self.world_size, self._rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
 
-    def _query_dispatch_info(self, role: str) -> list[int]:
+    def _query_dispatch_info(self, mesh: str) -> list[int]:
         return list(range(self.world_size))
 
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._worker, name)
-        blocking = getattr(method, find("dispatch", "verl.single_controller.base.decorator:MAGIC_ATTR"))["blocking"]
+        method = getattr(self._worker, name, None)
+        registration = getattr(method, self._cluster.stack.public("MAGIC_ATTR"), None)
+        if registration is None:
+            raise AttributeError(f"a worker group has no attribute {name!r}", name=name, obj=self)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = self._on_batch(method, args[0]) if args and hasattr(args[0], "keys") else method(*args, **kwargs)
-            return result if blocking else types.SimpleNamespace(get=lambda: result, futures=[])
+            if args and any(hasattr(args[0], mark) for mark in ("meta_info", "batch_size", "partition_id")):
+                result = self._on_batch(name, args[0])
+            else:
+                result = [method(*args, **kwargs)] * self.world_size  # type: ignore[misc]
+            return result if registration["blocking"] else types.SimpleNamespace(get=lambda: result, futures=[])
 
         return call
 
-    def _on_batch(self, method: Any, batch: Any) -> Any:
-        import torch.distributed as dist
-        from verl.utils import tensordict_utils
-
-        in_queue = hasattr(batch, "partition_id")
-        data = self._queue.kv_batch_get(batch.keys, batch.partition_id) if in_queue else copy.deepcopy(batch)
-        if in_queue:
-            tensordict_utils.assign_non_tensor(data, **batch.extra_info)
-        if self.world_size == 1:
-            output = method(data)
-        else:
-            outputs: list[Any] = [None] * self.world_size
-            dist.all_gather_object(
-                outputs, method(tensordict_utils.chunk_tensordict(data, self.world_size)[self._rank])
-            )
-            output = tensordict_utils.concat_tensordict(outputs) if outputs[0].batch_size else outputs[0]
-        if in_queue and output.batch_size:
-            self._queue.kv_batch_put(batch.keys, batch.partition_id, output.exclude("metrics"))
+    def _on_batch(self, name: str, batch: Any) -> Any:
+        queue = self._cluster.queue if hasattr(batch, "partition_id") else None
+        data = batch
+        if queue:
+            data = queue.kv_batch_get(batch.keys, batch.partition_id)
+            self._cluster.stack.public("assign_non_tensor")(data, **batch.extra_info)
+        if name in UPDATES:
+            role = "critic" if "critic" in self._role else "actor"
+            self._cluster.before_update(role, data.batch if hasattr(data, "meta_info") else data)
+        output = self._on_all_ranks(getattr(self._worker, name), data if queue else _copy_of(data))
+        if queue and output.batch_size:
+            queue.kv_batch_put(batch.keys, batch.partition_id, output.exclude("metrics"))
             return batch
         return output
 
+    def _on_all_ranks(self, method: Any, data: Any) -> Any:
+        import torch.distributed as dist
+
+        if self.world_size == 1:
+            return method(data)
+        public, outputs = self._cluster.stack.public, list[Any]([None] * self.world_size)
+        if hasattr(data, "meta_info"):
+            dist.all_gather_object(outputs, method(data.chunk(self.world_size)[self._rank]))
+            return type(data).concat(outputs)
+        dist.all_gather_object(outputs, method(public("chunk_tensordict")(data, self.world_size)[self._rank]))
+        return public("concat_tensordict")(outputs) if outputs[0].batch_size else outputs[0]
+
+
+def _copy_of(data: Any) -> Any:
+    """Not through pickle, which changes the original in some generations."""
+    if not hasattr(data, "meta_info"):
+        return copy.deepcopy(data)
+    tensors = None if data.batch is None else data.batch.clone()
+    return type(data)(tensors, copy.deepcopy(data.non_tensor_batch), copy.deepcopy(data.meta_info))
+
+
+def _worker_groups(cluster: Cluster) -> Iterator[Any]:
+    public = cluster.stack.public
+    keep_arguments = public("RayClassWithInitArgs").__init__
+
+    def send_arguments(holder: Any, /, cls: Any, *args: Any, **kwargs: Any) -> None:
+        """Workers change their config, and must have a copy of it."""
+        keep_arguments(holder, cls, *copy.deepcopy(args), **copy.deepcopy(kwargs))
+
+    def start(group: Any, ray_cls_with_init: Any = None, **_: Any) -> None:
+        group.local = in_process(ray_cls_with_init.cls)()
+
+    def spawn(group: Any, prefix_set: Any) -> dict[str, WorkerGroup]:
+        spawned = {role: WorkerGroup(cluster, role, group.local.worker_dict[role]) for role in prefix_set}
+        cluster.groups |= spawned
+        return spawned
+
+    yield mock.patch.object(public("RayClassWithInitArgs"), "__init__", send_arguments)
+    yield mock.patch.multiple(public("RayWorkerGroup"), __init__=start, spawn=spawn)
+    yield mock.patch.object(public("ResourcePoolManager"), "_check_resource_available", create=True)
+
+
+def _inference(stack: Stack) -> Iterator[Any]:
+    if stack.has("_ROLLOUT_REGISTRY"):
+        engines = stack.public("_ROLLOUT_REGISTRY")
+        yield mock.patch.dict(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))
+    else:
+        worker = stack.legacy_worker()
+
+        def build(worker: Any, *_: Any, **__: Any) -> Any:
+            return samplers.Engine(worker.config.rollout), samplers.Resharding()
+
+        yield mock.patch.object(worker, stack.member(worker, "_build_rollout"), build)
+    if stack.has("RolloutReplicaRegistry"):
+        yield mock.patch.object(stack.public("RolloutReplicaRegistry"), "get", return_value=samplers.Server)
+    if stack.has("CheckpointEngineManager"):
+        weights = stack.public("CheckpointEngineManager")
+        names = [name for name in vars(weights) if name == "__init__" or name[0] != "_"]
+        yield mock.patch.multiple(weights, **{name: mock.Mock(return_value=None) for name in names})
+    if stack.has("_agent_loop_registry"):
+        loop = {"_target_": f"{samplers.__name__}.WholeEpisodes"}
+        yield mock.patch.dict(stack.public("_agent_loop_registry"), scripted=loop)
+
 
 @contextmanager
-def local_cluster(sampler: Any) -> Iterator[Queue]:
-    import ray
+def local_cluster(stack: Stack, entrypoint: str, dtype: str) -> Iterator[Cluster]:
+    from rlconform.backends.verl.hardware import training_hardware
 
-    groups = find("worker group", "verl.single_controller.ray.base")
-    servers = find(
-        "manager of inference servers that a scripted sampler can replace",
-        "verl.workers.rollout.llm_server:LLMServerManager",
-    )
-    weights = find("checkpoint engine", "verl.checkpoint_engine:CheckpointEngineManager")
-    node = {"NodeID": "0" * 54 + "01", "Alive": True, "Resources": {"CPU": 1}}
-
-    def start_workers(group: Any, ray_cls_with_init: Any = None, **_: Any) -> None:
-        group.local = ray_cls_with_init.cls.__ray_actor_class__()
-
-    with ExitStack() as stack:
-        queue = stack.enter_context(in_memory_queue())
-
-        def spawn(group: Any, prefix_set: Any) -> dict[str, WorkerGroup]:
-            return {role: WorkerGroup(group.local.worker_dict[role], queue) for role in prefix_set}
-
-        idle = {name: mock.Mock(return_value=None) for name in vars(weights) if name == "__init__" or name[0] != "_"}
-        for patch in (
-            mock.patch.object(ray.actor.ActorClass, "_remote", lambda *args, **kwargs: Actor(*args, **kwargs)),
-            mock.patch.multiple(ray, get=_get, nodes=lambda: [node]),
-            mock.patch.multiple(groups.RayWorkerGroup, __init__=start_workers, spawn=spawn),
-            mock.patch.object(groups.ResourcePoolManager, "_check_resource_available"),
-            mock.patch.object(servers, "create", return_value=mock.Mock(get_client=lambda **_: sampler)),
-            mock.patch.multiple(weights, **idle),
-            mock.patch("verl.workers.engine_workers.get_rollout_class"),
-            mock.patch("gc.collect"),  # verl calls it to free device memory, at a cost of a second each time.
-        ):
-            stack.enter_context(patch)
-        yield queue
+    cluster = Cluster(stack)
+    with ExitStack() as patches:
+        for patch in (ray_in_process(), training_hardware(dtype), *_worker_groups(cluster), *_inference(stack)):
+            patches.enter_context(patch)
+        patches.enter_context(mock.patch("gc.collect"))  # verl calls it to free device memory, for a second each time.
+        if entrypoint == "v1":
+            cluster.queue = patches.enter_context(in_memory_queue())
+        yield cluster

@@ -1,147 +1,157 @@
-"""verl's two trainers, taken through the step that turns rewards into advantages."""
+"""verl's estimators and losses. Older generations have no registries, and other names for the same arguments."""
 
-import copy
-from collections import defaultdict
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.intercept import find, run_until
+from rlconform.backends.adapter import Unsupported
+from rlconform.backends.blame import located, stack_raised
+from rlconform.backends.intercept import arguments_for, takes
 from rlconform.backends.maths import Maths
-from rlconform.backends.verl.entrypoints import Entrypoints
-from rlconform.backends.verl.queue import in_memory_queue
+from rlconform.backends.verl.dispatcher import Dispatcher
 
+ACTOR = "actor_rollout_ref.actor"
 NEEDS: dict[str, dict[str, Any]] = {
-    "dro": {"actor_rollout_ref.actor.policy_loss.dro_beta": 0.1},
+    "dro": {f"{ACTOR}.policy_loss.dro_beta": 0.1},
     "gdpo": {"algorithm.gdpo_reward_keys": ["score"]},
-    **{
-        name: {"actor_rollout_ref.actor.calculate_sum_pi_squared": True}
-        for name in ("optimal_token_baseline", "tir_optimal_token_baseline")
-    },
+    "optimal_token_baseline": {f"{ACTOR}.calculate_sum_pi_squared": True},
+    "tir_optimal_token_baseline": {f"{ACTOR}.calculate_sum_pi_squared": True},
 }
+OPTIONS = {
+    ACTOR: ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg"),
+    "algorithm": ("gamma", "lam", "norm_adv_by_std_in_grpo"),
+}
+# The arguments of a loss that takes no config, and their keys.
+LOSS_ARGUMENTS = {
+    "cliprange": "clip_ratio",
+    "cliprange_low": "clip_ratio_low",
+    "cliprange_high": "clip_ratio_high",
+    "clip_ratio_c": "clip_ratio_c",
+}
+METRICS_IN_A_TUPLE = ("actor/pg_clipfrac", "actor/ppo_kl", "actor/pg_clipfrac_lower")
 
 
-class VerlMaths(Entrypoints, Maths):
+class VerlMaths(Dispatcher, Maths):
     def needs_of(self, name: str) -> dict[str, Any]:
-        return NEEDS.get(name, {})
+        return self.present("v0", NEEDS.get(name, {}))
+
+    def offers(self) -> dict[str, Any]:
+        """A part that does not import offers no names. The cases that ask for one are told why."""
+        offers: dict[str, Any] = {"unreachable": {}}
+        for kind in ("estimators", "losses", "modes", "options", "traits", "lacks"):
+            try:
+                offers[kind] = getattr(self, kind)()
+            except Exception as error:
+                offers["unreachable"][kind] = str(error) if isinstance(error, Unsupported) else located(error, self)
+        return offers
+
+    def estimators(self) -> list[str]:
+        if self.has("ADV_ESTIMATOR_REGISTRY"):
+            return super().estimators()
+        branches = inspect.getsource(self.public("compute_advantage"))
+        names = re.findall(r"""adv_estimator\s*==\s*(?:["'](\w+)["']|AdvantageEstimator\.(\w+))""", branches)
+        return list(dict.fromkeys(text or self.public("AdvantageEstimator")[member].value for text, member in names))
+
+    def losses(self) -> list[str]:
+        registered = super().losses() if self.has("POLICY_LOSS_REGISTRY") else []
+        if "vanilla" not in registered:
+            self.public("compute_policy_loss")
+        return list(dict.fromkeys(["vanilla", *registered]))
+
+    def modes(self) -> list[str]:
+        return super().modes() if self.keys("v0").has(f"{ACTOR}.loss_agg_mode") else ["token-mean"]
+
+    def options(self) -> dict[str, Any]:
+        from omegaconf import OmegaConf
+
+        config = self.config("v0", {})
+        values = {
+            name: OmegaConf.select(config, f"{section}.{name}", default=...)
+            for section, names in OPTIONS.items()
+            for name in names
+        }
+        scale = {"loss_scale_factor": None} if self.keys("v0").has(f"{ACTOR}.loss_scale_factor") else {}
+        return {name: value for name, value in values.items() if value is not ...} | scale
+
+    def traits(self) -> list[str]:
+        traits = [] if self.has("AgentLoopOutput") else ["no observations"]
+        if not self.code.mentions("rollout_is_weights"):
+            traits.append("no importance weights")
+        return traits
+
+    def advantage(self, route: str, name: str, options: dict[str, Any], **fields: Any) -> dict[str, Any]:  # type: ignore[override]
+        with self._may_need_more(name):
+            return super().advantage(route, name, options, **fields)
+
+    def policy_loss(self, name: str, **fields: Any) -> dict[str, Any]:  # type: ignore[override]
+        with self._may_need_more(name):
+            return super().policy_loss(name, **fields)
+
+    @contextmanager
+    def _may_need_more(self, name: str) -> Iterator[None]:
+        """An estimator or a loss of a fork's own may read a key or a field that only the fork's recipes set."""
+        from rlconform.oracles.advantages import ADVANTAGES
+        from rlconform.oracles.losses import POLICY_LOSSES
+
+        try:
+            yield
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            if name in {*ADVANTAGES, *POLICY_LOSSES, *NEEDS} or not stack_raised(error, self):
+                raise
+            advice = "If it needs a config key, return that from `needs_of` in a subclass of VerlAdapter"
+            raise Unsupported(f"{name} does not take the adapter's input. {advice}. {located(error, self)}") from error
+
+    def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
+        if self.has("ADV_ESTIMATOR_REGISTRY"):
+            return super().estimate(route, name, available)
+        if route == "keywords" or not hasattr(available["index"], "astype"):
+            raise Unsupported("the stack has no registry of estimators, which could be called apart from the trainer")
+        mask, dispatch = available["response_mask"], self.public("compute_advantage")
+        tensors = {key: value for key, value in available.items() if hasattr(value, "dim")}
+        tensors |= {"responses": mask.long(), "attention_mask": mask}
+        data = self.public("DataProto").from_dict(tensors, {"uid": available["index"]})
+        arguments = arguments_for(dispatch, {**available, "data": data, "adv_estimator": name}, "estimate")
+        batch = dispatch(**arguments).batch
+        return batch["advantages"], batch["returns"]
+
+    def section(self, key: str, values: Any) -> Any:
+        from omegaconf import OmegaConf
+
+        if "_target_" in self.keys("v0").defaults["actor_rollout_ref"]["actor"]:
+            return super().section(key, values)
+        return self.once(f"{key} {values}", lambda: OmegaConf.select(self.config("v0", values), key))
+
+    @property
+    def loss_mask_dtype(self) -> str:
+        return "int64" if self.has_legacy_workers else "bool"
+
+    def loss_of(self, name: str, available: dict[str, Any]) -> tuple[Any, Any]:
+        registered = self.has("POLICY_LOSS_REGISTRY") and name in super().losses()
+        function = self.public("get_policy_loss_fn")(name) if registered else self.public("compute_policy_loss")
+        if available["rollout_is_weights"] is not None and "no importance weights" in self.traits():
+            raise Unsupported("the stack has no importance weights")
+        config = available["config"]
+        available |= {argument: config.get(key) for argument, key in LOSS_ARGUMENTS.items() if config.get(key)}
+        loss, *others = function(**arguments_for(function, available, "loss_of"))
+        if others and isinstance(others[0], dict):
+            return loss, others[0]
+        return loss, dict(zip(METRICS_IN_A_TUPLE, others, strict=False))
+
+    def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> dict[str, Any]:
+        text = self.code.texts[self.public("kl_penalty").__module__]
+        parts = [name.rstrip("+"), "+"] if name.endswith("+") else [name]
+        if not all(re.search(f"[\"']{re.escape(part)}[\"']", text) for part in parts):
+            raise Unsupported(f"the stack has no KL named {name}")
+        return super().kl(name, log_probs, ref_log_probs)
+
+    def kl_controller(self, options: dict[str, Any], updates: list[list[Any]]) -> list[float]:
+        if not takes(self.public("get_kl_controller"), "kl_ctrl"):
+            raise Unsupported("the stack's trainer builds its KL controller itself: see advantage.kl-in-reward")
+        return super().kl_controller(options, updates)
 
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
-        add = find(
-            "rollout correction", "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_and_add_to_batch"
-        )
+        add = self.public("compute_rollout_correction_and_add_to_batch")
         tensors = {"old_log_probs": old_log_probs, "rollout_log_probs": rollout_log_probs, "response_mask": mask}
-        return add(find("DataProto", "verl:DataProto").from_dict(tensors), config)[0].batch["rollout_is_weights"]
-
-    def idle_trainer(self, entrypoint: str, config: Any) -> Any:
-        """A trainer that `main` built and that has no workers yet, now under `config`."""
-        trainer = copy.copy(self.idle(entrypoint))
-        trainer.config, trainer.global_steps = config, 1
-        trainer.kl_ctrl_in_reward = self.public("get_kl_controller")(config.algorithm.kl_ctrl)
-        return trainer
-
-    def through_trainer(self, route: str, config: Any, batch: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
-        import torch
-
-        groups = list(dict.fromkeys(batch["index"]))
-        config.actor_rollout_ref.rollout.n = len(lengths) // len(groups)
-        trainer = self.idle_trainer(route, config)
-        batch["rm_scores"] = batch.pop("token_level_rewards")
-        in_response = torch.arange(batch["rm_scores"].shape[1]) < torch.tensor(lengths)[:, None]
-        result, metrics = (_through_v0 if route == "v0" else _through_v1)(
-            trainer, batch, in_response.to(self.device), groups
-        )
-        return {
-            **result,
-            "kl": metrics.get("actor/reward_kl_penalty"),
-            "kl_coef": float(trainer.kl_ctrl_in_reward.value),
-        }
-
-
-def _through_v0(trainer: Any, batch: dict[str, Any], in_response: Any, groups: list[Any]) -> tuple[Any, Any]:
-    """The real `fit`, up to its first update. The workers' answers come from the request."""
-    import numpy as np
-    import torch
-    from verl import DataProto
-
-    waiting = defaultdict(list)
-    for row, group in enumerate(batch["index"]):
-        waiting[group].append(row)
-    first_rows = {group: rows[0] for group, rows in waiting.items()}
-
-    def generate(prompts: Any) -> Any:
-        sampled = prompts.non_tensor_batch.get(
-            "__do_sample__", [prompts.meta_info.get("do_sample", True)] * len(prompts)
-        )
-        asked = list(zip(prompts.non_tensor_batch["raw_prompt"], sampled, strict=True))
-        rows = torch.tensor([waiting[group].pop(0) if sample else first_rows[group] for group, sample in asked])
-        scores = batch["rm_scores"][rows]
-        ones = torch.ones(len(rows), 1, dtype=torch.long, device=in_response.device)
-        for place in (place for place, (_, sample) in enumerate(asked) if not sample):
-            scores[place] = 0
-            scores[place, 0] = batch["reward_baselines"][rows[place]]
-        mask = torch.cat([ones, in_response[rows].long()], 1)
-        tensors = {
-            "prompts": ones,
-            "responses": mask[:, 1:],
-            "input_ids": mask,
-            "attention_mask": mask,
-            "position_ids": mask,
-        }
-        tensors |= {"response_mask": batch["response_mask"][rows], "rm_scores": scores, "row": rows}
-        extras = (
-            {"score": np.array(scores.sum(-1).tolist())} if trainer.config.algorithm.adv_estimator == "gdpo" else {}
-        )
-        others = {"multi_modal_inputs": np.array([{}] * len(rows)), **extras}
-        return DataProto.from_dict(tensors, others, {"timing": {}, "reward_extra_keys": list(extras)})
-
-    def worker(**fields: str) -> Any:
-        return lambda data: DataProto.from_dict(
-            {name: batch[field][data.batch["row"]] for name, field in fields.items()}
-        )
-
-    old = worker(old_log_probs="old_log_probs", entropys="values", sum_pi_squared="sum_pi_squared")
-    settings = trainer.config.trainer
-    settings.logger = []
-    settings.val_before_train = False
-    settings.resume_mode = "disable"
-    settings.balance_batch = False
-    vars(trainer).update(
-        train_dataloader=[{"dummy_tensor": torch.zeros(len(groups), 1), "raw_prompt": np.array(groups, dtype=object)}],
-        async_rollout_manager=mock.Mock(generate_sequences=generate),
-        async_rollout_mode=True,
-        checkpoint_manager=mock.Mock(),
-        actor_rollout_wg=mock.Mock(),
-        use_critic=True,
-        use_reference_policy="ref_log_prob" in batch,
-        _compute_old_log_prob=lambda data: (old(data), 0.0),
-        _compute_ref_log_prob=worker(ref_log_prob="ref_log_prob"),
-        _compute_values=worker(values="values"),
-    )
-    call = run_until(trainer, "_update_critic", trainer.fit)
-    data = call["args"][0].batch
-    return {key: data[key][data["row"].argsort()] for key in ("advantages", "returns")}, call["locals"].get(
-        "metrics", {}
-    )
-
-
-def _through_v1(trainer: Any, batch: dict[str, Any], in_response: Any, groups: list[Any]) -> tuple[Any, Any]:
-    """Its advantage step, on a queue that holds every field that an estimator could ask for."""
-    import torch
-
-    keys = [f"{group}_{row}_0" for row, group in enumerate(batch["index"])]
-    metrics = dict[str, Any]()
-    with in_memory_queue() as queue:
-        for row, key in enumerate(keys):
-            fields = {
-                name: value[row][in_response[row]] if value.dim() > 1 else value[row]
-                for name, value in batch.items()
-                if name != "index"
-            }
-            ones = torch.ones_like(fields["response_mask"])
-            extras = {
-                "prompts": ones[:1],
-                "responses": ones,
-                "extra_fields": {"reward_extra_info": {"score": fields["rm_scores"].sum().item()}},
-            }
-            queue.kv_put(key, "train", {**fields, **extras, "uid": batch["index"][row]})
-        trainer._compute_advantage(queue.meta(keys, "train"), metrics)
-        return {name: [queue.rows["train", key][name] for key in keys] for name in ("advantages", "returns")}, metrics
+        return add(self.public("DataProto").from_dict(tensors), config)[0].batch["rollout_is_weights"]

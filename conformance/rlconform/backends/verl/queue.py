@@ -1,6 +1,6 @@
 """TransferQueue's key-value interface over a dict. The real one needs Ray and sockets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -10,6 +10,7 @@ class Queue:
     def __init__(self) -> None:
         self.rows: dict[tuple[str, str], dict[str, Any]] = {}
         self.tags: dict[str, dict[str, dict[str, Any]]] = {}
+        self.after_put: Callable[[dict[str, Any]], None] = lambda row: None  # It may change the row.
 
     def meta(self, keys: list[str], partition_id: str) -> Any:
         from transfer_queue import KVBatchMeta
@@ -27,6 +28,7 @@ class Queue:
                 self.rows.setdefault((partition_id, key), {})[name] = value
         for key, tag in zip(keys, tags or [{}] * len(keys), strict=True):
             self.tags.setdefault(partition_id, {}).setdefault(key, {}).update(tag)
+            self.after_put(self.rows.get((partition_id, key), {}))
         return self.meta(keys, partition_id)
 
     def kv_put(self, key: str, partition_id: str, fields: Any = None, tag: Any = None, **_: Any) -> Any:
@@ -76,6 +78,7 @@ def in_memory_queue() -> Iterator[Queue]:
 
     queue = Queue()
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(transfer_queue, init=mock.DEFAULT, close=mock.DEFAULT))
         for name in (name for name in vars(Queue) if name.startswith("kv_")):
             method = getattr(queue, name)
             stack.enter_context(mock.patch.object(transfer_queue, name, method, create=True))

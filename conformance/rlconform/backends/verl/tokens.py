@@ -1,8 +1,7 @@
 """verl's builder, agent loops and datasets."""
 
-import asyncio
-import inspect
 import json
+import sys
 import types
 import zlib
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.adapter import Unsupported
-from rlconform.backends.intercept import find
-from rlconform.backends.verl.entrypoints import Entrypoints, in_process
-from rlconform.backends.verl_like import model_keys
+from rlconform.backends.intercept import arguments_for, takes
+from rlconform.backends.verl.actors import in_process, ray_in_process, submit
+from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, LLAMA, Entrypoints
+from rlconform.backends.verl_like import model_keys, under
 
 # verl 0.9.0 is told a family, not a model_type.
 FAMILIES = {
@@ -25,28 +25,28 @@ FAMILIES = {
 }
 
 
-def token_output(**fields: Any) -> Any:
-    return find("sampler output", "verl.workers.rollout.replica:TokenOutput")(**fields)
-
-
 class ScriptedSampler:
     """In place of the client of the inference servers."""
 
-    def __init__(self, samples: list[dict[str, Any]]) -> None:
-        self.samples, self.seen = samples, list[list[int]]()
+    def __init__(self, samples: list[dict[str, Any]], token_output: Any) -> None:
+        self.samples, self.token_output, self.seen = samples, token_output, list[list[int]]()
 
     async def generate(self, request_id: str, *, prompt_ids: list[int], **_: Any) -> Any:
         self.seen.append(list(prompt_ids))
         sample = self.samples[len(self.seen) - 1]
-        return token_output(token_ids=sample["ids"], log_probs=sample["log_probs"])
+        if self.token_output is None:  # As in verl 0.5.
+            return list(sample["ids"])
+        return self.token_output(token_ids=sample["ids"], log_probs=sample["log_probs"])
 
 
 class Tokens(Entrypoints):
-    def data_keys(self, model: str) -> dict[str, Any]:
+    def media_keys(self, model: str) -> dict[str, Any]:
         """verl asks its users to repeat the processor's patch size here."""
         processor = self.model_config(model).processor
         size = getattr(getattr(processor, "image_processor", None), "patch_size", None)
-        return {"data.image_patch_size": size} if size else {}
+        if size not in (None, 14):
+            return self.asked("v0", {"data.image_patch_size": size})
+        return {}
 
     def build_tokens(
         self,
@@ -62,7 +62,7 @@ class Tokens(Entrypoints):
 
         create, loaded = self.public("create_continuous_token_builder"), self.model_config(model)
         choice = {"hf_model_type": model_type, "processor": loaded.processor if vision else None}
-        if "hf_model_type" not in inspect.signature(create).parameters:
+        if not takes(create, "hf_model_type"):
             if any(isinstance(message["content"], list) for message in conversation["messages"]):
                 raise Unsupported("the stack's Continuous Token builders take only text")
             choice = {"model_family": FAMILIES.get(model_type, "default")}
@@ -78,23 +78,69 @@ class Tokens(Entrypoints):
         prompts: list[Any] | None = None,
         files: list[dict[str, Any]] | None = None,
     ) -> list[dict[str, Any]]:
+        def plain_rollout() -> None:
+            question = [{"role": "user", "content": "?"}]
+            stored = [{"format": "parquet", "rows": [{"prompt": question, "data_source": "any"}]}]
+            given = {"files": stored} if files else {"prompts": [question]}
+            self.rollout(LLAMA, [], [{"ids": [48], "log_probs": [-1.0]}], {}, **given)
+
+        with self.blamed_only_if(f"a rollout of {'stored rows' if files else 'a prompt'}", plain_rollout):
+            return self._rollout(model, tools, samples, config, prompts, files)
+
+    def _rollout(self, model: str, tools: Any, samples: Any, config: Any, prompts: Any, files: Any) -> list[Any]:
         from rlconform.backends.scripted import write_files
         from rlconform.oracles.media import with_pictures
 
-        rollout = {"rollout.calculate_log_probs": True, **(_tool_keys(tools) if tools else {})}
-        values = {f"actor_rollout_ref.{key}": value for key, value in rollout.items()} | self.data_keys(model)
-        values |= {"data.filter_overlong_prompts_workers": None} | model_keys("v0", {"path": model})
-        composed, loaded = self.config("v0", values | config), self.model_config(model)
-        items: Any = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts or ()]
-        if files:
-            create = find(
-                "RL dataset", "verl.trainer.ppo.utils:create_rl_dataset", "verl.trainer.main_ppo:create_rl_dataset"
+        in_a_loop = self.samples_in_an_agent_loop
+        if not in_a_loop and not files:
+            self.public("AgentLoopWorker")
+        reward = {"path": str(Path(__file__).with_name("reward.py")), "name": "no_reward"}
+        own = under("reward.custom_reward_function", reward) | {"actor_rollout_ref.rollout.calculate_log_probs": True}
+        values = self.present("v0", own) | self.media_keys(model) | model_keys("v0", {"path": model})
+        if tools:
+            values |= under(
+                "actor_rollout_ref.rollout.multi_turn", {"enable": True, "tool_config_path": _file_of(tools)}
             )
-            limit = composed.data.train_max_samples
-            items = create(write_files(files), composed.data, loaded.tokenizer, loaded.processor, max_samples=limit)
-        return asyncio.run(
-            self._episodes(composed, [items[index] for index in range(len(items))], ScriptedSampler(samples))
-        )
+            values |= self.present("v0", {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"})
+        if files:
+            if any(file["format"] == "jsonl" for file in files) and not self._reads_json():
+                raise Unsupported("the stack has no reader of JSON Lines")
+            composed = self.config("v0", values | self.data_keys(write_files(files), 1) | config)
+            trainer = self.trainer("v0", composed)
+            dataset = getattr(trainer, self.member(trainer, "train_dataset"))
+            items = [dataset[index] for index in range(len(dataset))]
+            if not in_a_loop:
+                return self._prompts_of(items, tools)
+        else:
+            has_parts = any(isinstance(message["content"], list) for prompt in prompts for message in prompt)
+            if has_parts and "multi_modal_data" not in self.public("AgentLoopOutput").model_fields:
+                raise Unsupported("the stack has no images in its agent loops")
+            composed = self.config("v0", values | config)
+            items = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts]
+        named = {"agent_name": "tool_agent"} if tools else {}
+        sampler = ScriptedSampler(samples, self.public("TokenOutput") if self.has("TokenOutput") else None)
+        with ray_in_process():
+            return submit(self._episodes, composed, [ABOUT_A_ROW | named | item for item in items], sampler).result()
+
+    def _reads_json(self) -> bool:
+        return "jsonl" in self.code.texts[self.public("RLHFDataset").__module__]
+
+    def _prompts_of(self, items: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+        """Without an agent loop, the sampler gets the dataset's own ids."""
+        if tools:
+            raise Unsupported("the stack leaves a prompt's tools to its inference engine")
+        return [{"prompt": item["input_ids"][item["attention_mask"].bool()].tolist()} for item in items]
+
+    def _agent_loop_worker(self, config: Any, sampler: ScriptedSampler) -> Any:
+        worker_class = in_process(self.public("AgentLoopWorker"))
+        loops = sys.modules[worker_class.__module__]
+        for loop in self.public("AgentLoopBase").__subclasses__():
+            if hasattr(loop, "_class_initialized"):  # Up to verl 0.6, a loop keeps the first config that it sees.
+                loop._class_initialized = False
+        available = {"config": config, "llm_client": sampler, "load_balancer_handle": types.SimpleNamespace()}
+        available |= {"servers": [], "server_handles": []}
+        with mock.patch.object(loops, "AsyncLLMServerManager", return_value=sampler, create=True):
+            return worker_class(**arguments_for(worker_class, available, "rollout"))
 
     async def _episodes(
         self, config: Any, items: list[dict[str, Any]], sampler: ScriptedSampler
@@ -103,20 +149,11 @@ class Tokens(Entrypoints):
 
         from rlconform.oracles.media import summarise
 
-        loops = find("agent loop", "verl.experimental.agent_loop.agent_loop")
-        collate = find("collate_fn", "verl.utils.dataset.rl_dataset:collate_fn")
-        worker_class, episodes = in_process(loops.AgentLoopWorker), []
-        if "llm_client" in inspect.signature(worker_class).parameters:
-            worker = worker_class(config, sampler)
-        else:
-            with mock.patch.object(loops, "AsyncLLMServerManager", return_value=sampler):
-                worker = worker_class(config, [], types.SimpleNamespace())
+        worker, episodes = self._agent_loop_worker(config, sampler), []
         for item in items:
             sampler.seen = []
-            batch = find("DataProto", "verl:DataProto").from_single_dict(
-                collate([{"dummy_tensor": torch.zeros(1), **item}])
-            )
-            output = await worker.generate_sequences(batch)
+            columns = self.public("collate_fn")([{"dummy_tensor": torch.zeros(1), **item}])
+            output = await worker.generate_sequences(self.public("DataProto").from_single_dict(columns))
             tensors, width = output.batch[0], output.batch["prompts"].shape[1]
             in_prompt = tensors["attention_mask"][:width].bool()
             in_response = tensors["attention_mask"][width:].bool()
@@ -126,7 +163,7 @@ class Tokens(Entrypoints):
                     "prompt": tensors["prompts"][in_prompt].tolist(),
                     "response": tensors["responses"][in_response].tolist(),
                     "mask": tensors["response_mask"][in_response | tensors["response_mask"].bool()].tolist(),
-                    "log_probs": log_probs[in_response].tolist(),
+                    "log_probs": log_probs[in_response].tolist() if sampler.token_output else None,
                     "features": summarise(output.non_tensor_batch.get("multi_modal_inputs", [{}])[0] or {}),
                     "sampler_saw": sampler.seen,
                 }
@@ -134,12 +171,8 @@ class Tokens(Entrypoints):
         return episodes
 
 
-def _tool_keys(schemas: list[dict[str, Any]]) -> dict[str, Any]:
+def _file_of(schemas: list[dict[str, Any]]) -> str:
     tool = {"class_name": "rlconform.backends.verl.tools.ScriptedTool", "config": {"type": "native"}}
     text = json.dumps({"tools": [{**tool, "tool_schema": schema} for schema in schemas]})
     (file := Path(f"tools-{zlib.crc32(text.encode())}.yaml").absolute()).write_text(text)
-    return {
-        "rollout.multi_turn.enable": True,
-        "rollout.multi_turn.tool_config_path": str(file),
-        "rollout.agent.default_agent_loop": "tool_agent",
-    }
+    return str(file)

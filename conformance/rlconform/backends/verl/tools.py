@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from verl.tools import schemas
 from verl.tools.base_tool import BaseTool
-from verl.tools.schemas import ToolResponse
 
 from rlconform.backends.scripted import run_tool
 
@@ -11,4 +11,7 @@ from rlconform.backends.scripted import run_tool
 class ScriptedTool(BaseTool):
     async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[Any, float, dict]:
         result = run_tool(self.name, **parameters)
-        return ToolResponse(text=result) if isinstance(result, str) else ToolResponse(image=[result]), 0.0, {}
+        if not hasattr(schemas, "ToolResponse"):  # Before verl 0.6, a tool answers with text.
+            return result, 0.0, {}
+        content = {"text": result} if isinstance(result, str) else {"image": [result]}
+        return schemas.ToolResponse(**content), 0.0, {}

@@ -1,0 +1,124 @@
+"""Ray's actors and tasks, in this process. Ray is never started."""
+
+import asyncio
+import concurrent.futures
+import functools
+import inspect
+import socket
+import threading
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.adapter import Unsupported
+
+PASSES_BLAME = True
+
+NODE = {"NodeID": "0" * 54 + "01", "Alive": True, "Resources": {"CPU": 1}}
+
+
+def in_process(actor_class: Any) -> Any:
+    """The class under `@ray.remote`."""
+    return getattr(actor_class, "__ray_actor_class__", actor_class)
+
+
+class Result(concurrent.futures.Future):
+    """Stands for an object reference."""
+
+    def __await__(self) -> Any:
+        return asyncio.wrap_future(self).__await__()
+
+
+@functools.cache
+def _actors_loop() -> asyncio.AbstractEventLoop:
+    from rlconform.backends.verl.hardware import redirected
+
+    def serve() -> None:
+        with redirected():
+            loop.run_forever()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=serve, name="actors", daemon=True).start()
+    return loop
+
+
+def _among_the_actors() -> bool:
+    return threading.current_thread().name == "actors"
+
+
+def submit(function: Any, /, *args: Any, **kwargs: Any) -> Result:
+    """Run it in the actors' event loop. A caller from outside gets its result once the tasks it started are done."""
+    outside, result = not _among_the_actors(), Result()
+
+    async def run() -> None:
+        try:
+            earlier = asyncio.all_tasks()
+            value = function(*args, **kwargs)
+            value = await value if inspect.isawaitable(value) else value
+            while outside and (started := asyncio.all_tasks() - earlier):
+                await asyncio.wait(started)
+            result.set_result(value)
+        except BaseException as error:
+            result.set_exception(error)
+
+    asyncio.run_coroutine_threadsafe(run(), _actors_loop())
+    return result
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Result:
+    result = Result()
+    result.set_result(function(*args, **kwargs))
+    return result
+
+
+class Actor:
+    """As in Ray, one with an asynchronous method lives in an event loop."""
+
+    def __init__(self, actor_class: Any, args: Any = (), kwargs: Any = None, **options: Any) -> None:
+        plain = in_process(actor_class)
+        self._run = submit if inspect.getmembers(plain, inspect.iscoroutinefunction) else _call
+        create = _call if _among_the_actors() else self._run
+        self._instance = create(plain, *args, **kwargs or {}).result()
+
+    def __getattr__(self, name: str) -> Any:
+        return types.SimpleNamespace(remote=functools.partial(self._run, getattr(self._instance, name)))
+
+
+def _task(remote_function: Any, args: Any = (), kwargs: Any = None, **options: Any) -> Result:
+    return _call(remote_function._function, *args, **kwargs or {})
+
+
+def _get(references: Any, **_: Any) -> Any:
+    return [_get(reference) for reference in references] if isinstance(references, list) else references.result()
+
+
+def _connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
+    """A fork's tools and judges may cost money to call."""
+    if endpoint.family != socket.AF_UNIX:
+        raise Unsupported(f"the stack needs a service at {address}, and the adapter lets it reach none")
+    super(socket.socket, endpoint).connect(address)
+
+
+@functools.cache
+def _callers_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
+@contextmanager
+def ray_in_process() -> Iterator[None]:
+    import ray
+
+    context = mock.Mock(get_node_id=lambda: NODE["NodeID"])
+    asyncio.set_event_loop(_callers_loop())  # A fresh process would have one.
+    with (
+        mock.patch.object(ray.actor.ActorClass, "_remote", lambda *args, **kwargs: Actor(*args, **kwargs)),
+        mock.patch.object(ray.remote_function.RemoteFunction, "_remote", _task),
+        mock.patch.multiple(
+            ray, get=_get, nodes=lambda: [NODE], is_initialized=lambda: True, get_runtime_context=lambda: context
+        ),
+        mock.patch.object(socket.socket, "connect", _connect_within_the_host),
+        mock.patch("pprint.PrettyPrinter.pprint"),  # It would print the whole config.
+    ):
+        yield

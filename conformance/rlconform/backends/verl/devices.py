@@ -1,0 +1,51 @@
+"""verl's choice of a device, on simulated hosts."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.adapter import Unsupported
+from rlconform.backends.hosts import ray_assigning, simulated_host
+from rlconform.backends.intercept import run_until
+from rlconform.backends.verl.entrypoints import Entrypoints
+from rlconform.backends.verl_like import model_keys
+
+
+class Devices(Entrypoints):
+    def _host(self, stack: ExitStack, host: str, *visible: str) -> list[int]:
+        if not self.has("_current_platform"):
+            raise Unsupported("the stack has no platform plugins, and chooses its device once, as it is imported")
+        platforms = self.public("verl.plugin.platform.platform_manager")
+        npu = self.public("verl.plugin.platform.platform_npu")
+        chosen = stack.enter_context(simulated_host(host, *visible))
+        stack.enter_context(mock.patch.object(platforms, "_current_platform", None))
+        stack.enter_context(mock.patch.object(npu, "_ensure_torch_npu", return_value=host == "npu", create=True))
+        return chosen
+
+    def place(self, entrypoint: str, model: str, host: str) -> dict[str, Any]:
+        config = self.config(entrypoint, model_keys(entrypoint, {"path": model}) | self.recorded_data(entrypoint))
+        main, groups = self.main_module(entrypoint), self.public("verl.single_controller.ray.base")
+        # No module must be first imported on a simulated host.
+        self.once(f"started {entrypoint}", lambda: self.start(entrypoint, self.plain_config(entrypoint)))
+        with ExitStack() as stack:
+            self._host(stack, host)
+            if entrypoint == "sft":  # It runs under torchrun.
+                call = run_until(main, self.member(main, "run_sft"), lambda: main.main(config))
+                return {"device": call["args"][0].trainer.device, "resources": None}
+            device = self.trainer(entrypoint, config).config.trainer.device
+            pool = self.public("RayResourcePool")(process_on_nodes=[2], use_gpu=True)
+            call = run_until(groups, "placement_group", lambda: pool.get_placement_groups(device_name=device))
+        return {"device": device, "resources": sorted(call["kwargs"]["bundles"][0])}
+
+    def device_index(self, host: str, visible: str, assigned: str, narrowed: bool) -> int:
+        worker = self.public("verl.single_controller.base.worker")
+        with ExitStack() as stack:
+            chosen = self._host(stack, host, visible)
+            stack.enter_context(mock.patch("ray.get_runtime_context", return_value=ray_assigning(assigned)))
+            stack.enter_context(mock.patch.object(worker, "is_npu_available", host == "npu", create=True))
+            if not narrowed:
+                variable = {"cuda": "CUDA", "npu": "ASCEND_RT"}[host]
+                os.environ[f"RAY_EXPERIMENTAL_NOSET_{variable}_VISIBLE_DEVICES"] = "1"
+            worker.Worker()
+        return chosen[-1] if chosen else 0

@@ -1,0 +1,149 @@
+"""verl's `main` on a cluster of one process, with scripted samples."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.adapter import Unsupported
+from rlconform.backends.intercept import Stop
+from rlconform.backends.verl.cluster import Cluster, local_cluster
+from rlconform.backends.verl.entrypoints import Entrypoints
+from rlconform.backends.verl.samplers import Episode, Script
+from rlconform.backends.verl_like import under
+
+PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
+REWRITTEN = (
+    "the stack's rollout does not hand on the samples as they were given. "
+    "If a config key turns that off, add it to `overrides` in a subclass of VerlAdapter"
+)
+
+
+class Runs(Entrypoints):
+    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> dict[str, Any]:
+        if self.device == "sim":
+            raise Unsupported("verl's engine needs FSDP, which the simulated device lacks")
+        if packed and not _sdpa_separates_packed_samples():
+            raise Unsupported("packed samples need flash attention before transformers 4.54")
+        if ranks > 1 and not self.has("apply_fsdp2"):
+            raise Unsupported("the stack has no FSDP2, which the adapter needs for two ranks")
+        strategy = {"strategy": "fsdp2"} if ranks > 1 else {}
+        engine = {"mixed_precision": {"param_dtype": PRECISIONS[dtype], "reduce_dtype": "fp32"}, **strategy}
+        layout = {"use_remove_padding": packed}
+        if entrypoint == "sft":
+            return self.present(entrypoint, under("engine", engine)) | self.asked(entrypoint, under("model", layout))
+        values = {
+            **under("actor_rollout_ref.actor.fsdp_config", engine),
+            **under("actor_rollout_ref.ref.fsdp_config", engine | {"model_dtype": "fp32"}),
+            **under("critic.fsdp", engine),
+            **under("actor_rollout_ref.actor", strategy),
+            **under("critic", strategy),
+            **under("critic.model", layout),
+            "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
+            "actor_rollout_ref.rollout.agent.num_workers": 1,
+            "reward.num_workers": 1,
+            "trainer.n_gpus_per_node": ranks,
+        }
+        return self.present(entrypoint, values) | self.asked(entrypoint, under("actor_rollout_ref.model", layout))
+
+    def one_step_keys(self, entrypoint: str, prompts: int, samples: int, response_length: int) -> dict[str, Any]:
+        """The stack's own dataset gives prompts that only name the scripted ones."""
+        files = self.question_files([f"@{number}@" for number in range(prompts)])
+        trainer = {"total_training_steps": 1, "val_before_train": False, "test_freq": -1, "save_freq": -1}
+        values = {
+            **under("trainer", trainer),
+            "trainer.resume_mode": "disable",
+            "data.max_prompt_length": 32,
+            "data.max_response_length": response_length,
+            "actor_rollout_ref.rollout.n": samples,
+            "actor_rollout_ref.rollout.agent.default_agent_loop": "scripted",
+        }
+        return self.data_keys(files, prompts, entrypoint) | self.present(entrypoint, values)
+
+    @contextmanager
+    def cluster(
+        self, entrypoint: str, config: Any, sample: Any, dtype: str, log: Callable[[int, Mapping[str, Any]], None]
+    ) -> Iterator[Cluster]:
+        """`log` gets the metrics that the stack reports."""
+        tracking = self.public("Tracking")
+        Script.current = Script(
+            sample,
+            token_output=self.public("TokenOutput") if self.has("TokenOutput") else None,
+            batch_type=self.public("DataProto"),
+            prompts_per_step=config.data.train_batch_size,
+            gives_masks=self.has("AgentLoopOutput"),
+        )
+        with (
+            local_cluster(self, entrypoint, dtype) as cluster,
+            mock.patch.object(tracking, self.member(tracking, "log"), lambda _, data, step, **__: log(step, data)),
+        ):
+            yield cluster
+
+    @contextmanager
+    def after_each_merge(self, cluster: Cluster, visit: Callable[[Any], None]) -> Iterator[None]:
+        """`visit` gets each row, as a mapping of tensors that it may write into, whenever results have joined it."""
+        batch_type = self.public("DataProto")
+        union = getattr(batch_type, name := self.member(batch_type, "union"))
+
+        check, dropped = batch_type.__post_init__, {}
+
+        def keep_entropy(batch: Any) -> None:
+            """The trainer takes it out of a worker's answer before it merges that."""
+            check(batch)
+            if batch.batch is not None and "entropys" in batch.batch:
+                dropped["entropys"] = batch.batch["entropys"]
+
+        def union_and_visit(batch: Any, other: Any) -> Any:
+            merged = union(batch, other)
+            columns = {**dropped, **merged.batch} if merged.batch is not None else {}
+            dropped.clear()
+            for row in range(len(merged)) if "responses" in columns else ():
+                visit({key: column[row] for key, column in columns.items()})
+            return merged
+
+        if cluster.queue:
+            cluster.queue.after_put = lambda row: visit(row) if "responses" in row else None
+        with mock.patch.multiple(batch_type, __post_init__=keep_entropy, **{name: union_and_visit}):
+            yield
+
+
+def in_turn(episodes: Sequence[Sequence[Episode]], greedy: Sequence[Episode] = ()) -> Any:
+    """A sampler that gives each prompt of `one_step_keys` its episodes, and its greedy one after those."""
+    waiting = [list(group) for group in episodes]
+
+    def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:
+        numbers = re.findall(rb"@(\d+)@", bytes(token for token in prompt if token < 256))
+        if numbers and waiting[int(numbers[-1])] and settings["temperature"]:
+            return waiting[int(numbers[-1])].pop(0)
+        if numbers and greedy:
+            return greedy[int(numbers[-1])]
+        raise Unsupported(REWRITTEN)
+
+    return sample
+
+
+def places_of(episodes: Sequence[Episode], tensors: Any) -> list[int]:
+    """Which episode each row holds. A trainer reorders its batch."""
+    places = []
+    for row in tensors["responses"].unbind():
+        matching = (place for place, e in enumerate(episodes) if row[: len(e.response)].tolist() == e.response)
+        places.append(next(matching, -1))
+    if sorted(places) != list(range(len(episodes))):
+        raise Unsupported(REWRITTEN)
+    return places
+
+
+def stop_at(prefix: str, log: Callable[[int, Mapping[str, Any]], None]) -> Callable[[int, Mapping[str, Any]], None]:
+    def log_and_stop(step: int, metrics: Mapping[str, Any]) -> None:
+        log(step, metrics)
+        if any(key.startswith(prefix) for key in metrics):
+            raise Stop
+
+    return log_and_stop
+
+
+def _sdpa_separates_packed_samples() -> bool:
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 54)

@@ -1,0 +1,44 @@
+"""What a checkout has, read off its files. Forks do not bump versions, and move things between modules."""
+
+import functools
+import importlib
+import re
+from pathlib import Path
+from typing import Any
+
+DEFINITION = re.compile(r"^(?:(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? =)", re.MULTILINE)
+# A name that one of these modules has is taken from there. Recipes keep edited copies of them.
+USUAL_MODULES = (
+    "verl.trainer.ppo.core_algos",
+    "verl.utils.torch_functional",
+    "verl.utils.dataset.rl_dataset",
+    "verl.single_controller.ray.base",
+    "verl.trainer.ppo.ray_trainer",
+)
+
+
+class Source:
+    def __init__(self, folder: Path) -> None:
+        self.texts: dict[str, str] = {}
+        self._definitions: dict[str, list[str]] = {}
+        for file in sorted(folder.rglob("*.py"), key=lambda file: (len(file.parts), file)):
+            module = ".".join(file.relative_to(folder.parent).with_suffix("").parts).removesuffix(".__init__")
+            self.texts[module] = file.read_text("utf-8", errors="replace")
+            for names in DEFINITION.findall(self.texts[module]):
+                self._definitions.setdefault("".join(names), []).append(module)
+        self.mentions = functools.cache(self._mentions)
+
+    def _mentions(self, pattern: str) -> bool:
+        return any(map(re.compile(pattern).search, self.texts.values()))
+
+    def defines(self, name: str) -> bool:
+        return name in self._definitions
+
+    def find(self, name: str) -> Any:
+        """The class, function or constant of that name, or None."""
+        defining = self._definitions.get(name, [])
+        aliasing = [module for module in USUAL_MODULES if f" as {name}" in self.texts.get(module, "")]
+        for module in [*aliasing, *(module for module in USUAL_MODULES if module in defining), *defining]:
+            if hasattr(loaded := importlib.import_module(module), name):
+                return getattr(loaded, name)
+        return None

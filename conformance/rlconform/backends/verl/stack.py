@@ -1,0 +1,170 @@
+"""A checkout of verl, of any generation: its names, its config, and whether a route into it can be driven."""
+
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rlconform.backends.adapter import Unsupported
+from rlconform.backends.blame import OTHER_VERSIONS, located, stack_raised
+from rlconform.backends.verl.imports import stand_in_for_packages
+from rlconform.backends.verl.keys import Keys
+from rlconform.backends.verl.source import Source
+from rlconform.backends.verl_like import VerlLike, schema_of, under
+
+ONE_RANK = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+REFUSES_A_LIBRARY = re.compile(r"\b(transformers|torch) [<>=]*\d\S* is not supported", re.IGNORECASE)
+IF_RENAMED = "if it has another name, add that to `renamed` in a subclass of VerlAdapter"
+
+
+def _never_start_ray(*args: Any, **kwargs: Any) -> None:
+    raise Unsupported("the stack calls ray.init, and the adapter never starts Ray")
+
+
+class Stack(VerlLike):
+    renamed: ClassVar[Mapping[str, str]] = {}  # Upstream's name of a class, function or module, and the fork's.
+    overrides: ClassVar[Mapping[str, Any]] = {}  # Config keys without which the fork does not run.
+
+    def describe(self) -> dict[str, Any]:
+        spec = importlib.util.find_spec(self.package)
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError(f"No module named {self.package!r}", name=self.package)
+        self.code = Source(Path(spec.origin).parent)
+        self.config_folder = Path(spec.origin).parent / "trainer" / "config"
+
+        import ray
+
+        from rlconform.backends.verl import hardware
+
+        vars(ray)["init"] = _never_start_ray  # That would query cloud metadata addresses.
+        os.environ.update({key: os.environ.get(f"RLCONFORM_{key}", value) for key, value in ONE_RANK.items()})
+        stand_in_for_packages(self.package)
+        hardware.meet_through_a_file(self.device)
+        if self.device in ("cpu", "sim"):
+            hardware.play_cuda(self.device, self.package)
+        return super().describe()
+
+    def has(self, name: str) -> bool:
+        return self._own_name(name) is not None
+
+    def _own_name(self, name: str) -> str | None:
+        """Upstream's serves where the fork's is absent, as in the base of `--against`."""
+        names = (self.renamed.get(name, name), name)
+        return next((own for own in names if self.code.defines(own) or own in self.code.texts), None)
+
+    def public(self, name: str) -> Any:
+        """A dotted name is a module's."""
+        own = self._own_name(name) or name
+        found = importlib.import_module(own) if own in self.code.texts else self.code.find(own)
+        if found is None:
+            raise Unsupported(f"the stack has no `{name}`; {IF_RENAMED}")
+        return found
+
+    def member(self, owner: Any, name: str) -> str:
+        """The name that a method has in this checkout."""
+        for own in (self.renamed.get(name, name), name):
+            if hasattr(owner, own):
+                return own
+        raise Unsupported(f"the stack has no `{name}`; {IF_RENAMED}")
+
+    @property
+    def has_legacy_workers(self) -> bool:
+        """Whether `DataParallelPPOActor` trains by default, and not the model engine."""
+        choice = self.once("workers", lambda: self.unset("v0").trainer.get("use_legacy_worker_impl"))
+        return self.has("DataParallelPPOActor") and choice != "disable"
+
+    @property
+    def samples_in_an_agent_loop(self) -> bool:
+        """By default. Otherwise an engine inside the actor's worker does."""
+        return self.keys("v0").defaults["actor_rollout_ref"]["rollout"].get("mode") == "async"
+
+    def legacy_worker(self) -> Any:
+        module = self.public("verl.workers.fsdp_workers")
+        return getattr(module, self.member(module, "ActorRolloutRefWorker"))
+
+    def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
+        import hydra
+
+        if not folder and not (self.config_folder / f"{name.removesuffix('.yaml')}.yaml").is_file():
+            raise Unsupported(f"the stack has no config {name}.yaml")
+        search = [f"hydra.searchpath=['file://{self.config_folder}']"] if folder else []
+        with hydra.initialize_config_dir(folder or str(self.config_folder), version_base=None):
+            return hydra.compose(name, [*search, *command])
+
+    def keys(self, entrypoint: str) -> Keys:
+        legacy = entrypoint != "sft" and self.has_legacy_workers
+        return self.once(f"keys {schema_of(entrypoint)}", lambda: Keys(self.unset(entrypoint), self.code, legacy))
+
+    def present(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return self.keys(entrypoint).present(values)
+
+    def asked(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        return self.keys(entrypoint).asked(values)
+
+    def required(self, entrypoint: str) -> dict[str, Any]:
+        if entrypoint == "sft":
+            return {}
+        unset = {
+            "rollout.name": "vllm",
+            "actor.ppo_micro_batch_size_per_gpu": 1,
+            "rollout.log_prob_micro_batch_size_per_gpu": 1,
+            "ref.log_prob_micro_batch_size_per_gpu": 1,
+        }
+        values = {
+            **under("actor_rollout_ref", unset),
+            "critic.ppo_micro_batch_size_per_gpu": 1,
+            "critic.model.path": "${actor_rollout_ref.model.path}",
+            "trainer.logger": [],
+            "trainer.use_v1": entrypoint == "v1",
+        }
+        if self.has("compute_grpo_outcome_advantage") or self.has("ADV_ESTIMATOR_REGISTRY"):
+            values["algorithm.adv_estimator"] = "grpo"  # It needs no second model.
+        return self.present(entrypoint, values | dict(self.overrides))
+
+    def obstacle(self, route: str, plain_request: Callable[[], object]) -> str | None:
+        """What keeps the stack from answering the plainest request on a route, if anything does."""
+
+        def attempt() -> str | None:
+            self.cache[f"obstacle {route}"] = None  # The plain request takes the same route.
+            try:
+                plain_request()
+            except Unsupported as error:
+                return str(error)
+            except Exception as error:
+                if not stack_raised(error, self):
+                    raise
+                advice = "If it needs a config key, add that to `overrides` in a subclass of VerlAdapter"
+                return f"the stack does not get through {route} on the adapter's stand-ins. {advice}. " + (
+                    located(error, self)
+                )
+            return None
+
+        return self.once(f"obstacle {route}", attempt)
+
+    @contextmanager
+    def blamed_only_if(self, route: str, plain_request: Callable[[], object]) -> Iterator[None]:
+        """What the stack raises is its answer only if it answers a plain request on the same route.
+
+        Otherwise the cause may as well be something that the adapter replaced or left out.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not stack_raised(error, self):
+                raise
+            if _is_about_a_stand_in(error):
+                raise Unsupported(f"the stack needs more of a stand-in than it has: {located(error, self)}") from error
+            if REFUSES_A_LIBRARY.search(str(error)):
+                raise Unsupported(f"{OTHER_VERSIONS}: {located(error, self)}") from error
+            if obstacle := self.obstacle(route, plain_request):
+                raise Unsupported(obstacle) from error
+            raise
+
+
+def _is_about_a_stand_in(error: Exception) -> bool:
+    owner = getattr(error, "obj", None) if isinstance(error, AttributeError) else None
+    return type(owner).__module__.startswith("rlconform.")

@@ -1,0 +1,96 @@
+"""`python forks.py FOLDER [FLAG ...]` judges each git checkout in FOLDER against its base, and prints a table.
+
+FOLDER/verl is a clone of upstream. A fork's base is the commit there with which it shares the most files, since many
+forks are copies without upstream's history. Upstream's own base is its latest tag. The reports go to FOLDER/reports.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from releases import transformers_4
+
+from rlconform.reports.report import REGRESSIONS
+
+LAST_DAY_OF_TRANSFORMERS_4 = "2026-01-31"  # Between verl 0.7.0 and 0.7.1.
+
+
+def git(checkout, *words):
+    return subprocess.run(["git", "-C", checkout, *words], check=True, capture_output=True, text=True).stdout.strip()
+
+
+@functools.cache
+def blobs(checkout, tree):
+    return frozenset(git(checkout, "ls-tree", "-r", "--object-only", tree).split())
+
+
+def base_of(fork, upstream):
+    if fork == upstream:
+        return git(upstream, "describe", "--tags", "--abbrev=0")
+    files = git(fork, "ls-files", "verl/protocol.py", "*/verl/protocol.py").splitlines()
+    if not files:
+        return None
+    own = blobs(fork, f"HEAD:{Path(min(files, key=len)).parent}")
+    commits = git(upstream, "log", "--first-parent", "--format=%h", "--", "verl").split()
+    return min(commits, key=lambda commit: len(own ^ blobs(upstream, f"{commit}:verl")))
+
+
+def needs_transformers_4(upstream, base):
+    return git(upstream, "log", "-1", "--format=%cs", base) <= LAST_DAY_OF_TRANSFORMERS_4
+
+
+def judge(fork, upstream, base, flags):
+    report = fork.parent / "reports" / f"{fork.name}.json"
+    report.parent.mkdir(exist_ok=True)
+    copy = report.parent / "bases" / base
+    if not copy.exists():
+        git(upstream, "clone", "--quiet", "--shared", "--no-checkout", ".", copy)
+        git(copy, "checkout", "--quiet", base)
+    command = ["run", "--backend", "verl", "--source", fork, "--against", copy, "--json", report, *flags]
+    older = needs_transformers_4(upstream, base)
+    with report.with_suffix(".txt").open("w") as log:
+        environment = os.environ | (transformers_4() if older else {})
+        subprocess.run([sys.executable, "-m", "rlconform", *command], env=environment, stdout=log, check=False)
+    return json.loads(report.read_bytes())
+
+
+def main(folder, *flags):
+    folder = Path(folder).absolute()
+    if not (folder / "verl/.git").exists():
+        sys.exit(f"{folder}/verl must be a clone of verl-project/verl, with its tags.")
+    print(
+        "| Checkout | Base | transformers | Judged | Errors | `must` cases that are worse | Fixed |",
+        "|---" * 7 + "|",
+        sep="\n",
+    )
+    troubled = []
+    for fork in sorted(path.parent for path in folder.glob("*/.git")):
+        if not (base := base_of(fork, folder / "verl")):
+            print(f"{fork} holds no verl package.", file=sys.stderr)
+            continue
+        report = judge(fork, folder / "verl", base, flags)
+        outcomes = Counter(case["outcome"] for case in report["cases"])
+        row = [
+            f"{fork.name} {git(fork, 'rev-parse', '--short', 'HEAD')}",
+            base,
+            report["backend"].get("libraries", {}).get("transformers"),
+            f"{outcomes['passed'] + outcomes['failed'] + outcomes['known']} of {outcomes.total()}",
+            outcomes["error"],
+            sum(case["level"] == "must" and case.get("change") in REGRESSIONS for case in report["cases"]),
+            sum(case.get("change") == "fixed" for case in report["cases"]),
+        ]
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        if outcomes["error"] or not report["complete"]:
+            troubled.append(fork.name)
+    if troubled:
+        sys.exit(f"Errors or no verdict: {', '.join(troubled)}. See {folder / 'reports'}.")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

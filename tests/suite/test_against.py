@@ -1,0 +1,157 @@
+"""`--against` and `--skip`, on a stack of three lines."""
+
+import subprocess
+import zipfile
+
+import pytest
+from helpers import ADAPTERS
+
+SOUND = 'def is_multimodal(model_type, processor):\n    return processor == "multimodal"\n'
+GEMMA = "family.upgrade/gemma4/multimodal"
+QWEN = "family.upgrade/qwen3_5/multimodal"
+
+
+def blind_to(*model_types):
+    return SOUND.replace("return ", f"return model_type not in {model_types} and ")
+
+
+def write(folder, text):
+    (folder / "tiny").mkdir(parents=True, exist_ok=True)
+    (folder / "tiny/__init__.py").write_text(text)
+    return folder
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def commit(folder):
+    for words in (["init"], ["add", "-A"], ["commit", "-m", "base"]):
+        git(folder, *words)
+
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def changes(run):
+    return {case_id: case["change"] for case_id, case in run.cases.items() if "change" in case}
+
+
+@pytest.fixture
+def judge(cli, tmp_path):
+    def run(ref, *more, source="fork", **variables):
+        flags = ["--backend", ADAPTERS / "checkout.py", "--rule", "family.upgrade", "--source", source]
+        variables |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "REQUESTS_LOG": str(tmp_path / "requests")}
+        return cli("run", *flags, "--against", ref, *more, env=variables)
+
+    return run
+
+
+@pytest.fixture
+def compare(judge, tmp_path):
+    def run(base, fork, *more):
+        write(tmp_path / "base", base), write(tmp_path / "fork", fork)
+        return judge("base", *more)
+
+    return run
+
+
+def test_a_fault_that_the_base_shares_is_known(compare):
+    run = compare(blind_to("gemma4"), blind_to("gemma4"))
+    assert (run.status, changes(run), run.cases[GEMMA]["outcome"]) == (0, {}, "known")
+    assert "no case changed" in run.out
+
+
+def test_only_the_new_fault_is_named(compare):
+    run = compare(blind_to("gemma4"), blind_to("gemma4", "qwen3_5"))
+    assert (run.status, changes(run)) == (1, {QWEN: "broke"})
+    assert QWEN in run.out
+    assert GEMMA not in run.out
+
+
+def test_a_fix_is_listed_and_does_not_fail_the_run(compare):
+    run = compare(blind_to("gemma4"), SOUND)
+    assert (run.status, changes(run)) == (0, {GEMMA: "fixed"})
+    assert GEMMA in run.out
+
+
+def test_a_case_that_fails_in_another_way_fails_the_run(compare):
+    raising = SOUND.replace("    return", '    assert (model_type, processor) != ("gemma4", "multimodal")\n    return')
+    run = compare(blind_to("gemma4"), raising)
+    assert (run.status, changes(run)) == (1, {GEMMA: "fails differently"})
+
+
+def test_a_case_that_is_no_longer_judged_fails_the_run_and_says_why(compare):
+    run = compare(SOUND, SOUND.replace("is_multimodal", "sees_images"))
+    assert (run.status, set(changes(run).values())) == (1, {"no longer judged"})
+    assert run.out.count("the stack has no `is_multimodal`") == 1
+
+
+def test_a_second_run_asks_the_base_nothing_until_the_base_changes(compare, judge, tmp_path):
+    def base_was_asked():
+        asked = "/base/" in (tmp_path / "requests").read_text()
+        (tmp_path / "requests").unlink()
+        return asked
+
+    first = compare(blind_to("gemma4"), SOUND)
+    assert base_was_asked()
+    assert judge("base").cases == first.cases
+    assert not base_was_asked()
+    write(tmp_path / "base", SOUND)
+    assert changes(judge("base")) == {}
+    assert base_was_asked()
+
+
+@pytest.mark.parametrize("source", ["fork", "fork/stack"])
+def test_a_revision_is_judged_without_touching_the_checkout(judge, tmp_path, source):
+    write(tmp_path / "fork/stack", SOUND)
+    commit(tmp_path / "fork")
+    write(tmp_path / "fork/stack", blind_to("gemma4"))
+    before = files_in(tmp_path / "fork")
+    run = judge("HEAD", source=source, PYTHONDONTWRITEBYTECODE="")
+    assert (run.status, changes(run)) == (1, {GEMMA: "broke"})
+    assert files_in(tmp_path / "fork") == before
+
+
+def test_a_requirement_is_fetched_with_pip(judge, tmp_path):
+    with zipfile.ZipFile(tmp_path / "tiny-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny/__init__.py", blind_to("gemma4"))
+        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
+        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+    write(tmp_path / "fork", SOUND)
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    assert changes(judge("tiny==1.0", **offline)) == {GEMMA: "fixed"}
+    run = judge("tiny==2.0", **offline)
+    assert run.status == 2
+    assert "--against tiny==2.0: pip cannot get it" in run.err
+
+
+@pytest.mark.parametrize("ref", ["", "no-such-branch", "--output=x"])
+def test_a_base_that_is_not_there_is_wrong_usage(judge, tmp_path, ref):
+    commit(write(tmp_path / "fork", SOUND))
+    run = judge("HEAD", f"--against={ref}")
+    assert (run.status, run.report) == (2, None)
+    assert "--against" in run.err
+
+
+def test_a_base_that_does_not_start_judges_nothing(compare):
+    run = compare("import no_such_library", SOUND)
+    assert (run.status, run.report["complete"]) == (125, False)
+    assert "--against base" in run.err
+
+
+def test_a_skipped_case_is_left_out_and_the_report_says_so(compare):
+    run = compare(SOUND, blind_to("gemma4"), "--skip", "*/gemma4/*")
+    assert run.status == 0
+    assert GEMMA not in run.cases
+    assert run.report["skipped"]["globs"] == ["*/gemma4/*"]
+    assert f"{run.report['skipped']['cases']} cases, by */gemma4/*" in run.out
+
+
+def test_a_skip_that_matches_nothing_is_wrong_usage(compare):
+    run = compare(SOUND, SOUND, "--skip", "family.upgade")
+    assert run.status == 2
+    assert "family.upgrade" in run.err
