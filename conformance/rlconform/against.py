@@ -64,7 +64,7 @@ def compared(entry: dict[str, Any], base: dict[str, Any] | None, ref: str) -> di
             return entry | {"outcome": "known", "known": f"{ref} fails in the same way."}
         return entry | {"change": "fails differently", "base": {"outcome": before, "observed": base["observed"]}}
     changes = {("failed", "passed"): "fixed", ("passed", "unsupported"): "no longer judged"}
-    change = "broke" if now in ("failed", "error") and now != before else changes.get((before, now))
+    change = "newly failing" if now in ("failed", "error") and now != before else changes.get((before, now))
     if change or now == "error":
         return entry | {"base": {"outcome": before}} | ({"change": change} if change else {})
     return entry

@@ -30,8 +30,9 @@ def blobs(checkout, tree):
 
 def base_of(fork, upstream):
     if fork == upstream:
-        return git(upstream, "describe", "--tags", "--abbrev=0")
-    files = git(fork, "ls-files", "verl/protocol.py", "*/verl/protocol.py").splitlines()
+        return git(upstream, "tag", "--sort=-version:refname").split()[0]
+    tracked = git(fork, "ls-tree", "-r", "--name-only", "HEAD").splitlines()
+    files = [file for file in tracked if f"/{file}".endswith("/verl/protocol.py")]
     if not files:
         return None
     own = blobs(fork, f"HEAD:{Path(min(files, key=len)).parent}")

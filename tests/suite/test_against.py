@@ -66,7 +66,7 @@ def test_a_fault_that_the_base_shares_is_known(compare):
 
 def test_only_the_new_fault_is_named(compare):
     run = compare(blind_to("gemma4"), blind_to("gemma4", "qwen3_5"))
-    assert (run.status, changes(run)) == (1, {QWEN: "broke"})
+    assert (run.status, changes(run)) == (1, {QWEN: "newly failing"})
     assert QWEN in run.out
     assert GEMMA not in run.out
 
@@ -111,7 +111,7 @@ def test_a_revision_is_judged_without_touching_the_checkout(judge, tmp_path, sou
     write(tmp_path / "fork/stack", blind_to("gemma4"))
     before = files_in(tmp_path / "fork")
     run = judge("HEAD", source=source, PYTHONDONTWRITEBYTECODE="")
-    assert (run.status, changes(run)) == (1, {GEMMA: "broke"})
+    assert (run.status, changes(run)) == (1, {GEMMA: "newly failing"})
     assert files_in(tmp_path / "fork") == before
 
 

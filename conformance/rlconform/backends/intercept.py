@@ -56,17 +56,28 @@ def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, A
     return call
 
 
+def _recorder(function: Callable[..., Any], calls: list[dict[str, Any]]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def record(*args: Any, **kwargs: Any) -> Any:
+        calls.append(dict(kwargs))
+        return function(*args, **kwargs)
+
+    return record
+
+
 @contextmanager
 def recording(owner: Any, name: str) -> Iterator[list[dict[str, Any]]]:
     """Yield the keyword arguments of each call of `owner.name`, which goes on as usual."""
     calls: list[dict[str, Any]] = []
-    original = getattr(owner, name)
+    with mock.patch.object(owner, name, _recorder(getattr(owner, name), calls)):
+        yield calls
 
-    def record(*args: Any, **kwargs: Any) -> Any:
-        calls.append(dict(kwargs))
-        return original(*args, **kwargs)
 
-    with mock.patch.object(owner, name, record):
+@contextmanager
+def recording_entry(registry: dict[str, Any], name: str) -> Iterator[list[dict[str, Any]]]:
+    """The same for a function in a registry."""
+    calls: list[dict[str, Any]] = []
+    with mock.patch.dict(registry, {name: _recorder(registry[name], calls)}):
         yield calls
 
 

@@ -12,7 +12,7 @@ from rlconform.own import read_file
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
-REGRESSIONS = ("broke", "fails differently", "no longer judged")  # With "fixed", the changes against a base.
+REGRESSIONS = ("newly failing", "fails differently", "no longer judged")  # With "fixed", the changes against a base.
 
 CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
 

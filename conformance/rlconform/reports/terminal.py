@@ -20,6 +20,7 @@ from rlconform.reports.text import describe_backend, details, printable, verdict
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
 LACK = re.compile(r"the stack has no (?P<thing>[^,;]+)(?P<advice>; .*)?")
+THINGS_NAMED = 8
 
 
 class Terminal:
@@ -124,7 +125,10 @@ class Terminal:
             causes[(True, lack["advice"] or "") if lack else (False, case["reason"])].append(case)
         for (lacking, text), group in sorted(causes.items(), key=lambda item: -len(item[1])):
             if lacking:
-                things = dict.fromkeys(LACK.sub(r"\g<thing>", case["reason"]) for case in group)
+                counts = Counter(LACK.sub(r"\g<thing>", case["reason"]) for case in group)
+                things = [thing for thing, _ in counts.most_common(THINGS_NAMED)]
+                if len(counts) > THINGS_NAMED:
+                    things.append(f"and {len(counts) - THINGS_NAMED} more")
                 text = f"the stack has no {', '.join(things)}{text}"
             rules = f" ({', '.join(dict.fromkeys(case['rule'] for case in group))})" if name_rules else ""
             self.line((f"  {len(group):>4} ", "yellow"), " ".join(text.split())[:600], (rules, "dim"))

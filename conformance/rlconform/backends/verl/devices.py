@@ -1,6 +1,7 @@
 """verl's choice of a device, on simulated hosts."""
 
 import os
+import sys
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -14,16 +15,20 @@ from rlconform.backends.verl_like import model_keys
 
 class Devices(Entrypoints):
     def _host(self, stack: ExitStack, host: str, *visible: str) -> list[int]:
-        if not self.has("_current_platform"):
-            raise Unsupported("the stack has no platform plugins, and chooses its device once, as it is imported")
-        platforms = self.public("verl.plugin.platform.platform_manager")
-        npu = self.public("verl.plugin.platform.platform_npu")
-        chosen = stack.enter_context(simulated_host(host, *visible))
-        stack.enter_context(mock.patch.object(platforms, "_current_platform", None))
-        stack.enter_context(mock.patch.object(npu, "_ensure_torch_npu", return_value=host == "npu", create=True))
-        return chosen
+        """The stack keeps what it found when it was imported, in flags or in a platform object."""
+        found = {"is_cuda_available": host == "cuda", "is_npu_available": host == "npu", "_current_platform": None}
+        if self.has("_ensure_torch_npu"):
+            npu = sys.modules[self.public("_ensure_torch_npu").__module__]
+            stack.enter_context(mock.patch.object(npu, "_ensure_torch_npu", return_value=host == "npu"))
+        for module in (sys.modules[name] for name in self.code.texts if name in sys.modules):
+            for name in found.keys() & vars(module).keys():
+                if not callable(vars(module)[name]):
+                    stack.enter_context(mock.patch.object(module, name, found[name]))
+        return stack.enter_context(simulated_host(host, *visible))
 
     def place(self, entrypoint: str, model: str, host: str) -> dict[str, Any]:
+        if not self.has("auto_set_device"):
+            raise Unsupported("the stack has no detection of its device")
         config = self.config(entrypoint, model_keys(entrypoint, {"path": model}) | self.recorded_data(entrypoint))
         main, groups = self.main_module(entrypoint), self.public("verl.single_controller.ray.base")
         # No module must be first imported on a simulated host.
@@ -40,10 +45,11 @@ class Devices(Entrypoints):
 
     def device_index(self, host: str, visible: str, assigned: str, narrowed: bool) -> int:
         worker = self.public("verl.single_controller.base.worker")
+        if "get_accelerator_ids" not in self.code.texts[worker.__name__]:
+            raise Unsupported("the stack has no worker that asks Ray for its device")
         with ExitStack() as stack:
             chosen = self._host(stack, host, visible)
             stack.enter_context(mock.patch("ray.get_runtime_context", return_value=ray_assigning(assigned)))
-            stack.enter_context(mock.patch.object(worker, "is_npu_available", host == "npu", create=True))
             if not narrowed:
                 variable = {"cuda": "CUDA", "npu": "ASCEND_RT"}[host]
                 os.environ[f"RAY_EXPERIMENTAL_NOSET_{variable}_VISIBLE_DEVICES"] = "1"

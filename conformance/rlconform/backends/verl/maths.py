@@ -2,15 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from rlconform.backends.adapter import Unsupported
-from rlconform.backends.blame import located, stack_raised
-from rlconform.backends.intercept import arguments_for, takes
+from rlconform.backends.blame import located
+from rlconform.backends.intercept import arguments_for, recording_entry, takes
 from rlconform.backends.maths import Maths
 from rlconform.backends.verl.dispatcher import Dispatcher
+from rlconform.oracles.advantages import ADVANTAGES
+from rlconform.oracles.losses import POLICY_LOSSES
 
 ACTOR = "actor_rollout_ref.actor"
 NEEDS: dict[str, dict[str, Any]] = {
@@ -31,6 +33,20 @@ LOSS_ARGUMENTS = {
     "clip_ratio_c": "clip_ratio_c",
 }
 METRICS_IN_A_TUPLE = ("actor/pg_clipfrac", "actor/ppo_kl", "actor/pg_clipfrac_lower")
+SCRIPTED_ARGUMENTS = {"token_level_rewards", "response_mask", "reward_baselines", "values", "old_log_probs"}
+PLAIN_TOKENS: dict[str, Any] = {
+    "mode": "token-mean",
+    "options": {},
+    "mask": [[1, 1], [1, 1]],
+    **dict.fromkeys(("log_probs", "old_log_probs", "advantages"), ((-1.0, -2.0), (-3.0, -4.0))),
+}
+PLAIN_REWARDS: dict[str, Any] = {
+    "mask": [[1, 1], [1, 1]],
+    "lengths": [2, 2],
+    "groups": ["a", "a"],
+    "baselines": [0.0, 0.0],
+    **dict.fromkeys(("rewards", "values", "old_log_probs"), ((0.0, -1.0), (0.0, -2.0))),
+}
 
 
 class VerlMaths(Dispatcher, Maths):
@@ -82,26 +98,29 @@ class VerlMaths(Dispatcher, Maths):
         return traits
 
     def advantage(self, route: str, name: str, options: dict[str, Any], **fields: Any) -> dict[str, Any]:  # type: ignore[override]
-        with self._may_need_more(name):
-            return super().advantage(route, name, options, **fields)
+        advantage = super().advantage
+        if name in {*ADVANTAGES, *NEEDS}:
+            return advantage(route, name, options, **fields)
+        with self._may_need_more(name, lambda: advantage("function", name, {}, **PLAIN_REWARDS)):
+            if route not in ("v0", "v1") or not self.has("ADV_ESTIMATOR_REGISTRY"):
+                return advantage(route, name, options, **fields)
+            with recording_entry(self.public("ADV_ESTIMATOR_REGISTRY"), name) as calls:
+                result = advantage(route, name, options, **fields)
+        tensors = {key for call in calls for key, value in call.items() if hasattr(value, "dim")}
+        if unscripted := sorted(tensors - SCRIPTED_ARGUMENTS):
+            raise Unsupported(f"the trainer gives {name} a `{unscripted[0]}`, which the adapter cannot choose")
+        return result
 
     def policy_loss(self, name: str, **fields: Any) -> dict[str, Any]:  # type: ignore[override]
-        with self._may_need_more(name):
-            return super().policy_loss(name, **fields)
+        policy_loss = super().policy_loss
+        if name in {*POLICY_LOSSES, *NEEDS}:
+            return policy_loss(name, **fields)
+        with self._may_need_more(name, lambda: policy_loss(name, **PLAIN_TOKENS)):
+            return policy_loss(name, **fields)
 
-    @contextmanager
-    def _may_need_more(self, name: str) -> Iterator[None]:
+    def _may_need_more(self, name: str, plain_request: Callable[[], object]) -> AbstractContextManager[None]:
         """An estimator or a loss of a fork's own may read a key or a field that only the fork's recipes set."""
-        from rlconform.oracles.advantages import ADVANTAGES
-        from rlconform.oracles.losses import POLICY_LOSSES
-
-        try:
-            yield
-        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
-            if name in {*ADVANTAGES, *POLICY_LOSSES, *NEEDS} or not stack_raised(error, self):
-                raise
-            advice = "If it needs a config key, return that from `needs_of` in a subclass of VerlAdapter"
-            raise Unsupported(f"{name} does not take the adapter's input. {advice}. {located(error, self)}") from error
+        return self.blamed_only_if(f"a call of {name}", plain_request, hook="needs_of")
 
     def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
         if self.has("ADV_ESTIMATOR_REGISTRY"):

@@ -125,7 +125,7 @@ class Stack(VerlLike):
             values["algorithm.adv_estimator"] = "grpo"  # It needs no second model.
         return self.present(entrypoint, values | dict(self.overrides))
 
-    def obstacle(self, route: str, plain_request: Callable[[], object]) -> str | None:
+    def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> str | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
 
         def attempt() -> str | None:
@@ -137,7 +137,7 @@ class Stack(VerlLike):
             except Exception as error:
                 if not stack_raised(error, self):
                     raise
-                advice = "If it needs a config key, add that to `overrides` in a subclass of VerlAdapter"
+                advice = f"If it needs a config key, add that to `{hook}` in a subclass of VerlAdapter"
                 return f"the stack does not get through {route} on the adapter's stand-ins. {advice}. " + (
                     located(error, self)
                 )
@@ -146,7 +146,9 @@ class Stack(VerlLike):
         return self.once(f"obstacle {route}", attempt)
 
     @contextmanager
-    def blamed_only_if(self, route: str, plain_request: Callable[[], object]) -> Iterator[None]:
+    def blamed_only_if(
+        self, route: str, plain_request: Callable[[], object], hook: str = "overrides"
+    ) -> Iterator[None]:
         """What the stack raises is its answer only if it answers a plain request on the same route.
 
         Otherwise the cause may as well be something that the adapter replaced or left out.
@@ -160,7 +162,7 @@ class Stack(VerlLike):
                 raise Unsupported(f"the stack needs more of a stand-in than it has: {located(error, self)}") from error
             if REFUSES_A_LIBRARY.search(str(error)):
                 raise Unsupported(f"{OTHER_VERSIONS}: {located(error, self)}") from error
-            if obstacle := self.obstacle(route, plain_request):
+            if obstacle := self.obstacle(route, plain_request, hook):
                 raise Unsupported(obstacle) from error
             raise
 
