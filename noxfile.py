@@ -57,6 +57,13 @@ def releases(session: nox.Session, stack: str) -> None:
 
 
 @nox.session
+def generations(session: nox.Session) -> None:
+    """Each older release of verl gets verdicts under transformers 4, and no error."""
+    _install(session, *VERL)
+    session.run("pytest", "tests/stacks/test_generations.py", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("release", ["transformers==5.10.*", "transformers"])
 def transformers(session: nox.Session, release: str) -> None:
     """The reference passes the full tier on the oldest and the newest release."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.catalog import nearest
+from rlconform.compare import SHOWN_CHARACTERS
 from rlconform.errors import UsageError
 from rlconform.own import read_file
 from rlconform.reports.text import printable
@@ -84,6 +85,23 @@ def observation(case: dict[str, Any]) -> str:
 
 
 def same_observation(recorded: str, seen: str) -> bool:
+    """A long value is cut to the part that differs first, and whether it is long depends on its last digits."""
+    shorter, longer = sorted((recorded, seen), key=len)
+    return any(_agree(shorter, text) for text in [longer, *_parts(longer)])
+
+
+def _parts(text: str) -> list[str]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return []
+    if not isinstance(value, list | dict) or len(text) < SHOWN_CHARACTERS / 2:
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [json.dumps(item, ensure_ascii=False) for item in items if isinstance(item, list | dict)]
+
+
+def _agree(recorded: str, seen: str) -> bool:
     """Numbers may differ by the rounding of another machine, and stock classes by another release of transformers."""
     old, new = (NUMBER.split(STOCK_CLASS.sub("", text)) for text in (recorded, seen))
     numbers = zip(map(float, old[1::2]), map(float, new[1::2]), strict=False)

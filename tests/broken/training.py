@@ -32,6 +32,7 @@ FAULTS = [
         cases="image",
     ),
     Fault("update.actor", "a mean of means", *OWN_SIZES),
+    Fault("update.policy-term", "a mean of means", *OWN_SIZES),
     Fault(
         "update.critic",
         "values are one place late",

@@ -226,15 +226,94 @@ def policy_loss(name, log_ratio, **whole):
     )[0]
 
 
-def packed_logits(first):
-    """Of the sample [80, 81], packed after `first`, in the model as verl's engine patches and calls it."""
-    model = importlib.import_module("transformers").AutoModelForImageTextToText.from_pretrained(QWEN)
+def patched(model_type):
+    """The model as verl's engine patches it."""
+    loader = importlib.import_module("transformers").AutoModelForImageTextToText
+    model = loader.from_pretrained(FIXTURES / "checkpoints" / model_type)
     get("models.transformers.monkey_patch.apply_monkey_patch")(model, use_remove_padding=True)
+    return model
+
+
+def packed_logits(first):
+    """Of the sample [80, 81], packed after `first`."""
+    model = patched("qwen3_5")
     bounds = dict.fromkeys(
         {"cu_seqlens", "cu_seqlens_cpu"} & set(inspect.signature(model.forward).parameters), tensor([0, 3, 5])
     )
     positions = tensor([0, 1, 2, 0, 1]).expand(4, 1, 5)
     return model(input_ids=tensor([[*first, 80, 81]]), position_ids=positions, use_cache=False, **bounds).logits[0, 3:]
+
+
+def gradient_norm(model):
+    return sum(float(p.grad.square().sum()) for p in model.parameters() if p.grad is not None) ** 0.5
+
+
+def paths_that_the_legacy_worker_loads(*overrides):
+    config = compose(*overrides).actor_rollout_ref
+    worker = mock.MagicMock(config=config, _is_actor=True, _qat_enabled=False)
+    build = get("workers.fsdp_workers.ActorRolloutRefWorker")._build_model_optimizer
+    worker._build_model_optimizer.side_effect = lambda **arguments: build(worker, **arguments)
+    with (
+        mock.patch.multiple("verl.workers.fsdp_workers", log_gpu_memory_usage=mock.DEFAULT, hf_processor=mock.DEFAULT),
+        mock.patch("verl.workers.fsdp_workers.hf_tokenizer") as tokenizer,
+        mock.patch("transformers.AutoConfig.from_pretrained", side_effect=StopIteration) as architecture,
+    ):
+        raises(lambda: inspect.unwrap(get("workers.fsdp_workers.ActorRolloutRefWorker").init_model)(worker))
+    return {tokenizer.call_args.args[0], architecture.call_args.args[0]}
+
+
+def legacy_gradient_norm(role, size):
+    """Of one update on two responses of unequal lengths, in micro-batches of `size`."""
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    section = ACTOR if role == "actor" else "critic"
+    sizes = f"{section}.ppo_mini_batch_size=2", f"{section}.ppo_micro_batch_size_per_gpu={size}"
+    config = compose(*sizes, f"{ACTOR}.use_torch_compile=false", f"+{ACTOR}.use_remove_padding=false")
+    config = config.critic if role == "critic" else get("utils.omega_conf_to_dataclass")(config.actor_rollout_ref.actor)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LLAMA)
+    if role == "critic":
+        model = transformers.AutoModelForTokenClassification.from_pretrained(LLAMA, num_labels=1)
+        model.dropout.p = 0
+    ids, mask = tensor([[60, 61, 62, 63], [70, 71, 72, 73]]), tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+    fields = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1) - 1}
+    fields |= {"responses": ids[:, 1:], "response_mask": mask[:, 1:]}
+    fields |= dict.fromkeys(("old_log_probs", "advantages", "values", "returns"), torch.ones(2, 3))
+    batch = get("protocol.DataProto").from_dict(fields, meta_info={"temperature": 1.0})
+    module = importlib.import_module(f"verl.workers.{role}.dp_{role}")
+    with (
+        mock.patch("torch.distributed.get_rank", return_value=0),
+        mock.patch.object(module, "get_device_id", return_value="cpu"),
+    ):
+        worker = getattr(module, f"DataParallelPPO{role.title()}")(
+            config, model, torch.optim.SGD(model.parameters(), 0)
+        )
+        update = type(worker).update_policy if role == "actor" else type(worker).update_critic
+        with mock.patch("verl.utils.profiler.performance._get_current_mem_info", return_value=[0] * 4):
+            return update(worker, batch)[f"{role}/grad_norm"][0]
+
+
+def engine_value_loss(**whole):
+    """Of a micro-batch with two live tokens."""
+    torch, tensordicts = map(importlib.import_module, ("torch", "verl.utils.tensordict_utils"))
+
+    def nested(*values):
+        return torch.nested.as_nested_tensor([tensor(values)], layout=torch.jagged)
+
+    fields = {"prompts": nested(60), "responses": nested(61, 62), "response_mask": nested(1, 1)}
+    data = tensordicts.get_tensordict(fields | dict.fromkeys(("values", "returns"), nested(0.0, 0.0)), whole)
+    return get("workers.utils.losses.value_loss")(compose().critic, {"values": nested(1.0, 1.0, 1.0)}, data)[0].item()
+
+
+def batches_after_resuming(trainer):
+    """What the next epoch gets from the data loader, after a save at the last step of the first."""
+    make = importlib.import_module("torchdata.stateful_dataloader").StatefulDataLoader
+    config = compose(f"trainer.default_local_dir={tempfile.mkdtemp(dir=Path.cwd())}")
+    saver, loader = (mock.MagicMock(config=config, global_steps=2, train_dataloader=make([0, 1])) for _ in range(2))
+    list(zip(range(2), saver.train_dataloader, strict=False))
+    get(trainer)._save_checkpoint(saver)
+    get(trainer)._load_checkpoint(loader)
+    assert loader.actor_rollout_wg.load_checkpoint.called
+    return list(loader.train_dataloader)
 
 
 def resumed_v0(step, steps_per_epoch):
@@ -335,16 +414,28 @@ def grpo_trainer(reward_funcs=lambda completions, **_: [0.0] * len(completions),
     return trainer
 
 
-def sft_gradient_norm(size, accumulation):
+def entropy_gradient_norm(size):
+    """Of the bonus alone, on two responses of unequal lengths."""
+    trainer = grpo_trainer(entropy_coef=1.0)
+    trainer.current_gradient_accumulation_steps = 2 // size
+    ids, mask = tensor([[60, 61, 62, 63], [70, 71, 72, 73]]), tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
+    for rows in tensor([0, 1]).split(size):
+        inputs = {"prompt_ids": ids[rows, :1], "prompt_mask": mask[rows, :1], "num_items_in_batch": mask.sum()}
+        inputs |= {"completion_ids": ids[rows], "completion_mask": mask[rows], "advantages": rows * 0.0}
+        trainer.compute_loss(trainer.model, inputs).backward()
+    return gradient_norm(trainer.model)
+
+
+def sft_gradient_norm(path, size):
     trl = importlib.import_module("trl")
     rows = [{"input_ids": list(range(60, end))} for end in (62, 80)]
     config = trl.SFTConfig(
         **ON_CPU,
         per_device_train_batch_size=size,
-        gradient_accumulation_steps=accumulation,
+        gradient_accumulation_steps=2 // size,
         max_steps=1,
         logging_steps=1,
     )
-    trainer = trl.SFTTrainer(QWEN, config, train_dataset=importlib.import_module("datasets").Dataset.from_list(rows))
+    trainer = trl.SFTTrainer(path, config, train_dataset=importlib.import_module("datasets").Dataset.from_list(rows))
     trainer.train()
     return trainer.state.log_history[0]["grad_norm"]

@@ -48,6 +48,13 @@ def critic_defaults_differ():
     return get("workers.config.CriticConfig").ppo_mini_batch_size != compose().critic.ppo_mini_batch_size
 
 
+@fault(r"config\.hf-config-path/worker|wiring\.(tokenizer-path|config-subclass)/worker", "verl-0.7")
+def the_legacy_worker_bypasses_the_model_config():
+    """The legacy worker takes all from `model.path`, whatever `tokenizer_path`, `hf_config_path` or `_target_` say."""
+    keys = (f"actor_rollout_ref.model.{key}={QWEN}" for key in ("tokenizer_path", "hf_config_path"))
+    return paths_that_the_legacy_worker_loads(*keys) == {LLAMA}
+
+
 @fault(r"wiring\.(tokenizer-path|config-subclass|use-fast-default|chat-template|trust-source|processor-template/v)")
 def ppo_builds_its_own_tokenizer():
     """The PPO entrypoints load their own tokenizer and processor, and ignore the model config's keys for them."""
@@ -94,7 +101,7 @@ def the_reward_worker_loads_its_own_tokenizer():
 
 @fault(r"wiring\.processor-kept")
 def the_processor_becomes_none():
-    """A vision model whose processor does not load goes on without one."""
+    """By design, a vision model whose processor does not load goes on without one, after a warning."""
     return model_config(edited("qwen3_5", "preprocessor_config.json", image_processor_type="Missing")).processor is None
 
 
@@ -104,9 +111,9 @@ def alternating_roles_are_refused():
     return raises(lambda: appended("sentencepiece", "default", USER))
 
 
-@fault(r"tokens\.(stream|mask)/first_round")
-def deepseek_arguments_are_objects():
-    """The stand-in call has its arguments as an object, which DeepSeek's template cannot render."""
+@fault(r"tokens\.(stream|mask)/first_round", "verl-0.9.0")
+def the_stand_in_call_breaks_a_template():
+    """The builder's own stand-in call has an object for arguments, which DeepSeek V3's template cannot render."""
     return raises(lambda: appended("first_round", "default", RESULT))
 
 
@@ -128,7 +135,7 @@ def a_placeholder_name_reaches_the_prompt():
     return "tool f" not in appended("named", "default", {"role": "tool", "content": "r"})
 
 
-@fault(r"tokens\.stream/numbered|tokens\.template-arguments/numbered")
+@fault(r"tokens\.stream/(numbered|first_round)|tokens\.template-arguments/numbered")
 def counts_start_again_at_each_turn():
     """What a template counts over the conversation, such as images or tool results, starts again at each turn."""
     return "tool 1" in appended("numbered", "default", RESULT, earlier=[CALL, RESULT])
@@ -263,6 +270,15 @@ def token_baselines_refuse_the_config():
     return raises(lambda: dispatched("optimal_token_baseline"))
 
 
+@fault(r"advantage\.dispatch/gae/\S+/v1|run\.(\S+/v1/ppo|v0-equals-v1/ppo|(critic-warmup|mini-batches)/v1)", "verl-0.8")
+def v1_crashes_with_a_critic():
+    """v1 reads a `model_config` that the critic's config does not have, so that PPO does not start."""
+    config = compose("critic.ppo_micro_batch_size_per_gpu=1", f"critic.model.path={LLAMA}")
+    pools = mock.Mock(resource_pool_dict={"all": "pool"}, get_resource_pool=lambda _: "pool")
+    trainer = mock.MagicMock(config=config, resource_pool_manager=pools)
+    return "model_config" in str(raises(lambda: get("trainer.main_ppo_sync.PPOTrainer").init_workers(trainer)))
+
+
 @fault(r"advantage\.dispatch/\S+/v1")
 def v1_fetches_too_few_fields():
     """v1 does not fetch the fields that some estimators need, such as `remax` since 0.9, and crashes with them."""
@@ -358,9 +374,47 @@ def packed_qwen3_5_samples_mix():
     return (packed_logits([60, 61, 62]) - packed_logits([70, 71, 72])).abs().max() > 0.01
 
 
+@fault(r"update\.\S+/qwen2_5_vl/")
+def qwen2_5_vl_crashes_under_transformers_5():
+    """verl's forward pass for Qwen2.5-VL takes the vision tower's output for a tensor, at least on rows of text."""
+    model = patched("qwen2_5_vl")
+    positions = tensor([0, 1]).expand(4, 1, 2)
+    return "BaseModelOutput" in str(raises(lambda: model(input_ids=tensor([[60, 61]]), position_ids=positions)))
+
+
+@fault(r"update\.(actor/v0/llama|policy-term)|run\.plain-loop/v0", "verl-0.7")
+def the_legacy_actor_depends_on_the_split():
+    """The legacy actor averages the means of its micro-batches, so that `token-mean` favours short responses."""
+    return abs(legacy_gradient_norm("actor", size=1) / legacy_gradient_norm("actor", size=2) - 1) > 0.01
+
+
+@fault(r"update\.critic/v0", "verl-0.7")
+def the_legacy_critic_depends_on_the_split():
+    """The legacy critic averages the means of its micro-batches, so that `token-mean` favours short responses."""
+    return abs(legacy_gradient_norm("critic", size=1) / legacy_gradient_norm("critic", size=2) - 1) > 0.01
+
+
+@fault(r"update\.(ranks/critic|critic)/", "verl-0.8")
+def the_value_loss_ignores_the_whole_batch():
+    """The engine's value loss is a mean over its own micro-batch, whatever the size of the whole batch."""
+    return engine_value_loss(batch_num_tokens=2) == engine_value_loss(batch_num_tokens=8)
+
+
+@fault(r"run\.resume/v0/\w+/epoch-end", "verl-0.7")
+def v0_skips_an_epoch_after_resuming():
+    """Resumed at an epoch's end, v0 finds its data loader exhausted and skips an epoch."""
+    return batches_after_resuming("trainer.ppo.ray_trainer.RayPPOTrainer") == []
+
+
+@fault(r"run\.resume/v1/\w+/epoch-end", "verl-0.8")
+def v1_skips_an_epoch_after_resuming():
+    """Resumed at an epoch's end, v1 finds its data loader exhausted and skips an epoch."""
+    return batches_after_resuming("trainer.main_ppo_sync.PPOTrainer") == []
+
+
 @fault(r"run\.resume/v0/shuffled")
 def v0_repeats_an_order_after_resuming():
-    """Resumed at an epoch's end, v0 does not restore its sampler, and repeats the first epoch's order."""
+    """By design, v0 does not restore its sampler at an epoch's end. It then repeats the first epoch's order."""
     return not resumed_v0(step=2, steps_per_epoch=2).train_dataloader.load_state_dict.called
 
 
@@ -427,12 +481,10 @@ def trl_nan_reaches_the_loss():
     ).isnan()
 
 
-@fault(r"tokens\.stream/first_round", "trl")
-def trl_arguments_are_objects():
-    """The stand-in call has its arguments as an object, which a template that joins them as text cannot render."""
-    return raises(
-        lambda: grpo_trainer(processing_class=fixture_tokenizer("first_round"))._get_tool_suffix_ids([RESULT])
-    )
+@fault(r"update\.actor", "trl")
+def trl_entropy_bonus_depends_on_the_split():
+    """The entropy bonus is a mean of the micro-batches' means, so that its gradient favours short responses."""
+    return abs(entropy_gradient_norm(size=1) / entropy_gradient_norm(size=2) - 1) > 0.01
 
 
 @fault(r"tokens\.", "trl")
@@ -444,9 +496,10 @@ def trl_tool_results_are_rendered_alone():
 
 
 @fault(r"update\.sft", "trl")
-def trl_sft_depends_on_the_split_for_qwen3_5():
-    """On Qwen3.5, the SFT gradient depends on how a batch is split for accumulation."""
-    return abs(sft_gradient_norm(size=1, accumulation=2) / sft_gradient_norm(size=2, accumulation=1) - 1) > 0.01
+def trl_sft_depends_on_the_split_for_vision_models():
+    """On Qwen3.5 and Qwen2.5-VL, the SFT gradient depends on how a batch is split for accumulation."""
+    models = (str(FIXTURES / "checkpoints" / name) for name in ("qwen3_5", "qwen2_5_vl"))
+    return all(abs(sft_gradient_norm(path, size=1) / sft_gradient_norm(path, size=2) - 1) > 0.01 for path in models)
 
 
 if __name__ == "__main__":

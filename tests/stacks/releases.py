@@ -13,7 +13,16 @@ from faults import FAULTS
 from rlconform import known
 
 VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
-OLDER_VERL = ("verl-0.3.0.post1", "verl-0.4.1", "verl-0.5.0", "verl-0.6.1", "verl-0.7.0")  # Under transformers 4.
+# These run under transformers 4, and have no list.
+OLDER_VERL = (
+    "verl-0.1",
+    "verl-0.2.0.post2",
+    "verl-0.3.0.post1",
+    "verl-0.4.1",
+    "verl-0.5.0",
+    "verl-0.6.1",
+    "verl-0.7.0",
+)
 SUMMARIES = Path(__file__).with_name("summaries.json")
 
 
@@ -28,7 +37,7 @@ def installed(name, *requirements):
 
 def source(name):
     stack, version = name.split("-")
-    return installed(name, f"{stack}=={version}" + (".*" if version.count(".") == 1 else ""))
+    return installed(name, f"{stack}=={version}" + (".*" if stack == "trl" else ""))
 
 
 def transformers_4():
@@ -49,6 +58,8 @@ def reproduced(name, faults):
     """Those of `faults` that a direct call shows."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {"PYTHONPATH": str(source(name)), "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
+        if name in OLDER_VERL:
+            environment["PYTHONPATH"] += os.pathsep + transformers_4()["PYTHONPATH"]
         command = [sys.executable, Path(__file__).with_name("faults.py").absolute(), *faults]
         done = subprocess.run(
             command,

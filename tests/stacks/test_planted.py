@@ -118,6 +118,16 @@ def edit(fork, file, pattern, replacement):
     (fork / "verl" / file).write_text(text)
 
 
+def git(fork, *words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.run(["git", *identity, *words], cwd=fork, check=True, capture_output=True, text=True).stdout
+
+
+def commit_all(fork):
+    for words in (["init"], ["add", "-A"], ["commit", "-m", "verl 0.9.1"]):
+        git(fork, *words)
+
+
 def objections(run):
     return [case for case in run.cases.values() if case["outcome"] in ("failed", "error") or "stale" in case]
 
@@ -150,14 +160,24 @@ def test_no_refactor_is_flagged(cli, fork):
     assert (run.status, objections(run)) == (0, [])
 
 
-def test_git_bisect_names_the_commit(cli, fork):
-    def git(*words):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.run(["git", *identity, *words], cwd=fork, check=True, capture_output=True, text=True).stdout
+def test_against_a_revision_only_the_fault_is_named(cli, fork, tmp_path):
+    def changes():
+        flags = ["--backend", "verl", "--source", fork, "--against", "HEAD"]
+        run = cli("run", *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
+        return run.status, [case for case in run.cases.values() if "change" in case]
 
-    git("init")
-    git("add", "-A")
-    git("commit", "-m", "verl 0.9.1")
+    commit_all(fork)
+    assert changes() == (0, [])
+    for change in REFACTORS.values():
+        edit(fork, *change)
+    assert changes() == (0, [])
+    edit(fork, *FAULTS["CISPO's weight has a gradient"][1:])
+    status, changed = changes()
+    assert (status, {case["params"]["loss"] for case in changed}) == (1, {"cispo"})
+
+
+def test_git_bisect_names_the_commit(cli, fork):
+    commit_all(fork)
     notes = {f"note {number}": (ENGINE, r"\Z", f"# {number}\n") for number in range(4)}
     for name, change in [
         *REFACTORS.items(),
@@ -165,11 +185,11 @@ def test_git_bisect_names_the_commit(cli, fork):
         *notes.items(),
     ]:
         edit(fork, *change)
-        git("commit", "-am", name)
+        git(fork, "commit", "-am", name)
 
     flags = ["--backend", "verl", "--source", str(fork), "--known", "verl-0.9.1"]
     found = objections(cli("run", *flags))
     assert {case["params"]["loss"] for case in found} == {"cispo"}
-    git("bisect", "start", "HEAD", "HEAD~10")
-    git("bisect", "run", sys.executable, "-m", "rlconform", "run", *flags, "--case", found[0]["id"])
-    assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "the fault\n"
+    git(fork, "bisect", "start", "HEAD", "HEAD~10")
+    git(fork, "bisect", "run", sys.executable, "-m", "rlconform", "run", *flags, "--case", found[0]["id"])
+    assert git(fork, "log", "-1", "--format=%s", "refs/bisect/bad") == "the fault\n"

@@ -1,10 +1,11 @@
 """What the suite says of verl's releases. `nox -s releases` runs the full tier on each, which is too slow for CI."""
 
 import shutil
+import sys
 
 import pytest
 from helpers import ROOT
-from releases import VERL, fault_of, flags, reproduced, source
+from releases import VERL, fault_of, flags, reproduced, source, transformers_4
 
 from rlconform import known
 
@@ -19,8 +20,8 @@ def deviating(run, entrypoint):
     return {case["rule"] for case in cases if case["outcome"] != "passed"}
 
 
-def as_listed(cli, name, *selection):
-    run = cli("run", *flags(name), "--known", name, *selection)
+def as_listed(cli, name, *selection, env=None):
+    run = cli("run", *flags(name), "--known", name, *selection, env=env)
     assert run.status == 0, run.out
     assert not [case["id"] for case in run.cases.values() if case["outcome"] in ("error", "failed")]
     return run
@@ -36,8 +37,9 @@ def test_before_the_wiring_change_v0_and_v1_deviate_and_sft_does_not(cli):
     assert not deviating(run, "sft")
 
 
-def test_after_it_they_miss_only_the_answer_to_the_old_key(cli):
-    run = as_listed(cli, "verl-0.9.1")
+def test_after_it_they_miss_only_the_answer_to_the_old_key_on_any_host(cli, gpu_host):
+    run = as_listed(cli, "verl-0.9.1", env=gpu_host)
+    assert {case["rule"] for case in run.cases.values() if case["outcome"] == "unsupported"} == {"family.known-type"}
     for entrypoint in ("v0", "v1"):
         assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {"wiring.trust-legacy-key"}
     assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
@@ -57,6 +59,49 @@ def test_whole_runs_and_two_ranks_go_through_verls_own_code(cli):
 def test_the_adapter_serves_the_other_releases(cli, name):
     rules = ("wiring.chat-template", "advantage.dispatch", "tokens.loop-stream")
     assert "known" in outcomes(as_listed(cli, name, *(f"--rule={rule}" for rule in rules)), "")
+
+
+def test_a_release_under_transformers_4_gets_verdicts_through_its_legacy_actor(cli):
+    run = cli("run", *flags("verl-0.7.0"), env=transformers_4())
+    assert run.report["backend"]["libraries"]["transformers"].startswith("4.")
+    assert "error" not in outcomes(run, ""), run.out
+    assert all("passed" in outcomes(run, area) for area in ("advantage", "loss", "data", "wiring", "update", "tokens"))
+    assert outcomes(run, "update.log-probs/v0/qwen2_5_vl/") == {"passed"}
+    assert outcomes(run, "update.actor/v0/llama/text/vanilla/token-mean/whole/") == {"passed"}
+    assert outcomes(run, "update.actor/v0/llama/text/vanilla/token-mean/singles/") == {"failed"}
+    fault = ["the_legacy_actor_depends_on_the_split"]
+    assert reproduced("verl-0.7.0", fault) == fault
+
+
+def test_the_oracles_may_run_on_another_release_of_transformers(cli):
+    selection = ["--rule=wiring.plain-load", "--rule=update.log-probs", "--oracle-python", sys.executable]
+    run = cli("run", *flags("verl-0.7.0"), *selection, env=transformers_4())
+    assert run.status == 0, run.out
+    assert outcomes(run, "wiring.plain-load/v0/qwen2_5_vl") == outcomes(run, "update.log-probs/v0/qwen2") == {"passed"}
+
+
+def test_against_its_release_a_fork_hears_of_its_fault_and_of_the_hook_for_its_rename(cli, tmp_path):
+    fork = shutil.copytree(source("verl-0.7.0") / "verl", tmp_path / "fork/verl")
+    for file in fork.rglob("*.py"):
+        text = file.read_text().replace("compute_value_loss", "critic_loss")
+        file.write_text(text.replace("kl = ref_logprob - logprob", "kl = logprob - ref_logprob"))
+    (tmp_path / "mine.py").write_text(
+        "from rlconform.backends.verl import VerlAdapter\n"
+        "class Mine(VerlAdapter):\n"
+        "    renamed = {'compute_value_loss': 'critic_loss'}\n"
+    )
+
+    def changes(backend):
+        target = ["--backend", backend, "--source", "fork", "--against", source("verl-0.7.0"), "--rule", "loss"]
+        run = cli("run", *target, env=transformers_4() | {"XDG_CACHE_HOME": str(tmp_path)})
+        assert run.status == 1
+        return {(case["rule"], case["change"]) for case in run.cases.values() if "change" in case}, run.out
+
+    found, said = changes("verl")
+    assert {rule for rule, change in found if change != "no longer judged"} == {"loss.kl"}
+    assert ("loss.value", "no longer judged") in found
+    assert "`compute_value_loss`; if it has another name, add that to `renamed`" in said
+    assert changes("mine.py")[0] == {("loss.kl", "newly failing")}
 
 
 def test_every_fault_of_the_newest_release_shows_without_the_suite():

@@ -65,6 +65,22 @@ def test_any_text_survives_the_file(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("recorded", "seen", "same"),
+    [
+        ('{"class": "TokenizersBackend", "ids": [1]}', '{"class": "PreTrainedTokenizerFast", "ids": [1]}', True),
+        ('{"class": "TokenizersBackend", "ids": [1]}', '{"class": "TokenizersBackend", "ids": [2]}', False),
+        ('{"class": "Qwen2Tokenizer"}', '{"class": "custom CustomTokenizer"}', False),
+        ("Qwen2VLImageProcessor", "Qwen2VLImageProcessorFast", True),
+        (json.dumps([[0.1] * 20, [0.2] * 20]), json.dumps([0.1] * 20), True),
+        (json.dumps([[0.1] * 20, [0.2] * 20]), json.dumps([0.3] * 20), False),
+        ("[[1], [2]]", "[1]", False),
+    ],
+)
+def test_an_entry_pins_neither_a_stock_class_nor_where_a_long_value_was_cut(recorded, seen, same):
+    assert known.same_observation(recorded, seen) == same
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("format = 2", "newer rlconform"),

@@ -40,6 +40,12 @@ def test_trl_gets_real_verdicts(cli):
     assert all(outcomes(run, area)["passed"] >= 4 for area in ("advantage", "loss", "update", "tokens"))
 
 
+def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):
+    rules = [f"--rule={rule}" for rule in ("update", "device", "wiring.plain-load")]
+    run = cli("run", "--python", REFERENCE_PYTHON, "--strict", *rules, env=gpu_host)
+    assert run.status == 0, run.out
+
+
 def test_replay_stops_inside_the_stack():
     command = [sys.executable, "-m", "rlconform", "replay", "family.upgrade/qwen3_5/none", "--python", REFERENCE_PYTHON]
     out = subprocess.run(command, input="p hf_model_type\nc\nq\n", capture_output=True, text=True, check=True).stdout

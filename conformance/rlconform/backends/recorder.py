@@ -24,24 +24,19 @@ class RecordingDataset(Dataset):
 
 
 class FixedDataset(Dataset):
-    """The samples of an `update` request: whole for SFT, and for RL as a number that the scripted rollout looks up."""
+    """The samples of an `update` request, for SFT."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.sft = "parquet_files" in arguments
+        self.has_images = arguments.get("processor") is not None
 
     def __len__(self) -> int:
         return len(ROWS)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = ROWS[index]
-        if not self.sft:
-            about = {
-                "data_source": "openai/gsm8k",
-                "reward_model": {"ground_truth": "0"},
-                "extra_info": {},
-                "index": index,
-            }
-            return {"raw_prompt": [{"role": "user", "content": str(index)}], "dummy_tensor": torch.zeros(1), **about}
         ids = torch.tensor(row["prompt"] + row["response"])
         mask = torch.tensor([0] * len(row["prompt"]) + row["mask"])
-        return {"input_ids": ids, "loss_mask": mask, "position_ids": torch.arange(len(ids))}
+        positions = torch.arange(len(ids))
+        if self.has_images:  # As verl's dataset does for Qwen's vision models: text, time, height and width.
+            positions = positions.repeat(4, 1)
+        return {"input_ids": ids, "loss_mask": mask, "position_ids": positions}

@@ -183,7 +183,7 @@ class TRLAdapter(Adapter):
             model,
             num_generations=2,
             temperature=settings["temperature"],
-            beta=settings["kl_loss_coef"],
+            beta=settings.get("kl_loss_coef", 0.0),
             entropy_coef=settings["entropy_coeff"],
             **arguments,
         )

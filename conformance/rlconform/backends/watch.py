@@ -30,7 +30,7 @@ class Watch(ExitStack):
         self.largest_pass, self.update_count, self.weight = 0, 0, None
         self.current: dict[str, Any] = {"actor": [], "critic": []}
         self.prompts: set[str] = set()
-        self.sampling: Counter[tuple[float, ...]] = Counter()  # The samples, by their values of `SAMPLING`.
+        self.sampling: Counter[tuple[Any, ...]] = Counter()  # The samples, by their values of `SAMPLING`.
 
     def __enter__(self) -> "Watch":
         import torch

@@ -47,6 +47,7 @@ class Run:
                 "actor_rollout_ref.rollout.n": 2,
                 "actor_rollout_ref.rollout.temperature": 0.8,
                 f"{ACTOR}.ppo_mini_batch_size": 2,
+                f"{ACTOR}.entropy_coeff": 0.0,
                 "critic.model.path": files.checkpoint("llama", value_head),
                 "data.shuffle": False,
                 "data.seed": 1,

@@ -5,6 +5,7 @@ from statistics import fmean
 from rlconform.catalog import cases, rule
 from rlconform.client import Backend
 from rlconform.compare import expect
+from rlconform.errors import Unsupported
 from rlconform.rules._runs import ACTOR, PROMPTS, SAMPLES, VARIANTS, Run, score
 from rlconform.rules._tolerances import FLOAT32
 from rlconform.workspace import Workspace
@@ -97,6 +98,8 @@ def sampling(backend: Backend, files: Workspace, entrypoint: str) -> None:
     config = {f"actor_rollout_ref.rollout.{key}": value for key, value in keys.items()}
     result = Run(backend, files, entrypoint, **config, **{"trainer.total_epochs": 1, "trainer.test_freq": 2}).go()
 
+    if result["sampling"] is None:
+        raise Unsupported("the stack leaves its sampling keys to its inference engine")
     right = [{**settings, "n": settings["n"] * len(PROMPTS)} for settings in (training, validation)]
     expect("settings that the sampler got, with the number of samples", result["sampling"], right)
     mean = fmean(score(prompt, SAMPLES[prompt][0]) for prompt in PROMPTS)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlconform.catalog import cases, rule
 from rlconform.client import Backend, Oracle
-from rlconform.compare import expect, require
+from rlconform.compare import expect, first_difference, require
 from rlconform.rules._checkpoints import OLDER_TEXT, OLDER_VISION, as_qwen2
 from rlconform.rules._conversations import TOOLS, Message, image, sized_for
 from rlconform.rules._streams import FULL_RENDER, expect_ids, find, log_probs_of
@@ -117,7 +117,7 @@ def loop_stream(backend: Backend, oracle: Oracle, files: Workspace, rounds: str,
 @rule("tokens.single-turn", source=FULL_RENDER)
 @cases(sample=("ordinary", "empty"))
 @cases(sample=("ordinary", "empty"), model_type=OLDER_MODELS)
-def single_turn(backend: Backend, oracle: Oracle, files: Workspace, sample: str, **model: str) -> None:
+def single_turn(backend: Backend, oracle: Oracle, files: Workspace, sample: str, **model: Any) -> None:
     """Without tools, the response is the sample, and the prompt is the template's, with the config's arguments.
 
     A sampler that is aborted returns nothing, and the prompt must not then become the response.
@@ -141,7 +141,7 @@ TROUBLES = {
 @rule("tokens.loop-trouble", source="A policy in training makes every mistake, and a run must outlive them")
 @cases(trouble=TROUBLES)
 @cases(trouble=TROUBLES, model_type=OLDER_MODELS)
-def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: str, **model: str) -> None:
+def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: str, **model: Any) -> None:
     """A bad call ends the episode, or gets a tool turn with mask 0. Either way the episode is well formed.
 
     What the tool turn says is the stack's choice.
@@ -156,14 +156,15 @@ def loop_trouble(backend: Backend, oracle: Oracle, files: Workspace, trouble: st
         return
     answer = episode["response"][len(script.samples[0]) : -len(script.samples[1])]
     frame = script.context("x")
-    expect("tokens around the tool's answer", answer[:4] + answer[-8:], frame[:4] + frame[-8:])
+    tail = min(first_difference(frame[::-1], script.context("y")[::-1]), 8)
+    expect("tokens around the tool's answer", answer[:4] + answer[-tail:], frame[:4] + frame[-tail:])
     script.expect(episode, answer)
 
 
 @rule("tokens.loop-budget", source=LOOP_DOCS)
 @cases(ends_in=("single-turn", "first-sample", "tool-result", "second-sample"))
 @cases(ends_in=("single-turn", "first-sample", "tool-result", "second-sample"), model_type=OLDER_MODELS)
-def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str, **model: str) -> None:
+def loop_budget(backend: Backend, oracle: Oracle, files: Workspace, ends_in: str, **model: Any) -> None:
     """A response never exceeds `max_response_length`. What is kept is the start of the unbounded one.
 
     A tool result that does not fit may be cut or left out. Sampled tokens that fit are all kept.
@@ -189,7 +190,7 @@ LIMITS = {
 @rule("tokens.loop-limits", source=LOOP_DOCS)
 @cases(limit=LIMITS)
 @cases(limit=LIMITS, model_type=OLDER_MODELS)
-def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str, **model: str) -> None:
+def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str, **model: Any) -> None:
     """The limits on turns and on parallel calls are exact.
 
     One turn more is a different task, and costs a rollout's tail latency.
@@ -206,7 +207,7 @@ def loop_limits(backend: Backend, oracle: Oracle, files: Workspace, limit: str, 
 @rule("tokens.loop-truncation", source=LOOP_DOCS)
 @cases(side=("left", "middle", "right"))
 @cases(side=("left", "middle", "right"), model_type=OLDER_MODELS)
-def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: str, **model: str) -> None:
+def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: str, **model: Any) -> None:
     """A long tool result loses the side that `tool_response_truncate_side` names, down to `max_tool_response_length`.
 
     An error message is at the end of an output, and a title at its start.
@@ -227,7 +228,7 @@ def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: st
 @rule("tokens.loop-media", source="A direct call of the checkpoint's processor")
 @cases(result=("kept", "over-budget"))
 @cases(result=("kept", "over-budget"), model_type=[OLDER_VISION])
-def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str, **model: str) -> None:
+def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str, **model: Any) -> None:
     """A rollout's features are those of the images whose placeholders its stream holds, in their order.
 
     That includes an image from a tool, and excludes one whose turn did not fit in the budget.

@@ -53,6 +53,7 @@ class Setup:
     layout: str = "padded"
     dtype: str = "float32"
     ranks: str = "1"
+    terms: str = "all"
 
 
 class Experiment:
@@ -65,7 +66,7 @@ class Experiment:
         self.suppress = has_trait(backend, "suppresses placeholders")
         self.observation = setup.role == "sft" or not has_trait(backend, "no observations")
         self.weighted = not has_trait(backend, "no importance weights")
-        entropy_bonus = not has_trait(backend, "no entropy bonus")
+        entropy_bonus = setup.terms == "all" and not has_trait(backend, "no entropy bonus")
         self.entropy_mode = "token-mean" if has_trait(backend, "entropy bonus by token") else setup.mode
         self.as_in_the_goldens = (
             self.observation and self.weighted and entropy_bonus and self.entropy_mode == setup.mode
@@ -79,12 +80,9 @@ class Experiment:
             require_offered(backend, "losses", setup.loss)
             self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE}
             self.settings |= options_for(backend, setup.loss, CLIPS)
-            self.settings |= {
-                "entropy_coeff": 0.05 if entropy_bonus else 0.0,
-                "use_kl_loss": True,
-                "kl_loss_coef": 0.25,
-                "kl_loss_type": "low_var_kl",
-            }
+            self.settings |= {"entropy_coeff": 0.05 if entropy_bonus else 0.0, "use_kl_loss": setup.terms == "all"}
+            if setup.terms == "all":
+                self.settings |= {"kl_loss_coef": 0.25, "kl_loss_type": "low_var_kl"}
         require_offered(backend, "modes", setup.mode)
 
     def plain_samples(self) -> list[dict[str, Any]]:
@@ -244,6 +242,18 @@ def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **
     The loss has all its terms here: clipping, importance weights, the entropy bonus and the KL.
     """
     check_gradient(Experiment(backend, oracle, files, Setup(**params)), golden if params in ACTORS else None)
+
+
+@rule("update.policy-term", source=PLAIN_PASS)
+@cases(mode=["token-mean"])
+@cases(mode=["seq-mean-token-mean"], tier="full")
+def policy_term(backend: Backend, oracle: Oracle, files: Workspace, mode: str) -> None:
+    """With no entropy bonus and no KL term, the actor's gradient does not depend on the split either.
+
+    Most recipes train so, and a known fault in one of those terms must not hide one in the policy loss.
+    """
+    setup = Setup(entrypoint="v0", mode=mode, split="singles", terms="policy")
+    check_gradient(Experiment(backend, oracle, files, setup))
 
 
 @rule("update.critic", source=PLAIN_PASS)

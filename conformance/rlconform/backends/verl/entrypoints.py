@@ -47,10 +47,13 @@ class Entrypoints(Stack):
         return self.public("hf_processor")(path, **options)
 
     def model_config(self, path: str) -> Any:
+        from transformers import AutoTokenizer
+
         if self.has("HFModelConfig"):
             return self.once(f"model {path}", lambda: self.public("HFModelConfig")(path=path))
         processor = self.load_processor(path) if self.has("hf_processor") else None
-        return types.SimpleNamespace(tokenizer=self.public("hf_tokenizer")(path), processor=processor)
+        load = self.public("hf_tokenizer") if self.has("hf_tokenizer") else AutoTokenizer.from_pretrained
+        return types.SimpleNamespace(tokenizer=load(path), processor=processor)
 
     def data_keys(self, files: Sequence[str], prompts_per_step: int, entrypoint: str = "v0") -> dict[str, Any]:
         """For a few real rows on one device."""

@@ -94,7 +94,7 @@ def play_cuda(device: str, package: str) -> None:
     gather = dist.all_gather
     _played_by[:] = [device]
     os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
-    answers = {name: lambda *_, answer=answer, **__: answer for name, answer in BOOKKEEPING.items()}
+    answers: dict[str, Any] = {name: lambda *_, answer=answer, **__: answer for name, answer in BOOKKEEPING.items()}
     on_host = {"device_id": torch.device("cpu"), "sync_module_states": False}  # There is one rank to be in sync.
     for patch in (
         mock.patch.multiple(torch.cuda, **answers, is_available=asked_by_the_stack, device_count=asked_by_the_stack),

@@ -20,6 +20,7 @@ WITHOUT_THE_KEY: dict[str, Any] = {
     "filter_overlong_prompts": False,
     "loss_agg_mode": "token-mean",
     "loss_mode": "vanilla",
+    "n": 1,
     "shuffle": False,
     "tokenizer_path": None,
     "truncation": "error",
@@ -27,6 +28,7 @@ WITHOUT_THE_KEY: dict[str, Any] = {
     "use_dynamic_bsz": False,
     "use_remove_padding": False,
     "use_kl_in_reward": True,
+    "use_kl_loss": False,
     "ppo_epochs": 1,
     "apply_chat_template_kwargs": {},
 }

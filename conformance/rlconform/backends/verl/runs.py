@@ -54,12 +54,13 @@ class Runs(Entrypoints):
         values = {
             **under("trainer", trainer),
             "trainer.resume_mode": "disable",
+            "data.shuffle": False,
             "data.max_prompt_length": 32,
             "data.max_response_length": response_length,
-            "actor_rollout_ref.rollout.n": samples,
             "actor_rollout_ref.rollout.agent.default_agent_loop": "scripted",
         }
-        return self.data_keys(files, prompts, entrypoint) | self.present(entrypoint, values)
+        group = self.asked(entrypoint, {"actor_rollout_ref.rollout.n": samples})
+        return self.data_keys(files, prompts, entrypoint) | self.present(entrypoint, values) | group
 
     @contextmanager
     def cluster(
@@ -104,7 +105,10 @@ class Runs(Entrypoints):
 
         if cluster.queue:
             cluster.queue.after_put = lambda row: visit(row) if "responses" in row else None
-        with mock.patch.multiple(batch_type, __post_init__=keep_entropy, **{name: union_and_visit}):
+        with (
+            mock.patch.object(batch_type, "__post_init__", keep_entropy),
+            mock.patch.object(batch_type, name, union_and_visit),
+        ):
             yield
 
 

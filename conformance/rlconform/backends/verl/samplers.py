@@ -98,7 +98,7 @@ class Engine(_Idle):
         script, about = Script.current, prompts.meta_info
         training = about.get("do_sample", True) and not about.get("validate")
         # Up to verl 0.4 the engine repeats each prompt. Later the trainer does.
-        repeats = self.config.n if training and len(prompts) == script.prompts_per_step else 1
+        repeats = self.config.get("n", 1) if training and len(prompts) == script.prompts_per_step else 1
         rows = [row for row in range(len(prompts)) for _ in range(repeats)]
         ids, present = prompts.batch["input_ids"], prompts.batch["attention_mask"].bool()
         settings = {"temperature": self.config.temperature if training else 0.0}

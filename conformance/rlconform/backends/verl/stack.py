@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from rlconform.backends.adapter import Unsupported
 from rlconform.backends.blame import OTHER_VERSIONS, located, stack_raised
+from rlconform.backends.verl.actors import in_process
 from rlconform.backends.verl.imports import stand_in_for_packages
 from rlconform.backends.verl.keys import Keys
 from rlconform.backends.verl.source import Source
@@ -83,8 +84,9 @@ class Stack(VerlLike):
         return self.keys("v0").defaults["actor_rollout_ref"]["rollout"].get("mode") == "async"
 
     def legacy_worker(self) -> Any:
-        module = self.public("verl.workers.fsdp_workers")
-        return getattr(module, self.member(module, "ActorRolloutRefWorker"))
+        usual, first = "verl.workers.fsdp_workers", "verl.trainer.ppo.workers.fsdp_workers"
+        module = self.public(first if self.has(first) and not self.has(usual) else usual)
+        return in_process(getattr(module, self.member(module, "ActorRolloutRefWorker")))
 
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         import hydra
@@ -138,9 +140,7 @@ class Stack(VerlLike):
                 if not stack_raised(error, self):
                     raise
                 advice = f"If it needs a config key, add that to `{hook}` in a subclass of VerlAdapter"
-                return f"the stack does not get through {route} on the adapter's stand-ins. {advice}. " + (
-                    located(error, self)
-                )
+                return f"the stack does not get through {route}: {located(error, self)}. {advice}"
             return None
 
         return self.once(f"obstacle {route}", attempt)

@@ -1,5 +1,6 @@
 """One update, and whole runs, through verl's own trainers and workers."""
 
+import functools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,11 +18,18 @@ from rlconform.backends.verl_like import under
 from rlconform.backends.watch import Watch
 
 # What a worker scored, under the protocol's names and verl's.
-SCORES = {
+SCORES: dict[str, dict[str, tuple[str, ...]]] = {
     "actor": {"log_probs": ("old_log_probs",), "entropy": ("entropys", "entropy")},
     "critic": {"values": ("values",)},
 }
-PLAIN_SAMPLES = [{"prompt": [63], "response": [token], "mask": [1], "images": []} for token in (48, 49)]
+PLAIN_UPDATE: dict[str, Any] = {
+    "model": LLAMA,
+    "samples": [{"prompt": [63], "response": [token], "mask": [1], "images": []} for token in (48, 49)],
+    "settings": {},
+    "split": {"size": 1},
+    "packed": False,
+    "dtype": "float32",
+}
 
 
 class VerlTraining(Dispatcher, Training):
@@ -30,17 +38,20 @@ class VerlTraining(Dispatcher, Training):
         return "cuda" if self.device == "cpu" else self.device
 
     def update(self, role: str, entrypoint: str, **request: Any) -> dict[str, Any]:  # type: ignore[override]
-        plain = {"model": LLAMA, "samples": PLAIN_SAMPLES, "settings": {}, "split": {"size": 1}, "packed": False}
-        update = super().update
-
-        def plain_update() -> None:
-            self.update(role, entrypoint, **plain, dtype="float32", ranks=1)
-
         self._require_architecture(role, request["model"])
-        self.dtype = request["dtype"]
+        self.dtype, ranks = request["dtype"], request["ranks"]
+        if os.environ["WORLD_SIZE"] != "1":  # The worker that started the ranks has the control.
+            self.through_fit = True
+            return super().update(role, entrypoint, **request)
         self.through_fit = entrypoint != "v0" or self.samples_in_an_agent_loop or self.takes_a_step(entrypoint)
-        with self.blamed_only_if(f"an update of the {role} in its {entrypoint} trainer", plain_update):
-            return update(role, entrypoint, **request)
+        route = f"an update of the {role} in its {entrypoint} trainer"
+        control = functools.partial(self.update, role, entrypoint, **PLAIN_UPDATE, ranks=ranks)
+        if ranks > 1:  # Each attempt that fails costs a new start of the ranks.
+            route += " with FSDP2 on two ranks"
+            if obstacle := self.obstacle(route, control):
+                raise Unsupported(obstacle)
+        with self.blamed_only_if(route, control):
+            return super().update(role, entrypoint, **request)
 
     def _require_architecture(self, role: str, path: str) -> None:
         from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig
@@ -49,6 +60,8 @@ class VerlTraining(Dispatcher, Training):
         name = config.model_type
         if hasattr(config, "vision_config") and not self.code.mentions(name):  # Each needs code for its positions.
             raise Unsupported(f"the stack has no {name} architecture")
+        if role == "critic" and not self.code.mentions("ForTokenClassification"):
+            raise Unsupported("the stack has no critic that loads its value head from the checkpoint")
         if role == "critic" and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
             raise Unsupported(f"verl's critic needs a token classifier, which transformers lacks for {name}")
 
@@ -120,12 +133,13 @@ class VerlTraining(Dispatcher, Training):
             sft.main(config)
 
     def train(self, entrypoint: str, **request: Any) -> dict[str, Any]:  # type: ignore[override]
-        route = {"role": "sft" if entrypoint == "sft" else "actor", "entrypoint": entrypoint}
-        plain = {"model": LLAMA, "samples": PLAIN_SAMPLES, "settings": {}, "split": {"size": 1}, "packed": False}
+        role = "sft" if entrypoint == "sft" else "actor"
         with self.blamed_only_if(
-            f"a run of its {entrypoint} trainer", lambda: self.update(**route, **plain, dtype="float32", ranks=1)
+            f"a run of its {entrypoint} trainer", lambda: self.update(role, entrypoint, **PLAIN_UPDATE, ranks=1)
         ):
-            return super().train(entrypoint, **request)
+            result = super().train(entrypoint, **request)
+        # An engine inside the worker reads the sampling keys itself, and the adapter has replaced it.
+        return result if entrypoint == "sft" or self.samples_in_an_agent_loop else result | {"sampling": None}
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:
