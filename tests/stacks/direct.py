@@ -367,7 +367,8 @@ def saves_in_one_v0_step(*overrides):
         "trainer.total_epochs=1",
         *overrides,
     )
-    trainer = mock.MagicMock(config=config, train_dataloader=[{}], total_training_steps=1, use_rm=False)
+    loader = importlib.import_module("torch").utils.data.DataLoader([{}])
+    trainer = mock.MagicMock(config=config, train_dataloader=loader, total_training_steps=1, use_rm=False)
     trainer._compute_old_log_prob.return_value = mock.MagicMock(), 0
     module = importlib.import_module("verl.trainer.ppo.ray_trainer")
     data = [name for name in vars(module) if name.startswith("compute_")] + [
@@ -387,12 +388,14 @@ def saves_in_one_v0_step(*overrides):
 def index_that_a_worker_sets(visible, assigned):
     variables = {"CUDA_VISIBLE_DEVICES": visible, "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     context = mock.Mock(get_accelerator_ids=lambda: {"GPU": [assigned]})
+    worker = get("single_controller.base.worker.Worker")
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch("ray.get_runtime_context", return_value=context),
         mock.patch("torch.cuda.set_device") as choose,
+        mock.patch("torch.cpu.set_device", choose),
     ):
-        get("single_controller.base.worker.Worker")._setup_env_cuda_visible_devices(None)
+        worker._setup_env_cuda_visible_devices(None)
     return choose.call_args.args[0]
 
 
