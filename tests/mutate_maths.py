@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mutation import RLREF, first_objection, mutable_reference
 
-from rlconform.catalog import select_cases
+from rlconform.engine.selection import select_cases
 
 SWAPS = {
     ast.Add: ast.Sub,

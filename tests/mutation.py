@@ -7,11 +7,16 @@ from pathlib import Path
 
 from helpers import ADAPTERS, REFERENCE_PYTHON, ROOT
 
-from rlconform.errors import BackendError
-from rlconform.options import Options
-from rlconform.runner import open_session
+from rlconform.engine.session import open_session
+from rlconform.errors import BackendError, Deviation
+from rlconform.protocol import Request, Unsupported
+from rlconform.testing.options import Options
 
 RLREF = ROOT / "reference" / "rlref"
+
+
+class Reimport(Request[None]):
+    """An operation that only the tests' adapter has."""
 
 
 @contextmanager
@@ -32,11 +37,10 @@ def first_objection(session, sources, cases):
         for file, text in sources.items():
             (copy / file).write_text(text, encoding="utf-8")
         shutil.rmtree(session.workspace.folder(""), ignore_errors=True)
-        session.backend.forget()
-        if raised := session.backend.attempt("reimport").refusal:
-            return {"id": "", "outcome": "error", "reason": raised}
+        session.client.forget()
+        session.backend.call(Reimport())
         session.run(cases, entries.append, "--exitfirst")
-    except BackendError as error:  # It does not even import.
+    except (BackendError, Deviation, Unsupported) as error:  # It does not even import.
         return {"id": "", "outcome": "error", "reason": str(error)}
     finally:
         for file in sources:

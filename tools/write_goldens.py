@@ -6,9 +6,9 @@ The installed command never does.
 import sys
 from typing import Any
 
-from rlconform.catalog import select_cases
-from rlconform.options import Options
-from rlconform.runner import open_session
+from rlconform.engine.selection import select_cases
+from rlconform.engine.session import open_session
+from rlconform.testing.options import Options
 
 with open_session(Options(tier="full", skip=("run",))) as session:
     entries: list[dict[str, Any]] = []

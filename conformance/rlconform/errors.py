@@ -19,10 +19,12 @@ class Deviation(AssertionError):
         self.reason, self.expected, self.observed, self.exhibit = reason, expected, observed, exhibit
 
 
-# Neither of these is an Exception, so that Hypothesis does not shrink it. Shrinking would repeat a crash many times.
-class Unsupported(BaseException):
-    """The stack has nothing that the case could judge: `unsupported`."""
+class UnclearRefusal(Deviation):
+    """The stack refuses what it may, without saying why. That is no pass, and only a `should` fails."""
 
 
 class BackendError(BaseException):
-    """The worker died or hung, or the adapter could not reach the stack: `error`."""
+    """The worker died or hung, or the adapter or an oracle broke: `error`.
+
+    It is no Exception, so that Hypothesis does not shrink it. Shrinking would repeat a crash many times.
+    """

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import transformers
 
-from rlconform.rules._conversations import SCENARIOS, TOOLS
+from rlconform.rules.tokens.conversations import SCENARIOS, TOOLS
 from rlref.errors import UsageError
 from rlref.tokens import QwenVLContinuousTokenBuilder, TemplateMismatch, create_continuous_token_builder, function_tool
 from rlref.tokens.tools import Call, find_calls

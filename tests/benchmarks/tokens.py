@@ -8,7 +8,7 @@ from timing import compare
 from transformers import AutoTokenizer
 from verl.utils.tokenizer import continuous_token_wiring
 
-from rlconform.rules._conversations import tool_schema
+from rlconform.rules.tokens.conversations import tool_schema
 from rlref import tokens
 
 sys.path.append(str(Path(__file__).parents[1] / "stacks"))

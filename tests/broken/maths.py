@@ -44,6 +44,7 @@ FAULTS = [
     ),
     Fault("advantage.kl-in-reward", "the KL is a bonus", KL, "scores - beta * kl", "scores + beta * kl"),
     Fault("advantage.bad-input", "a NaN passes", MASKED, "if not (finite := per_row.isfinite()).all():", "if False:"),
+    Fault("advantage.direction", "the sign is flipped", ADVANTAGES, "on_tokens(n / ", "on_tokens(-n / ", cases="rloo"),
     Fault(
         "advantage.row-order",
         "only adjacent rows form a group",

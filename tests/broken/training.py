@@ -50,10 +50,10 @@ FAULTS = [
     ),
     Fault(
         "update.bf16",
-        "the scale is lost",
+        "the gradient is 10% too large",
         ENGINE,
         "            loss.backward()",
-        "            (loss * (2 if self.dtype == torch.bfloat16 else 1)).backward()",
+        "            (loss * (1.1 if self.dtype == torch.bfloat16 else 1)).backward()",
     ),
     Fault("update.ranks", "gradients are averaged twice", ENGINE, '"dp_size": self.ranks.size', '"dp_size": 1'),
     Fault(

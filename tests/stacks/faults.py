@@ -22,6 +22,13 @@ def fault(pattern, stack="verl"):
     return register
 
 
+@fault(r"config\.unknown-name/v1/algorithm\.kl_ctrl")
+def an_unknown_kl_controller_gets_no_message():
+    """A misspelt `kl_ctrl.type` is refused with a bare NotImplementedError."""
+    config = compose("algorithm.kl_ctrl.type=adaptiv").algorithm.kl_ctrl
+    return repr(raises(lambda: get("trainer.ppo.core_algos.get_kl_controller")(config))) == "NotImplementedError()"
+
+
 @fault(r"config\.unknown-name")
 def names_are_not_validated():
     """A misspelt estimator, loss or KL name passes validation, and fails only at the first update."""
@@ -206,6 +213,13 @@ def prompt_truncation_is_not_read():
     return outputs[0] == outputs[1] == outputs[2]
 
 
+@fault(r"data\.nothing-left")
+def an_empty_dataset_is_blamed_on_the_batch_size():
+    """When the filter leaves no row, the error is about a batch size of 0 that the user never set."""
+    create = get("trainer.ppo.ray_trainer.RayPPOTrainer")._create_dataloader
+    return "batch_size=0" in str(raises(lambda: create(mock.Mock(config=compose()), [], [], list, [])))
+
+
 @fault(r"data\.storage-form")
 def a_neighbours_image_field_breaks_a_row():
     """Parquet gives a text part its neighbour's `image` field as a null, which is then taken for an image."""
@@ -291,6 +305,13 @@ def group_ids_are_used_as_indices():
     return advantages("grpo_vectorized", [0.0, 1, 5, 9], ["1", "1", "01", "01"]) != advantages(
         "grpo_vectorized", [0.0, 1, 5, 9], list("aabb")
     )
+
+
+@fault(r"advantage\.id-containers/grpo/tensor$")
+def ids_in_a_tensor_raise_a_key_error():
+    """With group ids in a tensor, GRPO raises a KeyError that does not say what is wrong."""
+    function = get("trainer.ppo.core_algos.compute_grpo_outcome_advantage")
+    return isinstance(raises(lambda: function(tensor([[1.0], [3.0]]), tensor([[1], [1]]), tensor([0, 0]))), KeyError)
 
 
 @fault(r"advantage\.id-containers")

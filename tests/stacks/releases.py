@@ -10,7 +10,8 @@ from pathlib import Path
 
 from faults import FAULTS
 
-from rlconform import known
+from rlconform.engine import known
+from rlconform.engine.accepting import accepted
 
 VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
 # These run under transformers 4, and have no list.
@@ -89,7 +90,7 @@ def write_list(name, report):
     for case in failed:
         case["known"] = " ".join(fault_of(name, case["id"]).__doc__.split())
     known.SHIPPED.mkdir(exist_ok=True)
-    (known.SHIPPED / f"{name}.toml").write_text(known.accept(report), encoding="utf-8")
+    (known.SHIPPED / f"{name}.toml").write_text(accepted(report), encoding="utf-8")
 
     summaries = json.loads(SUMMARIES.read_text()) if SUMMARIES.exists() else {}
     summaries[name] = {}
@@ -103,7 +104,7 @@ def write_list(name, report):
 
 if __name__ == "__main__":
     for release in sys.argv[1:] or VERL:
-        with tempfile.NamedTemporaryFile() as file:
-            command = [sys.executable, "-m", "rlconform", "run", *flags(release), "--tier", "full", "--json", file.name]
-            subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
-            write_list(release, json.loads(Path(file.name).read_bytes()))
+        report = source(release).with_name(f"{release}.json")  # It stays, for a look at what is not explained.
+        command = [sys.executable, "-m", "rlconform", "run", *flags(release), "--tier", "full", "--json", report]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
+        write_list(release, json.loads(report.read_bytes()))

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 from releases import VERL, fault_of, flags, reproduced, source, transformers_4
 
-from rlconform import known
+from rlconform.engine import known
 
 WIRING_CHANGE = [
     f"wiring.{name}"
@@ -104,9 +104,25 @@ def test_against_its_release_a_fork_hears_of_its_fault_and_of_the_hook_for_its_r
     assert changes("mine.py")[0] == {("loss.kl", "newly failing")}
 
 
+def test_a_rename_that_loses_cases_fails_under_the_shipped_list(cli, tmp_path):
+    for file in shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl").rglob("*.py"):
+        text = file.read_text().replace("compute_rollout_correction_and_add_to_batch", "add_correction")
+        file.write_text(text.replace("infer_continuous_token_model_family", "infer_family"))
+    selection = ["--rule=family", "--rule=loss.importance-weights"]
+    run = cli("run", "--backend", "verl", "--source", "fork", "--known", "verl-0.9.1", *selection)
+    lost = [case for case in run.cases.values() if case.get("change") == "no longer judged"]
+    assert (run.status, len(lost), {case["cause"] for case in lost}) == (1, 60, {"not-adapted"})
+
+
+def test_a_subclass_of_the_first_releases_adapter_runs_unchanged(cli):
+    target = ["--backend", ROOT / "tests/suite/stored/verl_subclass_1.py", "--source", source("verl-0.9.1")]
+    run = cli("run", *target, "--known", "verl-0.9.1", "--rule=loss.kl", "--rule=loss.mode", "--rule=wiring.datasets")
+    assert (run.status, run.report["backend"]["name"]) == (0, "my-fork"), run.out
+
+
 def test_every_fault_of_the_newest_release_shows_without_the_suite():
     name = VERL[-1]
-    faults = list(dict.fromkeys(fault_of(name, case_id).__name__ for case_id in known.load(name)))
+    faults = list(dict.fromkeys(fault_of(name, case_id).__name__ for case_id in known.load(name).deviations))
     assert reproduced(name, faults) == faults
 
 

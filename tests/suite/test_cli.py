@@ -15,6 +15,8 @@ from helpers import ADAPTERS
         (["run", "--source", "nowhere"], "--source nowhere: not a folder"),
         (["run", "--json", "."], "cannot write a file there"),
         (["run", "--tier", "slow"], "invalid choice"),
+        (["run", "--jobs", "0"], "--jobs 0: give a number from 1 on"),
+        (["run", "--rules", "missing.py"], "--rules missing.py: no such Python file"),
         (["rules", "nothing"], "no rule matches 'nothing'"),
     ],
 )
@@ -70,3 +72,10 @@ def test_the_callers_pytest_setup_is_ignored_and_the_folder_stays_clean(cli, tmp
     run = cli("run", "--backend", ADAPTERS / "toy.py", "--rule", "family.type-decides", env=environment)
     assert run.status == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["conftest.py", "pytest.ini", "report.json"]
+
+
+def test_a_report_that_cannot_be_written_does_not_cost_the_others(toy, tmp_path):
+    run = toy("", "--json", "/dev/full", "--junit", "junit.xml")
+    assert (run.status, run.err.count("\n")) == (2, 1)
+    assert "Conforms" in run.out
+    assert (tmp_path / "junit.xml").exists()

@@ -3,9 +3,9 @@ import math
 import pytest
 from hypothesis import strategies as st
 
-from rlconform.compare import Tolerance, agrees, expect, require
 from rlconform.errors import Deviation
-from rlconform.properties import for_all
+from rlconform.testing.compare import Tolerance, agrees, expect, require
+from rlconform.testing.properties import for_all
 
 LOOSE = Tolerance(absolute=0.1, relative=0.01)
 

@@ -12,14 +12,14 @@ def example(page):
     return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("page", ["rules", "faults"])
+@pytest.mark.parametrize("page", ["rules", "protocol", "faults"])
 def test_the_generated_pages_are_current(page):
     written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
     assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."
 
 
 def test_every_link_leads_to_a_file():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     targets = [
         page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)\)", page.read_text("utf-8"))
     ]

@@ -1,12 +1,17 @@
 """Known deviations, and the difference between two runs."""
 
+import gzip
 import json
 from pathlib import Path
 
 import pytest
 
-from rlconform import known
-from rlconform.catalog import all_rules
+from rlconform.engine import known
+from rlconform.engine.accepting import accepted as accepted_list
+from rlconform.engine.selection import all_cases
+from rlconform.reports.observations import same_observation
+from rlconform.rules import all_rules
+from rlconform.testing import Scope
 
 BROKEN = "family.upgrade/gemma4/multimodal"
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +46,9 @@ def test_a_dead_worker_is_never_absorbed(toy, accepted):
 
 
 def test_an_entry_that_matches_no_case_fails_the_run_unless_it_is_outside_the_selection(toy, accepted):
-    accepted.write_text(accepted.read_text() + '"family.upgrade/gone" = "*"\n')
+    accepted.write_text(
+        accepted.read_text().replace("[deviation.cases]", '[deviation.cases]\n"family.upgrade/gone" = "*"')
+    )
     run = toy("wrong", "--known", accepted)
     assert (run.status, run.report["unmatched"]) == (1, ["family.upgrade/gone"])
     assert toy("wrong", "--known", accepted, "--rule", "family.type-decides").status == 0
@@ -52,7 +59,9 @@ def test_accepting_again_keeps_the_reasons_that_people_wrote(toy, cli, accepted)
     accepted.write_text(accepted.read_text().replace("family.upgrade: wrong", "We know: wrong"))
     toy("refuse", "--json", "second.json")
     cli("accept", "second.json", "-o", accepted)
-    assert known.load(str(accepted))[BROKEN] == known.Entry("We know: wrong support for media", "raised ValueError")
+    assert known.load(str(accepted)).deviations[BROKEN] == known.Deviation(
+        "We know: wrong support for media", "raised ValueError"
+    )
 
 
 def test_any_text_survives_the_file(tmp_path):
@@ -60,8 +69,8 @@ def test_any_text_survives_the_file(tmp_path):
     cases = [
         {"id": f"a.b/{n}", "rule": "a.b", "outcome": "failed", "reason": t, "observed": t} for n, t in enumerate(texts)
     ]
-    (file := tmp_path / "known.toml").write_text(known.accept({"cases": cases}), encoding="utf-16")
-    assert {known.judge(case, known.load(str(file)))["outcome"] for case in cases} == {"known"}
+    (file := tmp_path / "known.toml").write_text(accepted_list({"cases": cases}), encoding="utf-16")
+    assert {known.load(str(file)).judge(case, "cpu")["outcome"] for case in cases} == {"known"}
 
 
 @pytest.mark.parametrize(
@@ -77,16 +86,17 @@ def test_any_text_survives_the_file(tmp_path):
     ],
 )
 def test_an_entry_pins_neither_a_stock_class_nor_where_a_long_value_was_cut(recorded, seen, same):
-    assert known.same_observation(recorded, seen) == same
+    assert same_observation(recorded, seen) == same
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("format = 2", "newer rlconform"),
+        ("format = 3", "newer rlconform"),
         ("format = 1\n[[deviations]]", "'deviations' is not understood"),
         ('format = 1\n[[deviation]]\n[deviation.cases]\n"a" = "*"', "deviation 1: it needs a `reason`"),
         ('format = 1\n[[deviation]]\nreason = "r"\n[deviation.cases]\nloss.kl = "*"', "both in quotes"),
+        ("format = 2\n[judged]\ndevice = 'cpu'\n[judged.passed]\nloss.kl = ['k1']", "all in quotes"),
         ("format = ", "not valid TOML"),
     ],
 )
@@ -99,7 +109,7 @@ def test_a_bad_file_gets_one_line(toy, tmp_path, text, message):
 
 @pytest.mark.parametrize("name", ["verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1"])
 def test_a_shipped_list_names_only_rules_that_exist(name):
-    assert {case_id.partition("/")[0] for case_id in known.load(name)} <= {rule.id for rule in all_rules()}
+    assert {case_id.partition("/")[0] for case_id in known.load(name).deviations} <= {rule.id for rule in all_rules()}
 
 
 @pytest.mark.parametrize(
@@ -132,3 +142,42 @@ def test_a_file_that_is_no_report_gets_one_line(cli, tmp_path, text):
 def test_files_of_format_1_still_open(toy, cli):
     assert toy("wrong", "--known", STORED / "known-1.toml", "--json", "now.json").status == 0
     assert cli("diff", STORED / "report-1.json", "now.json").out == "No case changed.\n"
+
+
+def test_a_case_that_stops_being_judged_fails_the_run(toy, cli):
+    toy("", "--json", "run.json")
+    cli("accept", "run.json", "-o", "known.toml")
+    run = toy("unsupported", "--known", "known.toml")
+    assert (run.status, run.cases[BROKEN]["change"]) == (1, "no longer judged")
+    assert run.out.count("no builder here") == 1
+    toy("unsupported", "--json", "run.json")
+    cli("accept", "run.json", "-o", "known.toml")
+    assert toy("unsupported", "--known", "known.toml").status == 0
+
+
+def test_accepting_keeps_comments_and_wildcards_and_upgrades_format_1(toy, cli, tmp_path):
+    text = (STORED / "known-1.toml").read_text().replace('= "false"', '= "*"  # Ticket 12.')
+    (file := tmp_path / "known.toml").write_text(f"# Ask before you edit this.\n{text}")
+    toy("refuse", "--json", "run.json")
+    cli("accept", "run.json", "-o", file)
+    assert file.read_text().startswith("# Ask before you edit this.\n")
+    assert f'"{BROKEN}" = "*"  # Ticket 12.' in file.read_text()
+    listed = known.load(str(file))
+    assert (len(listed.deviations), len(listed.passed)) == (3, 6)
+    toy("", "--json", "run.json")
+    cli("accept", "run.json", "-o", file)
+    listed = known.load(str(file))
+    assert (len(listed.deviations), len(listed.passed)) == (0, 9)
+
+
+def test_an_incomplete_report_is_not_compared(toy, cli):
+    toy("start", "--json", "cut.json")
+    run = cli("diff", "cut.json", "cut.json")
+    assert run.status == 2
+    assert "did not reach its end" in run.err
+
+
+def test_every_case_of_an_earlier_release_still_exists():
+    released = set(gzip.decompress((STORED / "case-ids-1.txt.gz").read_bytes()).decode().split())
+    assert len(released) > 1000
+    assert released - {case.id for case in all_cases(Scope())} == set()

@@ -23,7 +23,7 @@ TROUBLED, BEFORE = "family.upgrade/gemma4/multimodal", "family.upgrade/qwen3_5/n
         ("prompt", "error", "EOFError"),
         ("sys.exit", "error", "SystemExit: bye"),
         ("bug", "error", "KeyError: 'key' (toy.py:"),
-        ("shapeless", "error", "cannot read the adapter's answer"),
+        ("shapeless", "error", "`choose_builder.classes` is missing"),
         ("refuse", "failed", "it raised ValueError: no"),
         ("wrong", "failed", "wrong support for media"),
     ],
@@ -113,3 +113,22 @@ def test_a_signal_leaves_no_process_behind(tmp_path, number):
         written = json.loads(report.read_text())
         assert (run.returncode, written["complete"], len(written["cases"])) == (130, False, 6)
         assert not list(tmp_path.glob("rlconform-*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_second_ctrl_c_neither_hangs_nor_loses_the_report(tmp_path):
+    pids, report = tmp_path / "pids", tmp_path / "report.json"
+    arguments = ["run", "--backend", ADAPTERS / "toy.py", "--rule", "family", "--jobs", "3", "--json", report]
+    with subprocess.Popen(
+        [sys.executable, "-m", "rlconform", *arguments],
+        env=os.environ | {"TROUBLE": "hang", "PID_FILE": str(pids), "TMPDIR": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        wait_until(lambda: pids.exists() and pids.read_text().endswith("\n"))
+        for _ in range(3):
+            run.send_signal(signal.SIGINT)
+            time.sleep(0.005)
+        assert run.communicate(timeout=60)[1] == b""
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+    assert (run.returncode, json.loads(report.read_text())["complete"]) == (130, False)

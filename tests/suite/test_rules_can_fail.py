@@ -9,8 +9,9 @@ import pytest
 from broken import BROKEN
 from mutation import RLREF, first_objection, mutable_reference
 
-from rlconform.catalog import Scope, all_rules
 from rlconform.resources import GOLDEN
+from rlconform.rules import all_rules
+from rlconform.testing import Scope
 
 RULES = {rule.id: rule for rule in all_rules()}
 

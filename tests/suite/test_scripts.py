@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 from helpers import ADAPTERS, ROOT, run_cli
 
-from rlconform import scripts
-from rlconform.errors import Unsupported
+from rlconform.protocol import Unsupported
+from rlconform.scripts import capture as scripts
 
 
 def capture(tmp_path, text, branch="default"):

@@ -1,5 +1,6 @@
-"""The worker and the adapters. All of this runs in the backend's interpreter, where rlconform is not installed."""
+"""The adapters, in a folder for each stack. They run in the stack's interpreter, where rlconform is not installed."""
 
-from rlconform.backends.adapter import Adapter, StackRaised, Unsupported, stack_call
+from rlconform.backends.adapter import Adapter, StackRaised, stack_call
+from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
 
-__all__ = ["Adapter", "StackRaised", "Unsupported", "stack_call"]
+__all__ = ["Adapter", "NotAdapted", "StackRaised", "Unsupported", "WrongEnvironment", "stack_call"]

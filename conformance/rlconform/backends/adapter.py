@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-
-class Unsupported(Exception):
-    """The stack has nothing like what was asked for. The message says what is missing."""
+from rlconform.protocol import Unsupported
+from rlconform.protocol.offers import Description, Offers
 
 
 class StackRaised(Exception):
@@ -27,7 +26,7 @@ def stack_call() -> Iterator[None]:
 
 
 class Adapter:
-    """Each public method of a subclass is an operation of the protocol. One that is missing is `unsupported`.
+    """Each public method of a subclass is an operation of `rlconform.protocol`. One that is missing is `unsupported`.
 
     An adapter translates a request into a call of the stack's real code and reports what came out. It computes nothing.
     """
@@ -47,17 +46,18 @@ class Adapter:
             self.cache[key] = make()
         return self.cache[key]
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """What is being tested. Raising here means that the backend does not start."""
-        description = {"name": self.name or type(self).__name__, "stand_ins": list(self.stand_ins)}
+        description = Description(name=self.name or type(self).__name__, stand_ins=list(self.stand_ins), offers={})
         if self.package:
             module = importlib.import_module(self.package)
             if module.__file__ is None:
                 raise ModuleNotFoundError(f"{self.package} is only a folder without code", name=self.package)
-            version = str(getattr(module, "__version__", ""))
-            description |= {"version": version, "path": str(Path(module.__file__).parent)}
-        return description | {"offers": self.offers()}
+            description["version"] = str(getattr(module, "__version__", ""))
+            description["path"] = str(Path(module.__file__).parent)
+        description["offers"] = self.offers()
+        return description
 
-    def offers(self) -> dict[str, Any]:
-        """The names that the stack registers, by kind. Each gets the general rules."""
+    def offers(self) -> Offers:
+        """Above all the names that the stack registers. Each gets the general rules."""
         return {}

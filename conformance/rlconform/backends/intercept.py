@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
+from rlconform.protocol import NotAdapted
 
 PASSES_BLAME = True
 
@@ -26,7 +26,7 @@ def arguments_for(function: Callable[..., Any], available: Mapping[str, Any], ho
         if name in available:
             arguments[name] = available[name]
         elif parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL:
-            raise Unsupported(
+            raise NotAdapted(
                 f"`{function.__name__}` needs a `{name}` that the adapter does not know: override its `{hook}`"
             )
     return arguments
@@ -52,7 +52,7 @@ def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, A
             patches.enter_context(mock.patch.object(each, name, stop))
         start()
     if not call:
-        raise Unsupported(f"the stack never calls `{name}`, where the adapter waits for it: override its `start`")
+        raise NotAdapted(f"the stack never calls `{name}`, where the adapter waits for it: override its `start`")
     return call
 
 
@@ -109,4 +109,4 @@ def find(what: str, *places: str) -> Any:
             continue
         if not name or hasattr(module, name):
             return getattr(module, name) if name else module
-    raise Unsupported(f"the stack has no {what}")
+    raise NotAdapted(f"the stack has no {what}")

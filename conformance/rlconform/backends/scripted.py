@@ -7,6 +7,7 @@ from typing import Any
 
 from rlconform.backends.intercept import takes
 from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
+from rlconform.protocol.tokens import Message, Sampled, StoredRows, Stream
 
 AS_DATASETS_WRITES_IMAGES = {"info": {"features": {"images": [{"_type": "Image"}]}}}
 
@@ -18,7 +19,7 @@ def run_tool(name: str, text: str) -> Any:
     return picture(32, 16, 7) if name == "look" else text
 
 
-def write_files(files: list[dict[str, Any]]) -> list[str]:
+def write_files(files: list[StoredRows]) -> list[str]:
     import pyarrow
     import pyarrow.parquet
 
@@ -50,12 +51,12 @@ def write_files(files: list[dict[str, Any]]) -> list[str]:
 
 def walk(
     builder: Any,
-    messages: list[dict[str, Any]],
+    messages: list[Message],
     tools: Any,
-    samples: list[dict[str, Any]],
-    rewritten: list[dict[str, Any]] | None,
+    samples: list[Sampled],
+    rewritten: list[Message] | None,
     later_features: bool,
-) -> dict[str, Any]:
+) -> Stream:
     """Take a builder with verl's interface through a conversation, in which each assistant message is a sample."""
     messages = with_pictures(messages)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]

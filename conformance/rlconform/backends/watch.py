@@ -13,6 +13,7 @@ from unittest import mock
 
 from rlconform.backends.adapter import StackRaised
 from rlconform.backends.intercept import Stop
+from rlconform.protocol.training import Trained, Updated
 
 SAMPLING = ("temperature", "top_p", "top_k")
 
@@ -23,7 +24,7 @@ class Watch(ExitStack):
     def __init__(self, killed_after: int | None = None, disk_full_after: int | None = None) -> None:
         super().__init__()
         self.killed_after, self.disk_full_after = killed_after, disk_full_after
-        self.steps: list[dict[str, Any]] = []
+        self.steps: list[Any] = []
         self.validated: list[int] = []
         self.metrics: dict[str, Any] = {}
         self.gradients: dict[str, list[float]] = {}
@@ -93,7 +94,7 @@ class Watch(ExitStack):
             self.steps.append({"step": step, "score": score and float(score), **self.current})
         self.current, self.prompts = {"actor": [], "critic": []}, set()
 
-    def run_result(self, folder: str) -> dict[str, Any]:
+    def run_result(self, folder: str) -> Trained:
         saved = sorted(
             int(match[1]) for path in Path(folder).glob("*") if (match := re.fullmatch(r"global_step_(\d+)", path.name))
         )
@@ -106,7 +107,7 @@ class Watch(ExitStack):
             "sampling": [dict(zip(SAMPLING, values, strict=True), n=n) for values, n in self.sampling.items()],
         }
 
-    def update_result(self, role: str, scores: Any) -> dict[str, Any]:
+    def update_result(self, role: str, scores: Any) -> Updated:
         prefix = "train" if role == "sft" else role
         return {
             "scores": scores,

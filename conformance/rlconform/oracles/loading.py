@@ -5,11 +5,20 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer
 
 from rlconform.oracles.media import picture
+from rlconform.protocol import WrongEnvironment
 
 PROBE_TEXT = "The Tool is <marker>in use.\n\n"
 PROBE_CHAT = [{"role": "user", "content": "Is it on?"}]
 PROBE_IMAGE_TEXT = "<|vision_start|><|image_pad|><|vision_end|>The tool"
 PIXEL_STRIDE = 29  # Prime, so that the sample visits every channel and every place in a patch.
+
+
+def pretrained(loader: Any, path: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    """A user's checkpoint may be out of reach, need its own code, or be newer than this transformers."""
+    try:
+        return loader.from_pretrained(path, trust_remote_code=trust_remote_code, **options)
+    except (OSError, ValueError) as error:
+        raise WrongEnvironment(f"transformers does not load {path}: {error}") from error
 
 
 def observe(tokenizer: Any, processor: Any) -> dict[str, Any]:
@@ -59,9 +68,9 @@ def load(
     add_token: str | None = None,
     chat_template: str | None = None,
 ) -> dict[str, Any]:
-    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    tokenizer = pretrained(AutoTokenizer, path, trust_remote_code)
     options = {} if use_fast is None else {"use_fast": use_fast}
-    processor = AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code, **options) if vision else None
+    processor = pretrained(AutoProcessor, path, trust_remote_code, **options) if vision else None
     if add_token:
         tokenizer.add_tokens([add_token])
     if chat_template:

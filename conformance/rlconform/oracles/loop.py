@@ -65,7 +65,7 @@ def ppo(path: str, steps: list[Samples], config: Config) -> list[dict[str, list[
 
     for step, samples in enumerate(steps):
         old, frozen = _scores(actor.model, samples, temperature), _scores(reference, samples, temperature)
-        beta = algorithm["kl_ctrl.kl_coef"] * algorithm["use_kl_in_reward"]
+        beta = algorithm["kl_ctrl.kl_coef"] if algorithm["use_kl_in_reward"] else 0.0
         rewards = [[beta * (f - o) for o, f in zip(*rows, strict=True)] for rows in zip(old, frozen, strict=True)]
         for row, sample in zip(rewards, samples, strict=True):
             row[-1] += sample["score"]

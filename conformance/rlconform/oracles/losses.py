@@ -23,7 +23,7 @@ def clip(value: float, low: float, high: float) -> float:
 def value_and_gradient(loss: Callable[[Rows, Rows], float], x: Rows, step: float = 1e-6) -> tuple[float, Rows]:
     def moved(row: int, column: int, by: float) -> float:
         return loss(
-            [[v + by * ((r, c) == (row, column)) for c, v in enumerate(values)] for r, values in enumerate(x)], x
+            [[v + by if (r, c) == (row, column) else v for c, v in enumerate(values)] for r, values in enumerate(x)], x
         )
 
     slopes = [

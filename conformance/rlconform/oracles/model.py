@@ -84,7 +84,7 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
         name, x, frozen, field("old_log_probs"), field("advantages"), field("weights"), settings
     )
     kl = each(functools.partial(losses.kl, settings.get("kl_loss_type", "k3")), x, frozen, field("ref_log_probs"))
-    weight = settings.get("kl_loss_coef", 0.001) * settings.get("use_kl_loss", False)
+    weight = settings.get("kl_loss_coef", 0.001) if settings.get("use_kl_loss") else 0.0
     return losses.aggregate(terms, mode, scale) + weight * losses.aggregate(kl, mode, scale)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-FREQUENCIES = (1009.0, 2003.0, 3001.0, 4001.0)
+FREQUENCIES = (1009.0, 2003.0, 3001.0, 4001.0)  # One for each projection.
 
 
 def on_host(tensor: Any) -> torch.Tensor:

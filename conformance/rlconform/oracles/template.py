@@ -11,21 +11,23 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, ProcessorMixin
 
+from rlconform.oracles.loading import pretrained
 from rlconform.oracles.media import media_of, summarise, with_pictures
+from rlconform.protocol import Unsupported
 
 Message = dict[str, Any]
 
 CLOSING_WORDS = re.compile(r"end|eo[st]|turn\||return|/assistant|/s>", re.IGNORECASE)
 
 
-class Unrenderable(Exception):
+class Unrenderable(Unsupported):
     pass
 
 
 class Template:
     def __init__(self, path: str, vision: bool) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        processor = AutoProcessor.from_pretrained(path, trust_remote_code=False) if vision else None
+        self.tokenizer = pretrained(AutoTokenizer, path)
+        processor = pretrained(AutoProcessor, path) if vision else None
         self.processor = processor if isinstance(processor, ProcessorMixin) else None
         self.renderer: Any = self.processor if getattr(self.processor, "chat_template", None) else self.tokenizer
         self.added = {token.content: token_id for token_id, token in self.tokenizer.added_tokens_decoder.items()}
@@ -185,6 +187,6 @@ def describe(path: str) -> dict[str, Any]:
     """A user's checkpoint, without its weights."""
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+    config = pretrained(AutoConfig, path)
     vision = getattr(config, "vision_config", None) is not None
     return {"model_type": config.model_type, "vision": vision and _template(path, vision).processor is not None}

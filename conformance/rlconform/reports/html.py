@@ -1,25 +1,24 @@
 """The report as one page that needs nothing else. Jinja escapes every value in it."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
 import jinja2
 
-from rlconform.catalog import all_rules
-from rlconform.reports.report import OUTCOMES, Report
+from rlconform.reports.report import OUTCOMES, Entry, Report
 from rlconform.reports.text import describe_backend, details, printable, verdict
+from rlconform.rules import all_rules
 
 WORST_FIRST = ("error", "failed", "known", "unsupported", "passed")
 
 
-def _column(case: dict[str, Any]) -> str:
+def _column(case: Entry) -> str:
     """The family rules name dozens of model types, which would each take a column."""
     keys = () if case["rule"].startswith("family.") else ("entrypoint", "model_type")
     return " ".join(case["params"][key] for key in keys if key in case["params"]) or "other"
 
 
 def as_html(report: Report) -> str:
-    by_rule: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    by_rule: dict[str, list[Entry]] = defaultdict(list)
     matrix: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for case in report["cases"]:
         by_rule[case["rule"]].append(case)

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from itertools import groupby
-from typing import Any
 from xml.etree import ElementTree
 
-from rlconform.reports.report import Report, fails_the_run
+from rlconform.reports.report import Entry, Report, fails_the_run
 from rlconform.reports.text import details, printable
 
 
-def _element(case: dict[str, Any], strict: bool) -> ElementTree.Element:
+def _element(case: Entry, strict: bool) -> ElementTree.Element:
     element = ElementTree.Element("testcase", classname=case["rule"], name=printable(case["id"]), time="0")
     blocking = fails_the_run(case, strict)
     if blocking or case["outcome"] != "passed":
@@ -21,7 +20,7 @@ def _element(case: dict[str, Any], strict: bool) -> ElementTree.Element:
 
 
 def as_junit(report: Report) -> str:
-    problems = [{"id": name, "stale": "this known deviation matches no case"} for name in report.get("unmatched", [])]
+    problems = [{"id": name, "stale": "this entry of the list matches no case"} for name in report.get("unmatched", [])]
     problems += [] if report["complete"] else [{"id": "complete", "stale": "the run did not reach its end"}]
     cases = [*report["cases"], *({"rule": "rlconform.run", "level": "must", "outcome": "error", **p} for p in problems)]
     root = ElementTree.Element("testsuites", name="rlconform")

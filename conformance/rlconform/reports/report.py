@@ -7,8 +7,8 @@ from typing import Any
 
 from rlconform import __version__
 from rlconform.errors import UsageError
-from rlconform.options import Options
-from rlconform.own import read_file
+from rlconform.testing.options import Options
+from rlconform.testing.own import read_file
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
@@ -17,6 +17,7 @@ REGRESSIONS = ("newly failing", "fails differently", "no longer judged")  # With
 CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
 
 Report = dict[str, Any]
+Entry = dict[str, Any]  # Of one case.
 
 
 def new_report(options: Options) -> Report:
@@ -32,7 +33,7 @@ def new_report(options: Options) -> Report:
     }
 
 
-def fails_the_run(case: dict[str, Any], strict: bool) -> bool:
+def fails_the_run(case: Entry, strict: bool) -> bool:
     if "stale" in case:
         return True
     if strict:
@@ -71,6 +72,13 @@ def load(path: str) -> Report:
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UsageError(f"{path} is no report ({problem}). `rlconform run --json FILE` writes one.") from error
+    return report
+
+
+def load_complete(path: str) -> Report:
+    report = load(path)
+    if not report.get("complete", True):
+        raise UsageError(f"{path} is from a run that did not reach its end. Run it again.")
     return report
 
 

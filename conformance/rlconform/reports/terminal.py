@@ -5,22 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from rlconform.catalog import Case, Rule, all_rules
-from rlconform.options import Options
 from rlconform.reports.diff import KINDS
-from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, REGRESSIONS, Report, exit_status
-from rlconform.reports.text import describe_backend, details, printable, verdict
+from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, REGRESSIONS, Entry, Report, exit_status
+from rlconform.reports.text import describe_backend, details, partly_judged, printable, verdict
+from rlconform.rules import all_rules
+from rlconform.testing.catalog import Case, Rule
+from rlconform.testing.options import Options
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
 LACK = re.compile(r"the stack has no (?P<thing>[^,;]+)(?P<advice>; .*)?")
 THINGS_NAMED = 8
+
+
+def _state(case: Entry) -> str:
+    return "stale" if "stale" in case and "change" not in case else case["outcome"]
 
 
 class Terminal:
@@ -40,7 +44,7 @@ class Terminal:
         self.line()
 
     @contextmanager
-    def progress(self, cases: Sequence[Case]) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def progress(self, cases: Sequence[Case]) -> Iterator[Callable[[Entry], None]]:
         """A bar in a terminal. In a log, a line as each area is done."""
         columns = (
             BarColumn(),
@@ -52,7 +56,7 @@ class Terminal:
         with Progress(*columns, console=self.console, transient=True, disable=not self.console.is_terminal) as bar:
             task = bar.add_task("", total=len(cases))
 
-            def advance(entry: dict[str, Any]) -> None:
+            def advance(entry: Entry) -> None:
                 left[area := entry["rule"].partition(".")[0]] -= 1
                 bar.update(task, advance=1, description=entry["rule"])
                 if bar.disable and not left[area]:
@@ -62,18 +66,21 @@ class Terminal:
 
     def results(self, report: Report, options: Options) -> None:
         cases = report["cases"]
+        lost = [case for case in cases if case.get("change") == "no longer judged"]
+        shown = ("stale",) if "against" in report else ("stale", "failed", "error")
+        self._failures([case for case in cases if _state(case) in shown], options)
+        self._not_tested([case for case in cases if "change" not in case])
         if "against" in report:
-            self._not_tested([case for case in cases if "change" not in case])
-            self._failures([case for case in cases if "stale" in case], options)
             self._against(report, options)
-        else:
-            self._failures([c for c in cases if c["outcome"] in ("failed", "error") or "stale" in c], options)
-            self._not_tested(cases)
+        elif lost:
+            self.line()
+            self.line((f"No longer judged, though the list has a verdict ({len(lost)})", "bold red"))
+            self._reasons(lost, name_rules=True)
         for case_id in report.get("unmatched", []):
-            self.line(("STALE ", "red"), f"{case_id} is a known deviation that matches no case. Remove its line.")
+            self.line(("STALE ", "red"), f"{case_id} is in the list, and matches no case. Remove it.")
         self._summary(report)
 
-    def _failures(self, bad: list[dict[str, Any]], options: Options) -> None:
+    def _failures(self, bad: list[Entry], options: Options) -> None:
         statements = {rule.id: rule.statement for rule in all_rules()}
         for (rule_id, level), group in groupby(bad, key=lambda case: (case["rule"], case["level"])):
             self.line()
@@ -111,19 +118,19 @@ class Terminal:
         if first_failure := next((case for case in changed if case["outcome"] in ("failed", "error")), None):
             self.line(("Rerun a case with ", "dim"), options.rerun_command(first_failure["id"]))
 
-    def _not_tested(self, cases: list[dict[str, Any]]) -> None:
+    def _not_tested(self, cases: list[Entry]) -> None:
         if unsupported := [case for case in cases if case["outcome"] == "unsupported"]:
             self.line()
             self.line(("Not tested", "bold"))
             self._reasons(unsupported)
 
-    def _reasons(self, cases: list[dict[str, Any]], name_rules: bool = False) -> None:
-        """Each cause once. What the stack merely lacks shares a line."""
-        causes: dict[tuple[bool, str], list[dict[str, Any]]] = defaultdict(list)
+    def _reasons(self, cases: list[Entry], name_rules: bool = False) -> None:
+        """Each reason once. What the stack merely lacks shares a line."""
+        groups: dict[tuple[str, bool, str], list[Entry]] = defaultdict(list)
         for case in cases:
             lack = LACK.fullmatch(case["reason"])
-            causes[(True, lack["advice"] or "") if lack else (False, case["reason"])].append(case)
-        for (lacking, text), group in sorted(causes.items(), key=lambda item: -len(item[1])):
+            groups[case["cause"], bool(lack), lack["advice"] or "" if lack else case["reason"]].append(case)
+        for (cause, lacking, text), group in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
             if lacking:
                 counts = Counter(LACK.sub(r"\g<thing>", case["reason"]) for case in group)
                 things = [thing for thing, _ in counts.most_common(THINGS_NAMED)]
@@ -131,7 +138,7 @@ class Terminal:
                     things.append(f"and {len(counts) - THINGS_NAMED} more")
                 text = f"the stack has no {', '.join(things)}{text}"
             rules = f" ({', '.join(dict.fromkeys(case['rule'] for case in group))})" if name_rules else ""
-            self.line((f"  {len(group):>4} ", "yellow"), " ".join(text.split())[:600], (rules, "dim"))
+            self.line((f"  {len(group):>4} {cause:<15}", "yellow"), " ".join(text.split())[:600], (rules, "dim"))
 
     def _summary(self, report: Report) -> None:
         table = Table("area", box=None)
@@ -146,11 +153,11 @@ class Terminal:
         self.line()
         self.console.print(table, soft_wrap=False)
         self.line()
-        colour = (
-            "yellow"
-            if not report["complete"]
-            else {CONFORMS: "green", DEVIATES: "red"}.get(exit_status(report), "yellow")
-        )
+        colour = "yellow"
+        if report["complete"] and exit_status(report) == DEVIATES:
+            colour = "red"
+        elif report["complete"] and exit_status(report) == CONFORMS and not partly_judged(report):
+            colour = "green"
         self.line((verdict(report), f"bold {colour}"))
 
     def rules(self, rules: Sequence[Rule]) -> None:
@@ -160,7 +167,7 @@ class Terminal:
                 self.line((f"  {label}", "dim"), text)
             self.line()
 
-    def changes(self, found: dict[str, list[dict[str, Any]]]) -> None:
+    def changes(self, found: dict[str, list[Entry]]) -> None:
         for kind, cases in found.items():
             self.line((f"{kind} ({len(cases)})", "bold red" if KINDS[kind] else "bold green"))
             for case in cases:

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any
 
-from rlconform.reports.report import CONFORMS, DEVIATES, Report, exit_status, fails_the_run
+from rlconform.reports.report import CONFORMS, DEVIATES, Entry, Report, exit_status, fails_the_run
 
 # Control characters, and those that reorder text. XML cannot hold most of them, and a terminal obeys them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -19,9 +20,9 @@ def shown(value: Any, limit: int = 2000) -> str:
     return text if len(text) <= limit else f"{text[:limit]}… (the JSON report has all of it)"
 
 
-def details(case: dict[str, Any], limit: int = 2000) -> list[tuple[str, str]]:
+def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     """The labelled lines that explain a case that did not pass."""
-    texts = ((key, case[key]) for key in ("stale", "known", "reason") if case.get(key))
+    texts = ((key, case[key]) for key in ("stale", "known", "reason", "cause") if case.get(key))
     lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
     lines += [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
@@ -30,7 +31,7 @@ def details(case: dict[str, Any], limit: int = 2000) -> list[tuple[str, str]]:
     return lines
 
 
-def describe_backend(report: dict[str, Any]) -> list[tuple[str, str]]:
+def describe_backend(report: Report) -> list[tuple[str, str]]:
     backend = report["backend"]
     libraries = ", ".join(f"{name} {version}" for name, version in backend.get("libraries", {}).items())
     lines = [
@@ -48,32 +49,49 @@ def describe_backend(report: dict[str, Any]) -> list[tuple[str, str]]:
     return [(label, printable(str(text))) for label, text in lines if text]
 
 
-def verdict(report: Report) -> str:
+def partly_judged(report: Report) -> str:
+    """A sentence, if the stack may have features that got no verdict."""
     cases = report["cases"]
+    causes = Counter(case.get("cause") for case in cases)
+    gaps = {"the adapter cannot reach": causes["not-adapted"], "the environment keeps out": causes["environment"]}
+    if not any(gaps.values()):
+        return ""
+    why = " and ".join(f"{text} {count}" for text, count in gaps.items() if count)
+    return f"Partly judged: {_judged(report)}; {why}."
+
+
+def _judged(report: Report) -> str:
+    judged = sum(case["outcome"] in ("passed", "failed", "known") for case in report["cases"])
+    return f"{judged} of {len(report['cases']) + report.get('skipped', {}).get('cases', 0)} cases got a verdict"
+
+
+def verdict(report: Report) -> str:
+    cases, partly = report["cases"], partly_judged(report)
     if not report["complete"]:
         return f"Incomplete: the run stopped after {len(cases)} cases."
-    status = exit_status(report)
-    blocking = sum(fails_the_run(case, report["strict"]) for case in cases)
-    if status == DEVIATES and "against" in report:
-        return f"Worse than {report['against']['ref']}: the run fails on {blocking} of {len(cases)} cases."
-    if status == DEVIATES:
-        unmatched = (
-            f", and on {len(report['unmatched'])} known deviations that match no case"
-            if report.get("unmatched")
-            else ""
-        )
-        return f"Deviates: the run fails on {blocking} of {len(cases)} cases{unmatched}."
-    if status != CONFORMS:
+    if exit_status(report) == DEVIATES:
+        return f"{_why_it_fails(report)} {partly}".strip()
+    if exit_status(report) != CONFORMS:
         return "Nothing was judged: no selected case got a verdict."
+    if "against" in report:
+        return f"No worse than {report['against']['ref']} in any `must` case. {partly or f'{_judged(report)}.'}"
     counts = {
         "known deviations": sum(case["outcome"] == "known" for case in cases),
         "`should` cases": sum(case["outcome"] in ("failed", "error") for case in cases),
-        "cases that were not tested": sum(case["outcome"] == "unsupported" for case in cases),
-        "skipped cases": report.get("skipped", {}).get("cases", 0),
     }
-    if "against" in report:
-        judged = sum(case["outcome"] in ("passed", "failed", "known") for case in cases)
-        total = len(cases) + counts["skipped cases"]
-        return f"No worse than {report['against']['ref']} in any `must` case. {judged} of {total} cases were judged."
+    if not partly:
+        counts["cases that do not apply"] = sum(case["outcome"] == "unsupported" for case in cases)
+        counts["skipped cases"] = report.get("skipped", {}).get("cases", 0)
     exceptions = " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+    if partly:
+        return f"{partly} Those judged pass" + (f", apart from {exceptions}." if exceptions else ".")
     return f"Conforms, apart from {exceptions}." if exceptions else f"Conforms: all {len(cases)} cases passed."
+
+
+def _why_it_fails(report: Report) -> str:
+    blocking = sum(fails_the_run(case, report["strict"]) for case in report["cases"])
+    heading = f"Worse than {report['against']['ref']}" if "against" in report else "Deviates"
+    text = f"{heading}: the run fails on {blocking} of {len(report['cases'])} cases"
+    if unmatched := report.get("unmatched"):
+        return f"{text}, and on {len(unmatched)} entries of the list that match no case."
+    return f"{text}."

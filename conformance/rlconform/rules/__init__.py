@@ -1,1 +1,22 @@
-"""The rules, one file per topic. Modules whose name starts with an underscore hold what several topics share."""
+"""The rules, in a folder for each area, with the inputs that only that area uses."""
+
+import functools
+import importlib
+import pkgutil
+
+from rlconform.testing.catalog import RULES, Rule
+
+AREAS = ("config", "wiring", "family", "tokens", "data", "advantage", "loss", "update", "run", "recipe", "device")
+
+
+@functools.cache
+def import_ours() -> None:
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
+
+
+def all_rules() -> list[Rule]:
+    """By area. The areas of a user's own rules come last."""
+    import_ours()
+    areas = list(dict.fromkeys([*AREAS, *(rule.area for rule in RULES.values())]))
+    return sorted(RULES.values(), key=lambda rule: (areas.index(rule.area), rule.check.__module__))

@@ -281,7 +281,7 @@ class PPOConfig(Section):
         if rollout.multi_turn.enable and not rollout.multi_turn.function_tool_path:
             raise ConfigError("actor_rollout_ref.rollout.multi_turn.function_tool_path", "name a Python file of tools.")
 
-    def warn_of_idle_keys(self) -> None:
+    def warn_of_ignored_keys(self) -> None:
         _answer_data_trust(self.data, "actor_rollout_ref.model")
 
 
@@ -293,7 +293,7 @@ class SFTConfig(Section):
     engine: EngineConfig = field(default_factory=EngineConfig)
     trainer: SFTTrainerConfig = field(default_factory=SFTTrainerConfig)
 
-    def warn_of_idle_keys(self) -> None:
+    def warn_of_ignored_keys(self) -> None:
         _answer_data_trust(self.data, "model")
 
 

@@ -22,10 +22,10 @@ ROWS = {"digits": tasks.digits, "image": tasks.image, "tool": tasks.tool, "sft":
 
 
 def write_task(folder: Path, task: str) -> None:
-    dice = random.Random(0)
+    rng = random.Random(0)
     rows = [
-        {"data_source": task, **ROWS[task](number, dice)}
-        for number in dice.sample(range(10_000), TRAIN_ROWS + HELD_OUT_ROWS)
+        {"data_source": task, **ROWS[task](number, rng)}
+        for number in rng.sample(range(10_000), TRAIN_ROWS + HELD_OUT_ROWS)
     ]
     for row in rows if task == "sft" else ():
         answer = row["reward_model"]["ground_truth"]

@@ -15,21 +15,21 @@ from rlref.tokens import function_tool
 COLOURS = [(220, 30, 30), (30, 200, 30), (30, 30, 220), (220, 220, 30)]
 
 
-def digits(question: int, dice: random.Random) -> dict[str, Any]:
+def digits(question: int, rng: random.Random) -> dict[str, Any]:
     """Repeat the first of four digits."""
     return {"prompt": f"{question:04}", "reward_model": {"ground_truth": f"{question:04}"[0]}}
 
 
-def image(question: int, dice: random.Random) -> dict[str, Any]:
+def image(question: int, rng: random.Random) -> dict[str, Any]:
     """Give the number of the colour of a noisy picture. The text is always the same."""
-    colour = dice.randrange(len(COLOURS))
-    pixels = bytes(channel + dice.randint(-30, 30) for _ in range(16 * 16) for channel in COLOURS[colour])
+    colour = rng.randrange(len(COLOURS))
+    pixels = bytes(channel + rng.randint(-30, 30) for _ in range(16 * 16) for channel in COLOURS[colour])
     file = io.BytesIO()
     Image.frombytes("RGB", (16, 16), pixels).save(file, "PNG")
     return {"prompt": "<image>?", "images": [{"bytes": file.getvalue()}], "reward_model": {"ground_truth": str(colour)}}
 
 
-def tool(question: int, dice: random.Random) -> dict[str, Any]:
+def tool(question: int, rng: random.Random) -> dict[str, Any]:
     """Call a tool that rolls a die, and then say what it rolled."""
     return {"prompt": "?", "reward_model": {"ground_truth": ""}}
 

@@ -40,10 +40,10 @@ class Rollout:
         while running:
             for start in range(0, len(running), self.config.max_num_seqs):
                 part = running[start : start + self.config.max_num_seqs]
-                requests = [Request(episode.ids, episode.features, episode.room, dice) for episode, dice in part]
+                requests = [Request(episode.ids, episode.features, episode.room, rng) for episode, rng in part]
                 for (episode, _), completion in zip(part, self.generate(requests, sampling, stop_ids), strict=True):
                     episode.add_sample(*completion)
-            running = [(episode, dice) for episode, dice in running if not episode.done]
+            running = [(episode, rng) for episode, rng in running if not episode.done]
         return groups
 
     def _start(self, messages: list[dict[str, Any]], count: int) -> list[Episode]:

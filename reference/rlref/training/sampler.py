@@ -22,7 +22,7 @@ class Request:
     ids: list[int]
     features: dict[str, Any]
     limit: int
-    dice: random.Random  # Its own, so that a sample does not depend on its batch or on the number of ranks.
+    rng: random.Random  # Its own, so that a sample does not depend on its batch or on the number of ranks.
 
 
 Completion = tuple[list[int], list[float]]  # The sampled ids, and the log-probability of each.
@@ -57,7 +57,7 @@ def sample(
     logits, mask, position = logits[kept], mask[kept], position[kept]
     running = set(rows)
     while True:
-        draws = torch.tensor([requests[row].dice.random() if row in running else 0.0 for row in rows]).to(device)
+        draws = torch.tensor([requests[row].rng.random() if row in running else 0.0 for row in rows]).to(device)
         tokens, log_probs = _choose(policy_logits(logits, config.temperature or 1.0, model.config), draws, config)
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
             if row in running:

@@ -2,19 +2,26 @@
 
 import importlib.util
 import sys
-from typing import Any
 
 from rlconform.backends.reference.maths import ReferenceMaths
 from rlconform.backends.reference.tokens import Tokens
 from rlconform.backends.reference.training import ReferenceTraining
+from rlconform.backends.verl_like.speedups import CACHED_CONFIGS
+from rlconform.protocol.offers import Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
 
 class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceTraining):
     name, package = "reference", "rlref"
-    stand_ins = ("a scripted sampler", "simulated hosts in the device area")
+    stand_ins = (
+        "a scripted sampler, scripted tools, and datasets that record what they are given",
+        "the request's values in place of those that a step computed, and no checkpoint after a single update",
+        "no shared prompts in the padded layout",
+        "simulated hosts, and a mock of Ray, in the device area",
+        CACHED_CONFIGS,
+    )
 
-    def offers(self) -> dict[str, Any]:
+    def offers(self) -> Offers:
         recipes = self.recipes()
         return super().offers() | {
             "recipes": recipes,

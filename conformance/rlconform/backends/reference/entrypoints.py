@@ -6,6 +6,7 @@ from typing import Any
 
 from rlconform.backends.intercept import find, run_until
 from rlconform.backends.verl_like import VerlLike
+from rlconform.protocol.request import Settings
 
 
 class Entrypoints(VerlLike):
@@ -17,7 +18,7 @@ class Entrypoints(VerlLike):
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         return self.public("load_config")(name, command, folder)
 
-    def required(self, entrypoint: str) -> dict[str, Any]:
+    def required(self, entrypoint: str) -> Settings:
         here = {"trainer.device": self.device, "trainer.n_gpus_per_node": 1}
         return here if entrypoint == "sft" else here | {"trainer.use_v1": entrypoint != "v0"}
 

@@ -1,27 +1,57 @@
-"""The reference's step from rewards to advantages, which v0 and v1 share."""
+"""The reference's importance weights, and its step from rewards to advantages."""
 
 from typing import Any
+from unittest import mock
 
-from rlconform.backends.maths import Maths
+from rlconform.backends.intercept import run_until
 from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.backends.verl_like import under
+from rlconform.backends.verl_like.maths import Maths
+from rlconform.protocol.maths import Advantages
+from rlconform.protocol.request import Settings
+from rlconform.resources import FIXTURES
 
 
 class ReferenceMaths(Entrypoints, Maths):
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         return self.public("compute_rollout_is_weights")(old_log_probs, rollout_log_probs, mask, config)
 
-    def through_trainer(
-        self, route: str, keys: dict[str, Any], batch: dict[str, Any], lengths: list[int]
-    ) -> dict[str, Any]:
-        from rlref.training.ppo import add_advantages
+    def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
+        """A real step up to its first update, in which the request's values take the place of the models'."""
+        from rlref import main_ppo
+        from rlref.training import ppo
 
-        algorithm = self.public("omega_conf_to_dataclass")(self.config(route, keys).algorithm)
-        batch["token_level_scores"] = batch.pop("token_level_rewards")
-        state = {"kl_coef": algorithm.kl_ctrl.kl_coef}
-        metrics = add_advantages(batch, algorithm, state)
+        rows, prompts = range(len(lengths)), len(set(batch["index"]))
+        masks = [batch["response_mask"][row, : lengths[row]].tolist() for row in rows]
+        learn = ppo.PPOLoop.learn
+
+        def trials(loop: Any, dataset: Any, indices: Any, sampling: Any, seed: str) -> list[Any]:
+            greedy = sampling is ppo.GREEDY
+            scores = batch["reward_baselines"] if greedy else batch["token_level_rewards"].sum(-1)
+            return [
+                ppo.Trial([63], [48] * lengths[row], masks[row], {}, 0, [0.0] * lengths[row], scores={"score": score})
+                for row, score in list(enumerate(scores.tolist()))[:: len(rows) // prompts if greedy else 1]
+            ]
+
+        def learn_from_the_request(loop: Any, step: int, scored: Any) -> Any:
+            engines = loop.worker.actor, loop.worker.ref, loop.engines.get("critic")
+            for engine, name in zip(engines, ("old_log_probs", "ref_log_prob", "values"), strict=True):
+                if engine:
+                    engine.infer = mock.Mock(return_value=dict.fromkeys(("log_probs", "values"), batch[name]))
+            return learn(loop, step, scored)
+
+        sizes = ("data.train_batch_size", "actor_rollout_ref.actor.ppo_mini_batch_size", "critic.ppo_mini_batch_size")
+        own = (
+            self.recorded_data() | dict.fromkeys(sizes, prompts) | {"actor_rollout_ref.rollout.n": len(rows) // prompts}
+        )
+        own |= dict.fromkeys(("actor_rollout_ref.model.path", "critic.model.path"), str(FIXTURES / "checkpoints/llama"))
+        own |= under("trainer", {"val_before_train": False, "resume_mode": "disable", "default_local_dir": "step"})
+        config = self.config(route, own | keys)
+        with mock.patch.multiple(ppo.PPOLoop, _try=trials, learn=learn_from_the_request):
+            names = run_until(ppo.PPOLoop, "_update", lambda: main_ppo.run_ppo(config))["locals"]
         return {
-            "advantages": batch["advantages"],
-            "returns": batch["returns"],
-            "kl": metrics.get("actor/reward_kl_penalty"),
-            **state,
+            "advantages": names["batch"]["advantages"],
+            "returns": names["batch"]["returns"],
+            "kl": names["metrics"].get("actor/reward_kl_penalty"),
+            "kl_coef": names["self"].state["kl_coef"],
         }

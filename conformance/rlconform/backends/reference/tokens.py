@@ -5,6 +5,8 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.protocol.request import Settings
+from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream, ToolSchema
 
 
 class Tokens(Entrypoints):
@@ -13,11 +15,11 @@ class Tokens(Entrypoints):
         model: str,
         model_type: str,
         vision: bool,
-        template_arguments: dict[str, Any],
+        template_arguments: Settings,
         stop_token_ids: list[int],
-        rewritten: list[dict[str, Any]] | None = None,
+        rewritten: list[Message] | None = None,
         **conversation: Any,
-    ) -> dict[str, Any]:
+    ) -> Stream:
         from rlconform.backends.scripted import walk
 
         loaded = self.model_config(model)
@@ -33,12 +35,12 @@ class Tokens(Entrypoints):
     def rollout(
         self,
         model: str,
-        tools: list[dict[str, Any]],
-        samples: list[dict[str, Any]],
-        config: dict[str, Any],
+        tools: list[ToolSchema],
+        samples: list[Sampled],
+        config: Settings,
         prompts: list[Any] | None = None,
-        files: list[dict[str, Any]] | None = None,
-    ) -> list[dict[str, Any]]:
+        files: list[StoredRows] | None = None,
+    ) -> list[Episode]:
         from rlconform.backends.scripted import run_tool, write_files
         from rlconform.oracles.media import summarise, with_pictures
         from rlref.config import PPOConfig, omega_conf_to_dataclass
@@ -69,12 +71,18 @@ class Tokens(Entrypoints):
                     write_files(files), data, loaded.tokenizer, loaded.processor, True, data.train_max_samples
                 )
             run = rollout.Rollout(settings, loaded, generate)
-        episodes = []
+        episodes: list[Episode] = []
         for index in range(len(items)):
             seen = []
             ((episode,),) = run({"": items[index]}, settings.actor_rollout_ref.rollout)
-            stream = {"prompt": episode.prompt_ids, "response": episode.response_ids, "mask": episode.mask}
             episodes.append(
-                {**stream, "log_probs": episode.log_probs, "features": summarise(episode.features), "sampler_saw": seen}
+                {
+                    "prompt": episode.prompt_ids,
+                    "response": episode.response_ids,
+                    "mask": episode.mask,
+                    "log_probs": episode.log_probs,
+                    "features": summarise(episode.features),
+                    "sampler_saw": seen,
+                }
             )
         return episodes

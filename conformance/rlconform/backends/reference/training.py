@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.hosts import ray_assigning, simulated_host
 from rlconform.backends.intercept import run_until
 from rlconform.backends.reference.entrypoints import Entrypoints
-from rlconform.backends.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.verl_like import as_override, model_keys, schema_of
+from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.watch import Watch
+from rlconform.protocol.request import Settings
+from rlconform.protocol.startup import Placement
 from rlconform.resources import DATA
+from rlconform.worker.hosts import ray_assigning, simulated_host
 
 
 class ReferenceTraining(Entrypoints, Training):
@@ -25,11 +27,11 @@ class ReferenceTraining(Entrypoints, Training):
         folder = beside if beside.is_dir() else DATA / "recipes"
         return {str(script.relative_to(folder)): str(script) for script in sorted(folder.rglob("*.sh"))}
 
-    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> dict[str, Any]:
+    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
         sections = ["engine"] if entrypoint == "sft" else ["actor_rollout_ref.actor.fsdp_config", "critic.fsdp"]
         return {f"{section}.dtype": dtype for section in sections}
 
-    def launch_config(self, entrypoint: str, values: dict[str, Any]) -> Any:
+    def launch_config(self, entrypoint: str, values: Settings) -> Any:
         """From a command line, where verl's other spellings are understood."""
         return self.compose(
             schema_of(entrypoint), self.command_line(entrypoint, [as_override(*item) for item in values.items()])
@@ -123,7 +125,7 @@ class ReferenceTraining(Entrypoints, Training):
             key for key in keys if OmegaConf.select(config, key, default=...) is ... and key not in verl_keys.ALIASES
         ]
 
-    def place(self, entrypoint: str, model: str, host: str) -> dict[str, Any]:
+    def place(self, entrypoint: str, model: str, host: str) -> Placement:
         from rlref import cluster, main_ppo, main_sft
 
         config = self.config(

@@ -1,24 +1,27 @@
 """The adapter of every generation of verl, and of their forks. It finds what a checkout has by looking."""
 
-from typing import Any
-
 from rlconform.backends.verl.devices import Devices
 from rlconform.backends.verl.maths import VerlMaths
 from rlconform.backends.verl.recipes import Recipes
 from rlconform.backends.verl.tokens import Tokens
 from rlconform.backends.verl.training import VerlTraining
+from rlconform.backends.verl_like.speedups import CACHED_CONFIGS
+from rlconform.protocol.offers import Offers
 
 
 class VerlAdapter(Tokens, Devices, VerlMaths, VerlTraining, Recipes):
     name, package = "verl", "verl"
     stand_ins = (
-        "Ray's actors and TransferQueue in one process",
-        "a scripted sampler for the inference engine",
-        "a CPU in the role of a CUDA device, unless --device names one",
-        "sdpa for flash attention, and no autocast in float32 cases",
+        "Ray's actors and TransferQueue in one process, with no loader processes and no garbage collection",
+        "a scripted sampler for the inference engine, with no weight synchronisation, and scripted tools",
+        "the request's values in place of those that a step computed, and no checkpoint after a single update",
+        "a CPU in the role of a CUDA device, unless --device names one, and simulated hosts in the device area",
+        "sdpa for flash attention in the actor and the critic, plain torch for its padding helpers",
+        "no torch.compile on a CPU, and no autocast in float32 cases",
+        "datasets that record what they are given",
         "inert modules for inference engines and for imports that are not installed",
-        "simulated hosts in the device area",
+        CACHED_CONFIGS,
     )
 
-    def offers(self) -> dict[str, Any]:
+    def offers(self) -> Offers:
         return super().offers() | {"recipes": self.recipes()}

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
+from rlconform.protocol import NotAdapted
 
 PASSES_BLAME = True
 
@@ -97,7 +97,7 @@ def _get(references: Any, **_: Any) -> Any:
 def _connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
     """A fork's tools and judges may cost money to call."""
     if endpoint.family != socket.AF_UNIX:
-        raise Unsupported(f"the stack needs a service at {address}, and the adapter lets it reach none")
+        raise NotAdapted(f"the stack needs a service at {address}, and the adapter lets it reach none")
     super(socket.socket, endpoint).connect(address)
 
 

@@ -3,14 +3,14 @@
 import os
 import sys
 from contextlib import ExitStack
-from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
-from rlconform.backends.hosts import ray_assigning, simulated_host
 from rlconform.backends.intercept import run_until
 from rlconform.backends.verl.entrypoints import Entrypoints
 from rlconform.backends.verl_like import model_keys
+from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.startup import Placement
+from rlconform.worker.hosts import ray_assigning, simulated_host
 
 
 class Devices(Entrypoints):
@@ -26,7 +26,7 @@ class Devices(Entrypoints):
                     stack.enter_context(mock.patch.object(module, name, found[name]))
         return stack.enter_context(simulated_host(host, *visible))
 
-    def place(self, entrypoint: str, model: str, host: str) -> dict[str, Any]:
+    def place(self, entrypoint: str, model: str, host: str) -> Placement:
         if not self.has("auto_set_device"):
             raise Unsupported("the stack has no detection of its device")
         config = self.config(entrypoint, model_keys(entrypoint, {"path": model}) | self.recorded_data(entrypoint))
@@ -46,7 +46,7 @@ class Devices(Entrypoints):
     def device_index(self, host: str, visible: str, assigned: str, narrowed: bool) -> int:
         worker = self.public("verl.single_controller.base.worker")
         if "get_accelerator_ids" not in self.code.texts[worker.__name__]:
-            raise Unsupported("the stack has no worker that asks Ray for its device")
+            raise NotAdapted("the stack has no worker that asks Ray for its device")
         with ExitStack() as stack:
             chosen = self._host(stack, host, visible)
             stack.enter_context(mock.patch("ray.get_runtime_context", return_value=ray_assigning(assigned)))

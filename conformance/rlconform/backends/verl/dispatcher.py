@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import Stop
 from rlconform.backends.verl.entrypoints import LLAMA
 from rlconform.backends.verl.runs import Runs, in_turn, places_of
 from rlconform.backends.verl.samplers import Episode
 from rlconform.backends.verl_like import model_keys
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.maths import Advantages
+from rlconform.protocol.request import Settings
 
 PROMPT, GREEDY, FIRST_ID = [63], 47, 48  # A response repeats one id, which tells its row.
 SCRIPTED_FIELDS = ("rm_scores", "values", "old_log_probs", "ref_log_prob", "rollout_log_probs", "sum_pi_squared")
 
 
 class Dispatcher(Runs):
-    def through_trainer(
-        self, route: str, keys: dict[str, Any], batch: dict[str, Any], lengths: list[int]
-    ) -> dict[str, Any]:
+    def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
         with self.blamed_only_if(f"a step of its {route} trainer", lambda: self._plain_step(route)):
             return self._step(route, self.asked(route, keys), batch, lengths)
 
@@ -36,7 +36,7 @@ class Dispatcher(Runs):
         plain |= {"response_mask": zeros.long() + 1, "reward_baselines": zeros[:, 0], "index": ["a", "a"]}
         self._step(route, {}, plain, [1, 1])
 
-    def _step(self, route: str, keys: dict[str, Any], batch: dict[str, Any], lengths: list[int]) -> dict[str, Any]:
+    def _step(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
         """The stack's own workers answer, and the request's values then take the place of theirs."""
         unchanged = dict.fromkeys(("ref_log_prob", "rollout_log_probs"), batch["old_log_probs"])
         batch = {**unchanged, **batch, "rm_scores": batch["token_level_rewards"]}
@@ -55,7 +55,8 @@ class Dispatcher(Runs):
         sample = in_turn([[episodes[row] for row in rows] for rows in groups.values()], greedy)
         own = self.engine_keys(route, "float32", False, 1) | model_keys(route, {"path": LLAMA})
         own |= self.one_step_keys(route, len(groups), len(lengths) // len(groups), max(lengths))
-        config, result = self.config(route, own | keys), dict[str, Any]()
+        config = self.config(route, own | keys)
+        result: Any = {}
 
         def overwrite(fields: Any) -> None:
             row, width = int(fields["responses"][0]) - FIRST_ID, len(fields["responses"])
@@ -80,7 +81,7 @@ class Dispatcher(Runs):
             cluster.before_update = read_and_stop
             self.run_main(route, config)
         if not result:
-            raise Unsupported("the stack's step ends without a call of `update_actor`: override `through_trainer`")
+            raise NotAdapted("the stack's step ends without a call of `update_actor`: override `through_trainer`")
         return result
 
 

@@ -6,12 +6,13 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import run_until, takes
 from rlconform.backends.verl.actors import in_process, ray_in_process
 from rlconform.backends.verl.queue import in_memory_queue
 from rlconform.backends.verl.stack import Stack
 from rlconform.backends.verl_like import DATASETS, model_keys
+from rlconform.protocol import Unsupported
+from rlconform.protocol.request import Settings
 from rlconform.resources import FIXTURES
 
 LLAMA = str(FIXTURES / "checkpoints" / "llama")
@@ -21,7 +22,7 @@ ABOUT_A_ROW = {"data_source": "openai/gsm8k", "reward_model": {"style": "rule", 
 
 
 class Entrypoints(Stack):
-    def constructor_needs(self, section: str) -> dict[str, Any]:
+    def constructor_needs(self, section: str) -> Settings:
         needs: dict[str, dict[str, Any]] = {
             "actor_rollout_ref.actor": {"rollout_n": 1, "ppo_micro_batch_size_per_gpu": 1},
             "actor_rollout_ref.rollout": {"name": "vllm"},
@@ -30,7 +31,7 @@ class Entrypoints(Stack):
         wanted = needs.get(section, {})
         return {key: value for key, value in wanted.items() if self.keys("v0").has(f"{section}.{key}")}
 
-    def nested_sections(self, node: Any, path: str) -> dict[str, Any]:
+    def nested_sections(self, node: Any, path: str) -> Settings:
         if "model" not in node or not self.has_legacy_workers:
             return super().nested_sections(node, path)
         if "_target_" not in node.model:
@@ -55,7 +56,7 @@ class Entrypoints(Stack):
         load = self.public("hf_tokenizer") if self.has("hf_tokenizer") else AutoTokenizer.from_pretrained
         return types.SimpleNamespace(tokenizer=load(path), processor=processor)
 
-    def data_keys(self, files: Sequence[str], prompts_per_step: int, entrypoint: str = "v0") -> dict[str, Any]:
+    def data_keys(self, files: Sequence[str], prompts_per_step: int, entrypoint: str = "v0") -> Settings:
         """For a few real rows on one device."""
         sizes = ("data.train_batch_size", "actor_rollout_ref.actor.ppo_mini_batch_size", "critic.ppo_mini_batch_size")
         values = {
@@ -79,7 +80,7 @@ class Entrypoints(Stack):
         ]
         return self.once(f"questions {texts}", lambda: write_files([{"format": "parquet", "rows": rows}]))
 
-    def recorded_data(self, entrypoint: str = "v0") -> dict[str, Any]:
+    def recorded_data(self, entrypoint: str = "v0") -> Settings:
         """The stack's own dataset is slower, and serves where no other can take its place."""
         recorded = super().recorded_data(entrypoint)
         if entrypoint == "sft" or self.once("records", lambda: self._takes_dataset(recorded)):
@@ -87,7 +88,7 @@ class Entrypoints(Stack):
             return recorded
         return self.data_keys(self.question_files(["?"]), 1, entrypoint)
 
-    def _takes_dataset(self, keys: dict[str, Any]) -> bool:
+    def _takes_dataset(self, keys: Settings) -> bool:
         def plain_start() -> None:
             self.trainer("v0", self.config("v0", model_keys("v0", {"path": LLAMA}) | keys))
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import Unsupported
-from rlconform.backends.isolation import HIDDEN, hide_packages
+from rlconform.protocol import WrongEnvironment
+from rlconform.worker.isolation import HIDDEN, hide_packages
 
 PASSES_BLAME = True
 
@@ -35,8 +35,8 @@ class Absent(type):
             return cls
         package = next(base.__module__ for base in reversed(cls.__mro__) if isinstance(base, Absent))
         if package in HIDDEN:
-            raise Unsupported(f"the stack calls {package}, which needs an accelerator or an inference engine")
-        raise Unsupported(f"the stack calls {package}: install it in {sys.executable}")
+            raise WrongEnvironment(f"the stack calls {package}, which needs an accelerator or an inference engine")
+        raise WrongEnvironment(f"the stack calls {package}: install it in {sys.executable}")
 
 
 def _padding_helpers() -> Any:

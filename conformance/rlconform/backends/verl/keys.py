@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.verl.source import Source
+from rlconform.protocol import Unsupported
+from rlconform.protocol.request import Settings
 
 # For a checkout that lacks a key: a part of it, and what older generations have there.
 OLDER_SPELLINGS = (
@@ -68,11 +69,11 @@ class Keys:
         spellings = [key, *(re.sub(part, older, key) for part, older in OLDER_SPELLINGS)]
         return next(filter(self.has, dict.fromkeys(spellings)), None)
 
-    def present(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def present(self, values: Mapping[str, Any]) -> Settings:
         """Those of `values` that the checkout has, as it spells them."""
         return {spelling: value for key, value in values.items() if (spelling := self.spelling(key))}
 
-    def asked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def asked(self, values: Mapping[str, Any]) -> Settings:
         """The same, for a case that cannot do without any of them."""
         for key, value in values.items():
             if not self.spelling(key) and WITHOUT_THE_KEY.get(key.rpartition(".")[2], ...) != value:

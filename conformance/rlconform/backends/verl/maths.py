@@ -6,13 +6,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from rlconform.backends.adapter import Unsupported
-from rlconform.backends.blame import located
 from rlconform.backends.intercept import arguments_for, recording_entry, takes
-from rlconform.backends.maths import Maths
 from rlconform.backends.verl.dispatcher import Dispatcher
+from rlconform.backends.verl_like.maths import Maths
 from rlconform.oracles.advantages import ADVANTAGES
 from rlconform.oracles.losses import POLICY_LOSSES
+from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.maths import Advantages, Divergence, LossWithMetrics
+from rlconform.protocol.offers import Offers, Trait
+from rlconform.protocol.request import Settings
+from rlconform.worker.blame import located
 
 ACTOR = "actor_rollout_ref.actor"
 NEEDS: dict[str, dict[str, Any]] = {
@@ -50,12 +53,12 @@ PLAIN_REWARDS: dict[str, Any] = {
 
 
 class VerlMaths(Dispatcher, Maths):
-    def needs_of(self, name: str) -> dict[str, Any]:
+    def needs_of(self, name: str) -> Settings:
         return self.present("v0", NEEDS.get(name, {}))
 
-    def offers(self) -> dict[str, Any]:
+    def offers(self) -> Offers:
         """A part that does not import offers no names. The cases that ask for one are told why."""
-        offers: dict[str, Any] = {"unreachable": {}}
+        offers: Any = {"unreachable": {}}
         for kind in ("estimators", "losses", "modes", "options", "traits", "lacks"):
             try:
                 offers[kind] = getattr(self, kind)()
@@ -79,7 +82,7 @@ class VerlMaths(Dispatcher, Maths):
     def modes(self) -> list[str]:
         return super().modes() if self.keys("v0").has(f"{ACTOR}.loss_agg_mode") else ["token-mean"]
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Settings:
         from omegaconf import OmegaConf
 
         config = self.config("v0", {})
@@ -91,13 +94,13 @@ class VerlMaths(Dispatcher, Maths):
         scale = {"loss_scale_factor": None} if self.keys("v0").has(f"{ACTOR}.loss_scale_factor") else {}
         return {name: value for name, value in values.items() if value is not ...} | scale
 
-    def traits(self) -> list[str]:
-        traits = [] if self.has("AgentLoopOutput") else ["no observations"]
+    def traits(self) -> list[Trait]:
+        traits: list[Trait] = [] if self.has("AgentLoopOutput") else ["no observations"]
         if not self.code.mentions("rollout_is_weights"):
             traits.append("no importance weights")
         return traits
 
-    def advantage(self, route: str, name: str, options: dict[str, Any], **fields: Any) -> dict[str, Any]:  # type: ignore[override]
+    def advantage(self, route: str, name: str, options: Settings, **fields: Any) -> Advantages:  # type: ignore[override]
         advantage = super().advantage
         if name in {*ADVANTAGES, *NEEDS}:
             return advantage(route, name, options, **fields)
@@ -108,10 +111,10 @@ class VerlMaths(Dispatcher, Maths):
                 result = advantage(route, name, options, **fields)
         tensors = {key for call in calls for key, value in call.items() if hasattr(value, "dim")}
         if unscripted := sorted(tensors - SCRIPTED_ARGUMENTS):
-            raise Unsupported(f"the trainer gives {name} a `{unscripted[0]}`, which the adapter cannot choose")
+            raise NotAdapted(f"the trainer gives {name} a `{unscripted[0]}`, which the adapter cannot choose")
         return result
 
-    def policy_loss(self, name: str, **fields: Any) -> dict[str, Any]:  # type: ignore[override]
+    def policy_loss(self, name: str, **fields: Any) -> LossWithMetrics:  # type: ignore[override]
         policy_loss = super().policy_loss
         if name in {*POLICY_LOSSES, *NEEDS}:
             return policy_loss(name, **fields)
@@ -158,16 +161,16 @@ class VerlMaths(Dispatcher, Maths):
             return loss, others[0]
         return loss, dict(zip(METRICS_IN_A_TUPLE, others, strict=False))
 
-    def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> dict[str, Any]:
+    def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         text = self.code.texts[self.public("kl_penalty").__module__]
         parts = [name.rstrip("+"), "+"] if name.endswith("+") else [name]
         if not all(re.search(f"[\"']{re.escape(part)}[\"']", text) for part in parts):
             raise Unsupported(f"the stack has no KL named {name}")
         return super().kl(name, log_probs, ref_log_probs)
 
-    def kl_controller(self, options: dict[str, Any], updates: list[list[Any]]) -> list[float]:
+    def kl_controller(self, options: Settings, updates: list[list[Any]]) -> list[float]:
         if not takes(self.public("get_kl_controller"), "kl_ctrl"):
-            raise Unsupported("the stack's trainer builds its KL controller itself: see advantage.kl-in-reward")
+            raise NotAdapted("the stack's trainer builds its KL controller itself: see advantage.kl-in-reward")
         return super().kl_controller(options, updates)
 
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:

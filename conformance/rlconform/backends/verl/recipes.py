@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rlconform.backends.training import Training
 from rlconform.backends.verl.stack import Stack
+from rlconform.backends.verl_like.training import Training
 
 
 class Recipes(Stack, Training):

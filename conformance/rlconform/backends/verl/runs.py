@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import Stop
 from rlconform.backends.verl.cluster import Cluster, local_cluster
 from rlconform.backends.verl.entrypoints import Entrypoints
 from rlconform.backends.verl.samplers import Episode, Script
 from rlconform.backends.verl_like import under
+from rlconform.protocol import NotAdapted, WrongEnvironment
+from rlconform.protocol.request import Settings
 
 PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
 REWRITTEN = (
@@ -21,13 +22,13 @@ REWRITTEN = (
 
 
 class Runs(Entrypoints):
-    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> dict[str, Any]:
+    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
         if self.device == "sim":
-            raise Unsupported("verl's engine needs FSDP, which the simulated device lacks")
+            raise WrongEnvironment("verl's engine needs FSDP, which the simulated device lacks")
         if packed and not _sdpa_separates_packed_samples():
-            raise Unsupported("packed samples need flash attention before transformers 4.54")
+            raise WrongEnvironment("packed samples need flash attention before transformers 4.54")
         if ranks > 1 and not self.has("apply_fsdp2"):
-            raise Unsupported("the stack has no FSDP2, which the adapter needs for two ranks")
+            raise NotAdapted("the stack has no FSDP2, which the adapter needs for two ranks")
         strategy = {"strategy": "fsdp2"} if ranks > 1 else {}
         engine = {"mixed_precision": {"param_dtype": PRECISIONS[dtype], "reduce_dtype": "fp32"}, **strategy}
         layout = {"use_remove_padding": packed}
@@ -47,7 +48,7 @@ class Runs(Entrypoints):
         }
         return self.present(entrypoint, values) | self.asked(entrypoint, under("actor_rollout_ref.model", layout))
 
-    def one_step_keys(self, entrypoint: str, prompts: int, samples: int, response_length: int) -> dict[str, Any]:
+    def one_step_keys(self, entrypoint: str, prompts: int, samples: int, response_length: int) -> Settings:
         """The stack's own dataset gives prompts that only name the scripted ones."""
         files = self.question_files([f"@{number}@" for number in range(prompts)])
         trainer = {"total_training_steps": 1, "val_before_train": False, "test_freq": -1, "save_freq": -1}
@@ -122,7 +123,7 @@ def in_turn(episodes: Sequence[Sequence[Episode]], greedy: Sequence[Episode] = (
             return waiting[int(numbers[-1])].pop(0)
         if numbers and greedy:
             return greedy[int(numbers[-1])]
-        raise Unsupported(REWRITTEN)
+        raise NotAdapted(REWRITTEN)
 
     return sample
 
@@ -134,7 +135,7 @@ def places_of(episodes: Sequence[Episode], tensors: Any) -> list[int]:
         matching = (place for place, e in enumerate(episodes) if row[: len(e.response)].tolist() == e.response)
         places.append(next(matching, -1))
     if sorted(places) != list(range(len(episodes))):
-        raise Unsupported(REWRITTEN)
+        raise NotAdapted(REWRITTEN)
     return places
 
 

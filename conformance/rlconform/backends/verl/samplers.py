@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from rlconform.backends.adapter import Unsupported
+from rlconform.protocol import NotAdapted
 
 VERSIONS = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)  # Of the weights that sampled.
 
@@ -104,7 +104,7 @@ class Engine(_Idle):
         settings = {"temperature": self.config.temperature if training else 0.0}
         episodes = [script.sample(ids[row][present[row]].tolist(), settings) for row in rows]
         if prompts.batch["position_ids"].dim() > 2 or any(episode.images for episode in episodes):
-            raise Unsupported("the adapter drives a vision model's update only through an agent loop")
+            raise NotAdapted("the adapter drives a vision model's update only through an agent loop")
         width = max(ids.shape[1], *(len(episode.prompt) for episode in episodes))
         tensors = padded(episodes, width, self.config.response_length, about["pad_token_id"])
         if not script.gives_masks:

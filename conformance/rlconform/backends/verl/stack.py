@@ -9,28 +9,38 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rlconform.backends.adapter import Unsupported
-from rlconform.backends.blame import OTHER_VERSIONS, located, stack_raised
 from rlconform.backends.verl.actors import in_process
 from rlconform.backends.verl.imports import stand_in_for_packages
 from rlconform.backends.verl.keys import Keys
 from rlconform.backends.verl.source import Source
 from rlconform.backends.verl_like import VerlLike, schema_of, under
+from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
+from rlconform.protocol.offers import Description
+from rlconform.protocol.request import Settings
+from rlconform.worker.blame import OTHER_VERSIONS, located, stack_raised
 
 ONE_RANK = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 REFUSES_A_LIBRARY = re.compile(r"\b(transformers|torch) [<>=]*\d\S* is not supported", re.IGNORECASE)
+# A checkout that does not even mention a feature has not renamed its parts.
+FEATURES = {
+    "AgentLoopWorker": "agent_loop",
+    "RewardLoopWorker": "reward_loop",
+    "agg_loss": "loss_agg_mode",
+    "compute_rollout_correction_and_add_to_batch": "rollout_correction",
+    "create_continuous_token_builder": "(?i)continuous_?token",
+}
 IF_RENAMED = "if it has another name, add that to `renamed` in a subclass of VerlAdapter"
 
 
 def _never_start_ray(*args: Any, **kwargs: Any) -> None:
-    raise Unsupported("the stack calls ray.init, and the adapter never starts Ray")
+    raise NotAdapted("the stack calls ray.init, and the adapter never starts Ray")
 
 
 class Stack(VerlLike):
     renamed: ClassVar[Mapping[str, str]] = {}  # Upstream's name of a class, function or module, and the fork's.
     overrides: ClassVar[Mapping[str, Any]] = {}  # Config keys without which the fork does not run.
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         spec = importlib.util.find_spec(self.package)
         if spec is None or spec.origin is None:
             raise ModuleNotFoundError(f"No module named {self.package!r}", name=self.package)
@@ -61,8 +71,10 @@ class Stack(VerlLike):
         """A dotted name is a module's."""
         own = self._own_name(name) or name
         found = importlib.import_module(own) if own in self.code.texts else self.code.find(own)
+        if found is None and name in FEATURES and not self.code.mentions(FEATURES[name]):
+            raise Unsupported(f"the stack has no `{name}`")
         if found is None:
-            raise Unsupported(f"the stack has no `{name}`; {IF_RENAMED}")
+            raise NotAdapted(f"the stack has no `{name}`; {IF_RENAMED}")
         return found
 
     def member(self, owner: Any, name: str) -> str:
@@ -70,7 +82,7 @@ class Stack(VerlLike):
         for own in (self.renamed.get(name, name), name):
             if hasattr(owner, own):
                 return own
-        raise Unsupported(f"the stack has no `{name}`; {IF_RENAMED}")
+        raise NotAdapted(f"the stack has no `{name}`; {IF_RENAMED}")
 
     @property
     def has_legacy_workers(self) -> bool:
@@ -101,13 +113,13 @@ class Stack(VerlLike):
         legacy = entrypoint != "sft" and self.has_legacy_workers
         return self.once(f"keys {schema_of(entrypoint)}", lambda: Keys(self.unset(entrypoint), self.code, legacy))
 
-    def present(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    def present(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         return self.keys(entrypoint).present(values)
 
-    def asked(self, entrypoint: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    def asked(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         return self.keys(entrypoint).asked(values)
 
-    def required(self, entrypoint: str) -> dict[str, Any]:
+    def required(self, entrypoint: str) -> Settings:
         if entrypoint == "sft":
             return {}
         unset = {
@@ -159,11 +171,11 @@ class Stack(VerlLike):
             if not stack_raised(error, self):
                 raise
             if _is_about_a_stand_in(error):
-                raise Unsupported(f"the stack needs more of a stand-in than it has: {located(error, self)}") from error
+                raise NotAdapted(f"the stack needs more of a stand-in than it has: {located(error, self)}") from error
             if REFUSES_A_LIBRARY.search(str(error)):
-                raise Unsupported(f"{OTHER_VERSIONS}: {located(error, self)}") from error
+                raise WrongEnvironment(f"{OTHER_VERSIONS}: {located(error, self)}") from error
             if obstacle := self.obstacle(route, plain_request, hook):
-                raise Unsupported(obstacle) from error
+                raise NotAdapted(obstacle) from error
             raise
 
 

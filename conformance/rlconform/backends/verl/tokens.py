@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import arguments_for, takes
 from rlconform.backends.verl.actors import in_process, ray_in_process, submit
 from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, LLAMA, Entrypoints
 from rlconform.backends.verl_like import model_keys, under
+from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.request import Settings
+from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream, ToolSchema
 
 # verl 0.9.0 is told a family, not a model_type.
 FAMILIES = {
@@ -28,7 +30,7 @@ FAMILIES = {
 class ScriptedSampler:
     """In place of the client of the inference servers."""
 
-    def __init__(self, samples: list[dict[str, Any]], token_output: Any) -> None:
+    def __init__(self, samples: list[Sampled], token_output: Any) -> None:
         self.samples, self.token_output, self.seen = samples, token_output, list[list[int]]()
 
     async def generate(self, request_id: str, *, prompt_ids: list[int], **_: Any) -> Any:
@@ -40,7 +42,7 @@ class ScriptedSampler:
 
 
 class Tokens(Entrypoints):
-    def media_keys(self, model: str) -> dict[str, Any]:
+    def media_keys(self, model: str) -> Settings:
         """verl asks its users to repeat the processor's patch size here."""
         processor = self.model_config(model).processor
         size = getattr(getattr(processor, "image_processor", None), "patch_size", None)
@@ -53,11 +55,11 @@ class Tokens(Entrypoints):
         model: str,
         model_type: str,
         vision: bool,
-        template_arguments: dict[str, Any],
+        template_arguments: Settings,
         stop_token_ids: list[int],
-        rewritten: list[dict[str, Any]] | None = None,
+        rewritten: list[Message] | None = None,
         **conversation: Any,
-    ) -> dict[str, Any]:
+    ) -> Stream:
         from rlconform.backends.scripted import walk
 
         create, loaded = self.public("create_continuous_token_builder"), self.model_config(model)
@@ -72,12 +74,12 @@ class Tokens(Entrypoints):
     def rollout(
         self,
         model: str,
-        tools: list[dict[str, Any]],
-        samples: list[dict[str, Any]],
-        config: dict[str, Any],
+        tools: list[ToolSchema],
+        samples: list[Sampled],
+        config: Settings,
         prompts: list[Any] | None = None,
-        files: list[dict[str, Any]] | None = None,
-    ) -> list[dict[str, Any]]:
+        files: list[StoredRows] | None = None,
+    ) -> list[Episode]:
         def plain_rollout() -> None:
             question = [{"role": "user", "content": "?"}]
             stored = [{"format": "parquet", "rows": [{"prompt": question, "data_source": "any"}]}]
@@ -128,7 +130,7 @@ class Tokens(Entrypoints):
     def _prompts_of(self, items: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
         """Without an agent loop, the sampler gets the dataset's own ids."""
         if tools:
-            raise Unsupported("the stack leaves a prompt's tools to its inference engine")
+            raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
         return [{"prompt": item["input_ids"][item["attention_mask"].bool()].tolist()} for item in items]
 
     def _agent_loop_worker(self, config: Any, sampler: ScriptedSampler) -> Any:
@@ -171,7 +173,7 @@ class Tokens(Entrypoints):
         return episodes
 
 
-def _file_of(schemas: list[dict[str, Any]]) -> str:
+def _file_of(schemas: list[ToolSchema]) -> str:
     tool = {"class_name": "rlconform.backends.verl.tools.ScriptedTool", "config": {"type": "native"}}
     text = json.dumps({"tools": [{**tool, "tool_schema": schema} for schema in schemas]})
     (file := Path(f"tools-{zlib.crc32(text.encode())}.yaml").absolute()).write_text(text)

@@ -7,15 +7,17 @@ from contextlib import suppress
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Unsupported
 from rlconform.backends.intercept import Stop, run_until
-from rlconform.backends.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.verl.dispatcher import Dispatcher
 from rlconform.backends.verl.entrypoints import LLAMA
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
 from rlconform.backends.verl.samplers import Episode, padded
 from rlconform.backends.verl_like import under
+from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.watch import Watch
+from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
+from rlconform.protocol.request import Settings
+from rlconform.protocol.training import Trained, Updated
 
 # What a worker scored, under the protocol's names and verl's.
 SCORES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -37,7 +39,7 @@ class VerlTraining(Dispatcher, Training):
     def device_name(self) -> str:
         return "cuda" if self.device == "cpu" else self.device
 
-    def update(self, role: str, entrypoint: str, **request: Any) -> dict[str, Any]:  # type: ignore[override]
+    def update(self, role: str, entrypoint: str, **request: Any) -> Updated:  # type: ignore[override]
         self._require_architecture(role, request["model"])
         self.dtype, ranks = request["dtype"], request["ranks"]
         if os.environ["WORLD_SIZE"] != "1":  # The worker that started the ranks has the control.
@@ -49,7 +51,7 @@ class VerlTraining(Dispatcher, Training):
         if ranks > 1:  # Each attempt that fails costs a new start of the ranks.
             route += " with FSDP2 on two ranks"
             if obstacle := self.obstacle(route, control):
-                raise Unsupported(obstacle)
+                raise NotAdapted(obstacle)
         with self.blamed_only_if(route, control):
             return super().update(role, entrypoint, **request)
 
@@ -63,9 +65,9 @@ class VerlTraining(Dispatcher, Training):
         if role == "critic" and not self.code.mentions("ForTokenClassification"):
             raise Unsupported("the stack has no critic that loads its value head from the checkpoint")
         if role == "critic" and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-            raise Unsupported(f"verl's critic needs a token classifier, which transformers lacks for {name}")
+            raise WrongEnvironment(f"verl's critic needs a token classifier, which transformers lacks for {name}")
 
-    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> dict[str, Any]:
+    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> Settings:
         if role == "sft":
             return super().sample_keys(role, entrypoint, count, size)
         sizes = {f"{section}.log_prob_micro_batch_size_per_gpu": size for section in ("rollout", "ref")}
@@ -104,7 +106,7 @@ class VerlTraining(Dispatcher, Training):
             else:
                 self._update_without_fit(role, config, len(samples), watch)
         if role not in watch.gradients and os.environ["RANK"] == "0":
-            raise Unsupported(f"the stack's step makes no update of the {role} with a torch optimizer")
+            raise NotAdapted(f"the stack's step makes no update of the {role} with a torch optimizer")
         return _scores(role, samples, list(rows.values()))
 
     def _update_without_fit(self, role: str, config: Any, count: int, watch: Watch) -> None:
@@ -132,14 +134,16 @@ class VerlTraining(Dispatcher, Training):
         ):
             sft.main(config)
 
-    def train(self, entrypoint: str, **request: Any) -> dict[str, Any]:  # type: ignore[override]
+    def train(self, entrypoint: str, **request: Any) -> Trained:  # type: ignore[override]
         role = "sft" if entrypoint == "sft" else "actor"
         with self.blamed_only_if(
             f"a run of its {entrypoint} trainer", lambda: self.update(role, entrypoint, **PLAIN_UPDATE, ranks=1)
         ):
             result = super().train(entrypoint, **request)
         # An engine inside the worker reads the sampling keys itself, and the adapter has replaced it.
-        return result if entrypoint == "sft" or self.samples_in_an_agent_loop else result | {"sampling": None}
+        if entrypoint != "sft" and not self.samples_in_an_agent_loop:
+            result["sampling"] = None
+        return result
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:

@@ -1,0 +1,220 @@
+"""The maths operations of any stack that keeps the names and signatures of verl's `core_algos`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from rlconform.backends.intercept import arguments_for, takes
+from rlconform.backends.verl_like import VerlLike, under
+from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.maths import Advantages, ClippedLoss, Divergence, Loss, LossWithMetrics, PerPosition, Weights
+from rlconform.protocol.offers import Offers
+from rlconform.protocol.request import Settings
+
+MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+MASK_NAMES = ("response_mask", "eos_mask")
+NO_GLOBAL_SIZES = "the stack has no way to tell a loss the whole batch's sizes"
+
+
+class Maths(VerlLike):
+    def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
+        """`advantages` and `returns` as the v0 or v1 trainer computes them, with the `kl` and the next `kl_coef`."""
+        raise NotImplementedError
+
+    def needs_of(self, name: str) -> Settings:
+        """The config keys without which an estimator or a loss does not run."""
+        return {}
+
+    def offers(self) -> Offers:
+        return {"estimators": self.estimators(), "losses": self.losses(), "modes": self.modes()}
+
+    def estimators(self) -> list[str]:
+        return list(self.public("ADV_ESTIMATOR_REGISTRY"))
+
+    def losses(self) -> list[str]:
+        return list(self.public("POLICY_LOSS_REGISTRY"))
+
+    def modes(self) -> list[str]:
+        modes = []
+        for mode in MODES:  # They are in no registry.
+            with suppress(ValueError, NotImplementedError, KeyError):
+                self.public("agg_loss")(self.tensor([[1.0]]), self.tensor([[1]]), mode)
+                modes.append(mode)
+        return modes
+
+    def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
+        import torch
+
+        return torch.tensor(values, dtype=getattr(torch, dtype) if dtype else None).to(self.device).requires_grad_(grad)
+
+    def section(self, key: str, values: Mapping[str, Any]) -> Any:
+        """The dataclass of the section `key`, once the config has `values`."""
+        from omegaconf import OmegaConf
+
+        build = self.public("omega_conf_to_dataclass")
+        return self.once(f"{key} {values}", lambda: build(OmegaConf.select(self.config("v0", values), key)))
+
+    def _ids(self, groups: list[Any], container: str) -> Any:
+        import numpy as np
+
+        if container == "array":
+            return np.array(groups, dtype=object)
+        if container == "tensors":
+            return list(self.tensor(groups))
+        return self.tensor(groups) if container == "tensor" else groups
+
+    def advantage(
+        self,
+        route: str,
+        name: str,
+        options: Settings,
+        rewards: Any,
+        mask: Any,
+        lengths: list[int],
+        groups: list[Any],
+        values: Any,
+        baselines: Any,
+        old_log_probs: Any,
+        ref_log_probs: Any = None,
+        dtype: str = "float32",
+        mask_dtype: str = "int64",
+        container: str = "array",
+    ) -> Advantages:
+        tensors = {
+            "token_level_rewards": rewards,
+            "values": values,
+            "reward_baselines": baselines,
+            "old_log_probs": old_log_probs,
+        }
+        batch = {key: self.tensor(value, dtype) for key, value in tensors.items()} | {
+            "response_mask": self.tensor(mask, mask_dtype)
+        }
+        batch["sum_pi_squared"] = batch["old_log_probs"].exp().square() + 0.125
+        if ref_log_probs:
+            batch["ref_log_prob"] = self.tensor(ref_log_probs, dtype)
+        before = {key: value.clone() for key, value in batch.items()}
+        batch["index"] = self._ids(groups, container)
+
+        keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
+        if route in ("v0", "v1"):
+            return self.through_trainer(route, keys, batch, lengths)
+        if route == "function":
+            config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
+            options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo") if key in config}
+            options["config"] = config
+        advantages, returns, *_ = self.estimate(route, name, batch | options)
+        changed = [key for key, value in before.items() if not (value == batch[key]).logical_or(value.isnan()).all()]
+        return {"advantages": advantages, "returns": returns, "changed": changed}
+
+    def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
+        estimator = self.public("get_adv_estimator_fn")(name)
+        if route == "keywords" and "f_norm" in available and not takes(estimator, "f_norm"):
+            raise Unsupported(f"the stack has no `f_norm` in {name}")
+        return estimator(**arguments_for(estimator, available, "estimate"))
+
+    def policy_loss(
+        self,
+        name: str,
+        mode: str,
+        options: Settings,
+        mask: Any,
+        log_probs: Any,
+        old_log_probs: Any,
+        advantages: Any,
+        weights: Any = None,
+        whole: Settings | None = None,
+        dtype: str = "float32",
+    ) -> LossWithMetrics:
+        import torch
+
+        keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.needs_of(name)
+        config = self.section("actor_rollout_ref.actor", keys)
+        x = self.tensor(log_probs, dtype, grad=True)
+        if hasattr(config, "global_batch_info"):
+            config.global_batch_info.clear()
+            config.global_batch_info.update(self._sizes(whole or {}))
+        elif whole:
+            raise Unsupported(NO_GLOBAL_SIZES)
+        torch.manual_seed(0)
+        available = {
+            "old_log_prob": self.tensor(old_log_probs, dtype),
+            "log_prob": x,
+            "advantages": self.tensor(advantages, dtype),
+            **dict.fromkeys(MASK_NAMES, self.tensor(mask, self.loss_mask_dtype)),
+            "loss_agg_mode": mode,
+            "config": config,
+            "rollout_is_weights": weights and self.tensor(weights, dtype),
+        }
+        loss, metrics = self.loss_of(name, available)
+        return {"loss": loss, "gradient": _gradient(loss, x), "metrics": metrics}
+
+    @property
+    def loss_mask_dtype(self) -> str:
+        return "bool"
+
+    def loss_of(self, name: str, available: dict[str, Any]) -> tuple[Any, Any]:
+        """The loss and its metrics."""
+        function = self.public("get_policy_loss_fn")(name)
+        return function(**arguments_for(function, available, "loss_of"))
+
+    def _sizes(self, whole: Settings) -> dict[str, Any]:
+        if not all(takes(self.public("agg_loss"), name) for name in whole):
+            raise Unsupported(NO_GLOBAL_SIZES)
+        return whole
+
+    def aggregate(self, mode: str, values: Any, mask: Any, whole: Settings) -> Loss:
+        x = self.tensor(values, grad=True)
+        loss = self.public("agg_loss")(x, self.tensor(mask), mode, **self._sizes(whole))
+        return {"loss": loss, "gradient": _gradient(loss, x)}
+
+    def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
+        x = self.tensor(log_probs, grad=True)
+        kl = self.public("kl_penalty")(x, self.tensor(ref_log_probs), name)
+        return {"kl": kl, "gradient": _gradient(kl.sum(), x)}
+
+    def kl_controller(self, options: Settings, updates: list[list[Any]]) -> list[float]:
+        controller = self.public("get_kl_controller")(
+            self.config("v0", under("algorithm.kl_ctrl", options)).algorithm.kl_ctrl
+        )
+        return [controller.update(current_kl=kl, n_steps=count) or float(controller.value) for kl, count in updates]
+
+    def value_loss(
+        self, mode: str, cliprange: float, mask: Any, predictions: Any, old_values: Any, returns: Any
+    ) -> ClippedLoss:
+        x = self.tensor(predictions, grad=True)
+        others = {"returns": returns, "values": old_values, **dict.fromkeys(MASK_NAMES, mask)}
+        available = {key: self.tensor(value) for key, value in others.items()}
+        available |= {"vpreds": x, "cliprange_value": cliprange, "loss_agg_mode": mode}
+        function = self.public("compute_value_loss")
+        if mode != "token-mean" and not takes(function, "loss_agg_mode"):
+            raise Unsupported("the stack has no `loss_agg_mode` in its value loss")
+        loss, clipped, *_ = function(**arguments_for(function, available, "value_loss"))
+        return {"loss": loss, "gradient": _gradient(loss, x), "clipped": clipped}
+
+    def from_logits(self, name: str, logits: Any, labels: list[int], dtype: str) -> PerPosition:
+        x = self.tensor(logits, dtype, grad=True)
+        if name not in ("entropy", "log_probs"):
+            raise NotAdapted(f"the adapter cannot compute {name} from logits")
+        values = (
+            self.public("entropy_from_logits")(x)
+            if name == "entropy"
+            else self.public("logprobs_from_logits")(x * 1, self.tensor(labels))
+        )
+        return {"values": values, "gradient": _gradient(values.sum(), x)}
+
+    def importance_weights(self, options: Settings, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Weights:
+        config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
+        weights = self.weights_of(
+            config, self.tensor(old_log_probs, grad=True), self.tensor(rollout_log_probs), self.tensor(mask)
+        )
+        return {"weights": weights, "requires_grad": weights.requires_grad}
+
+    def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        raise NotImplementedError
+
+
+def _gradient(loss: Any, x: Any) -> Any:
+    """Zero if the stack has cut the loss off from its input."""
+    if loss.requires_grad:
+        loss.backward()
+    return x.detach() * 0 if x.grad is None else x.grad

@@ -1,0 +1,188 @@
+"""The update, run and recipe operations of any stack with verl's config, up to where its own code must be called."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.adapter import stack_call
+from rlconform.backends.verl_like import DATASETS, VerlLike, model_keys, under
+from rlconform.backends.watch import SAMPLING, Watch
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.request import Settings
+from rlconform.protocol.startup import Composed
+from rlconform.protocol.training import Trained, Updated
+from rlconform.worker.ranks import on_two_ranks
+
+ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
+ROWS: list[dict[str, Any]] = []  # What `FixedDataset` holds.
+
+
+class Training(VerlLike):
+    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
+        """The keys that choose the precision and the layout."""
+        raise NotImplementedError
+
+    def one_update(
+        self, role: str, entrypoint: str, config: Any, samples: list[dict[str, Any]], packed: bool, watch: Watch
+    ) -> Any:
+        """Make it, and return what the engine scored before it."""
+        raise NotImplementedError
+
+    def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
+        """`respond` takes a prompt's ids and the sampler's settings, and gives a sample's ids and log-probabilities."""
+        raise NotImplementedError
+
+    def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def device_name(self) -> str:
+        """The device, as the stack knows it."""
+        return self.device
+
+    def run_keys(self, entrypoint: str, model: str, folder: str) -> Settings:
+        lengths = {} if entrypoint == "sft" else {"data.max_prompt_length": 32, "data.max_response_length": 8}
+        trainer = {"default_local_dir": folder, "logger": [], "n_gpus_per_node": 1, "device": self.device_name}
+        return model_keys(entrypoint, {"path": model}) | self.present(entrypoint, under("trainer", trainer) | lengths)
+
+    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> Settings:
+        """For one step on the `count` samples of an `update` request, in micro-batches of `size`."""
+        keys = {
+            **under("data.custom_cls", {"path": str(Path(__file__).with_name("recorder.py")), "name": "FixedDataset"}),
+            "data.train_batch_size": count,
+            "data.shuffle": False,
+            "trainer.total_training_steps": 1,
+            "trainer.resume_mode": "disable",
+        }
+        if role != "sft":
+            keys |= {f"{section}.ppo_mini_batch_size": count for section in ROLES.values()}
+            keys |= {"trainer.val_before_train": False, "algorithm.adv_estimator": "rloo"}
+        return self.present(entrypoint, keys)
+
+    def update(
+        self,
+        role: str,
+        entrypoint: str,
+        model: str,
+        samples: list[dict[str, Any]],
+        settings: Settings,
+        split: dict[str, int],
+        packed: bool,
+        dtype: str,
+        ranks: int,
+    ) -> Updated:
+        if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
+            return on_two_ranks(self, "update", {key: value for key, value in locals().items() if key != "self"})
+        keys = self.run_keys(entrypoint, model, "update")
+        keys |= self.sample_keys(role, entrypoint, len(samples), split.get("size", 1))
+        keys |= self.engine_keys(entrypoint, dtype, packed, ranks)
+        sizes = {"micro_batch_size_per_gpu": split.get("size", 1), "use_dynamic_bsz": "tokens" in split}
+        if "tokens" in split:
+            sizes["max_token_len_per_gpu"] = split["tokens"]
+        if role == "sft":
+            keys |= under("data", sizes) | {"optim.clip_grad": 1e9}
+        else:
+            settings = dict(settings)
+            keys["actor_rollout_ref.rollout.temperature"] = settings.pop("temperature", 1.0)
+            if role == "critic":
+                keys |= {"algorithm.adv_estimator": "gae", "critic.model.path": model}
+            sizes = {key if key == "use_dynamic_bsz" else f"ppo_{key}": value for key, value in sizes.items()}
+            keys |= under(ROLES[role], {**sizes, **settings, "optim.clip_grad": 1e9})
+        ROWS[:] = samples
+        with Watch() as watch:
+            scores = self.one_update(role, entrypoint, self.config(entrypoint, keys), samples, packed, watch)
+        if os.environ.get("RLCONFORM_RANK") == "1":  # Only the first rank's answer is read.
+            return {"gradient": []}
+        return watch.update_result(role, scores)
+
+    def train(
+        self,
+        entrypoint: str,
+        model: str,
+        folder: str,
+        config: Settings,
+        samples: dict[str, list[list[int]]],
+        log_prob: float,
+        validation: bool,
+        killed_after: int | None = None,
+        disk_full_after: int | None = None,
+    ) -> Trained:
+        from rlconform.backends.scripted import write_files
+
+        tokenizer, rows, counts = self.model_config(model).tokenizer, [], dict.fromkeys(samples, 0)
+        for prompt, responses in samples.items():
+            question = [{"role": "user", "content": prompt}]
+            messages = [*question, {"role": "assistant", "content": tokenizer.decode(responses[0][:-1])}]
+            about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
+            rows.append({"prompt": question, "messages": messages, **about})
+        (file,) = write_files([{"format": "parquet", "rows": rows}])
+        keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys |= {"data.train_files": file, "data.val_files": file if validation else None}
+        DATASETS.clear()
+        with Watch(killed_after, disk_full_after) as watch:
+
+            def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
+                watch.sampling[tuple(sampling.get(key) for key in SAMPLING)] += 1
+                validating = sampling["temperature"] != config["actor_rollout_ref.rollout.temperature"]
+                prompt = re.findall(r"\d+", tokenizer.decode(ids))[-1]
+                if not validating:
+                    counts[prompt] += 1
+                    watch.prompts.add(prompt)
+                response = samples[prompt][0 if validating else (counts[prompt] - 1) % len(samples[prompt])]
+                return response, [log_prob] * len(response)
+
+            self.whole_run(entrypoint, self.launch_config(entrypoint, keys | config), respond, watch)
+        return watch.run_result(folder)
+
+    def launch_config(self, entrypoint: str, values: Settings) -> Any:
+        return self.config(entrypoint, values)
+
+    def config_name(self, module: str) -> str | None:
+        return "sft_trainer_engine" if "sft" in module else "ppo_trainer" if "main_ppo" in module else None
+
+    def compose_command(self, module: str, arguments: list[str], keys: list[str]) -> Composed:
+        """Compose a launch script's command line, and read `keys` from the result."""
+        import argparse
+
+        from omegaconf import OmegaConf
+
+        name = self.config_name(module)
+        if name is None or not module.startswith((f"{self.package}.main_", "verl.trainer.")):
+            raise NotAdapted(f"the script starts {module}, which is no trainer that the adapter knows")
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--config-path", "--config-dir", "-cp", "-cd")
+        parser.add_argument("--config-name", "-cn", default=name)
+        flags, overrides = parser.parse_known_args(arguments)
+        folder = flags.config_path if flags.config_path and Path(flags.config_path).is_absolute() else None
+        if folder and not Path(folder).is_dir():
+            raise NotAdapted("the script's config folder depends on the working directory")
+        with stack_call():
+            config = self.compose(flags.config_name, overrides, folder)
+        unread = self.unread_keys(overrides, config)
+        return {"values": {key: OmegaConf.select(config, key) for key in keys}, "unread": unread}
+
+
+def live_values(samples: Sequence[dict[str, Any]], rows: Any) -> list[list[float]]:
+    return [
+        [value for value, bit in zip(row.tolist(), sample["mask"], strict=False) if bit]
+        for sample, row in zip(samples, rows, strict=True)
+    ]
+
+
+def over_response(sample: dict[str, Any], key: str, width: int = 0) -> list[float]:
+    """A field of the request, which has a value for each live token, with zeros at the others."""
+    values = iter(sample[key])
+    return [next(values) if bit else 0.0 for bit in sample["mask"]] + [0.0] * (width - len(sample["mask"]))
+
+
+# The request's fields, under verl's names.
+FIELDS = {
+    "old_log_probs": "old_log_probs",
+    "advantages": "advantages",
+    "ref_log_probs": "ref_log_prob",
+    "weights": "rollout_is_weights",
+    "old_values": "values",
+    "returns": "returns",
+}

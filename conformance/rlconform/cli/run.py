@@ -1,0 +1,71 @@
+"""Judge a stack."""
+
+import argparse
+
+from rlconform.cli.target import add_target, options_from
+from rlconform.engine import known
+from rlconform.engine.base import locate
+from rlconform.engine.judging import judge
+from rlconform.errors import UsageError
+from rlconform.reports import report as reports
+from rlconform.reports.html import as_html
+from rlconform.reports.junit import as_junit
+from rlconform.reports.terminal import Terminal
+
+WRITERS = {"json": reports.as_json, "junit": as_junit, "html": as_html}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("--tier", choices=["quick", "full"], help="full adds several ranks and whole training runs")
+    parser.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
+    parser.add_argument("--case", action="append", metavar="ID", help="only this case")
+    parser.add_argument("--skip", action="append", metavar="GLOB", help="leave out these rules or cases")
+    parser.add_argument(
+        "--against",
+        metavar="REF",
+        help="report only what differs from this base: a git revision of --source, a folder, or verl==0.7.0",
+    )
+    parser.add_argument(
+        "--known", metavar="FILE_OR_NAME", help="expected deviations: a file, or a list such as verl-0.9.1"
+    )
+    parser.add_argument("--strict", action="store_true", help="also fail on a failed `should` or an unsupported case")
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="workers at a time (default: by the cores and the memory)"
+    )
+    for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
+        parser.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    options = options_from(arguments)
+    outputs = {name: path for name in WRITERS if (path := getattr(arguments, name))}
+    for name, path in outputs.items():
+        reports.check_writable(path, f"--{name}")
+    listed = known.load(options.known) if options.known else known.KnownList()
+    base = locate(options.against, options.source) if options.against else None
+    report, terminal = reports.new_report(options), Terminal()
+    try:
+        judge(options, listed, base, report, terminal)
+    except KeyboardInterrupt:
+        pass
+    except UsageError:
+        outputs = {}
+        raise
+    finally:
+        problems = _write(report, outputs)  # Also when nothing was judged: CI must not pick up an earlier report.
+    terminal.results(report, options)
+    if problems:
+        raise UsageError(" ".join(problems))
+    return reports.exit_status(report) if report["complete"] else reports.INTERRUPTED
+
+
+def _write(report: reports.Report, outputs: dict[str, str]) -> list[str]:
+    """One file that cannot be written does not cost the others."""
+    problems = []
+    for name, path in outputs.items():
+        try:
+            reports.write_text(path, WRITERS[name](report))
+        except UsageError as error:
+            problems.append(str(error))
+    return problems

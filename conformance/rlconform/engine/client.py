@@ -1,0 +1,172 @@
+"""The suite's side of the protocol: a worker that is started, asked, and replaced when it is lost."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlconform import protocol
+from rlconform.engine.process import WorkerLost, WorkerProcess
+from rlconform.errors import BackendError, NothingJudged
+from rlconform.protocol.offers import Description
+from rlconform.protocol.shapes import Malformed, checked
+from rlconform.resources import PACKAGE
+from rlconform.testing.options import Options
+
+START_TIMEOUT = 120  # At least: a cold import of torch from a network disk is slow.
+LOSSES_PER_KIND = 3  # After this many lost workers in a row, requests of the same kind are no longer sent.
+LOSSES_PER_RUN = 25
+
+WORKER_ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",  # The models are tiny, and one thread sums in one order.
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "WANDB_MODE": "disabled",
+}
+
+
+def worker_command(options: Options) -> list[str]:
+    # The symlink is kept: resolving it would leave the virtual environment.
+    return [str(Path(shutil.which(options.python) or options.python).absolute()), str(PACKAGE / "worker/main.py")]
+
+
+def worker_environment(folder: Path) -> dict[str, str]:
+    """The caller's, with caches inside `folder`. Stacks have had code that behaves differently under pytest."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    if path := environment.get("PYTHONPATH"):  # The worker has another working directory.
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in path.split(os.pathsep))
+    caches = {"HF_MODULES_CACHE": str(folder / "modules"), "HF_DATASETS_CACHE": str(folder / "datasets")}
+    return environment | WORKER_ENVIRONMENT | caches
+
+
+class Client:
+    """One worker, replaced when it is lost."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        self._worker: WorkerProcess | None = None
+        self._description: Description | None = None
+        self._number = 0
+        self._losses: Counter[str] = Counter()
+        self._total_losses = 0
+        self._answers: dict[str, str] = {}
+
+    def greeting(self) -> dict[str, Any]:
+        return {"protocol": protocol.VERSION}
+
+    def environment(self) -> dict[str, str]:
+        return worker_environment(self.folder)
+
+    def launch(self) -> WorkerProcess:
+        """Start the worker if none runs, without waiting for it."""
+        if self._worker is None:
+            self._worker = WorkerProcess(worker_command(self.options), self.environment(), self.folder)
+            self._worker.send({"id": 0, "op": "start", "args": self.greeting()})
+            self._description = None
+        return self._worker
+
+    def describe(self) -> Description:
+        """Wait until the worker has started, and return what it says of itself."""
+        try:
+            worker = self.launch()
+        except OSError as error:
+            raise NothingJudged(f"cannot run {self.options.python}: {error.strerror}") from error
+        if self._description is None:
+            try:
+                answer = worker.receive(0, max(self.options.timeout, START_TIMEOUT))
+            except WorkerLost as loss:
+                answer = {"error": f"{loss}{_last_words(worker.output())}"}
+            if "result" not in answer:
+                self.close()
+                raise NothingJudged(answer.get("error") or answer.get("unsupported") or answer["raised"]["message"])
+            worker.output()
+            try:
+                self._description = checked(answer["result"], Description, "describe")
+            except Malformed as problem:
+                self.close()
+                raise NothingJudged(f"the adapter's answer is malformed: {problem}") from None
+        return self._description
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        self._worker = None
+
+    def forget(self) -> None:
+        """Ask anew from here on."""
+        self._answers.clear()
+        self._losses.clear()
+        self._total_losses = 0
+
+    def exchange(self, op: str, args: dict[str, Any], patience: float = 1) -> tuple[dict[str, Any], str]:
+        """The worker's answer and output. Operations keep no state, so equal requests are sent once."""
+        key = json.dumps([op, args])
+        if key not in self._answers:
+            self._answers[key] = json.dumps(self._send(op, args, patience))
+        answer, output = json.loads(self._answers[key])
+        return answer, output
+
+    def _send(self, op: str, args: dict[str, Any], patience: float) -> tuple[dict[str, Any], str]:
+        kind = " ".join([op, *(str(args[key]) for key in ("entrypoint", "name") if key in args)])
+        if self._losses[kind] >= LOSSES_PER_KIND:
+            raise BackendError(f"not tried: `{kind}` lost the worker {LOSSES_PER_KIND} times in a row")
+        if self._total_losses >= LOSSES_PER_RUN:
+            raise BackendError(f"not tried: the worker was lost {LOSSES_PER_RUN} times")
+        try:
+            self.describe()
+        except NothingJudged as error:
+            self._total_losses += LOSSES_PER_RUN // LOSSES_PER_KIND + 1
+            raise BackendError(f"the worker did not start: {error}") from error
+        worker = self.launch()
+        self._number += 1
+        worker.send({"id": self._number, "op": op, "args": args})
+        try:
+            answer = worker.receive(self._number, self.options.timeout * patience)
+        except WorkerLost as loss:
+            self._losses[kind] += 1
+            self._total_losses += 1
+            self.close()
+            raise BackendError(f"{loss}{_last_words(worker.output())}") from None
+        self._losses[kind] = 0
+        return answer, worker.output()
+
+
+class BackendClient(Client):
+    """The stack under test, behind its adapter."""
+
+    def greeting(self) -> dict[str, Any]:
+        backend, source = self.options.backend, self.options.source
+        return super().greeting() | {
+            "adapter": str(Path(backend).absolute()) if backend.endswith(".py") else backend,
+            "source": source and str(Path(source).absolute()),
+            "device": self.options.device,
+        }
+
+
+class OracleClient(Client):
+    """In the backend's interpreter, or in `--oracle-python`.
+
+    The oracles have a worker to themselves, because stacks patch transformers for their whole process.
+    """
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        super().__init__(replace(options, python=options.oracle_python or options.python), folder)
+
+    def environment(self) -> dict[str, str]:
+        environment = super().environment()
+        if self.options.oracle_python:  # That path is the stack's.
+            environment.pop("PYTHONPATH", None)
+        return environment
+
+
+def _last_words(output: str) -> str:
+    lines = output.strip().splitlines()[-3:]
+    return f". Its last output: {' | '.join(line.strip()[:200] for line in lines)}" if lines else ""

@@ -1,0 +1,110 @@
+"""The pytest plugin: each selected case becomes a test, and the way that it ends becomes its outcome."""
+
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import pytest
+from syrupy.assertion import SnapshotAssertion
+
+from rlconform.errors import BackendError, Deviation, UnclearRefusal
+from rlconform.protocol import Unsupported
+from rlconform.reports.report import Entry
+from rlconform.testing import Backend, Oracle
+from rlconform.testing.catalog import Case
+from rlconform.testing.evidence import EVIDENCE, Evidence
+from rlconform.testing.golden import Golden
+from rlconform.testing.options import Options
+from rlconform.testing.workspace import Workspace
+
+CASE = pytest.StashKey[Case]()
+PYTEST_OUTCOMES: Entry = {"passed": "passed", "unsupported": "skipped", "failed": "failed", "error": "failed"}
+
+
+class Plugin:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        backend: Backend,
+        oracle: Oracle,
+        workspace: Workspace,
+        record: Callable[[Entry], None],
+    ) -> None:
+        self._cases, self._record = cases, record
+        self._backend, self._oracle, self._workspace = backend, oracle, workspace
+
+    @pytest.fixture
+    def backend(self) -> Backend:
+        return self._backend
+
+    @pytest.fixture
+    def oracle(self) -> Oracle:
+        return self._oracle
+
+    @pytest.fixture
+    def files(self) -> Workspace:
+        return self._workspace
+
+    @pytest.fixture
+    def options(self) -> Options:
+        return self._backend.options
+
+    @pytest.fixture
+    def golden(self, snapshot: SnapshotAssertion) -> Golden:
+        return Golden(snapshot)
+
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[pytest.Item]:
+        """pytest collects this file alone, and is given the cases in place of this class."""
+        if obj is not Plugin:
+            return []
+        items: list[pytest.Item] = []
+        for case in self._cases:
+            test = functools.partial(case.rule.check, **case.params)
+            vars(test).update(__name__=case.rule.check.__name__, __module__=case.rule.check.__module__)
+            items.append(pytest.Function.from_parent(collector, name=case.id, callobj=test))
+            items[-1].stash[CASE] = case
+        return items
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        EVIDENCE.set(Evidence(item.name))
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
+        ending = _ending(call.excinfo.value) if call.excinfo else {"outcome": "passed"}
+        if call.when == "call" or (call.when == "setup" and call.excinfo):
+            self._record(self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get())))
+        # In place of pytest's own report, which would spend longer on a traceback than most cases take.
+        location = (str(item.path), None, item.name)
+        return pytest.TestReport(
+            item.nodeid, location, {}, PYTEST_OUTCOMES[ending["outcome"]], None, cast(Any, call.when)
+        )
+
+
+def _ending(error: BaseException) -> Entry:
+    if isinstance(error, Deviation):
+        exhibit = {"exhibit": error.exhibit} if error.exhibit else {}
+        shown = {"expected": error.expected, "observed": error.observed, **exhibit}
+        level = {"level": "should"} if isinstance(error, UnclearRefusal) else {}
+        return {"outcome": "failed", "reason": error.reason, **shown, **level}
+    if isinstance(error, Unsupported):
+        return {"outcome": "unsupported", "reason": str(error), "cause": error.cause}
+    if isinstance(error, BackendError):
+        return {"outcome": "error", "reason": str(error)}
+    if isinstance(error, pytest.FixtureLookupError):
+        reason = f"the rule takes a `{error.argname}`, which is neither a fixture nor a parameter of its cases"
+        return {"outcome": "error", "reason": reason}
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    problem = f"{type(error).__name__}: {error} ({Path(frame.filename).name}:{frame.lineno})"
+    return {"outcome": "error", "reason": f"the rule itself broke: {problem}"}
+
+
+def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
+    entry = case.entry() | ending
+    if ending["outcome"] in ("failed", "error"):
+        entry["input"] = evidence.requests
+    if evidence.tolerance_used is not None:
+        entry["tolerance_used"] = round(evidence.tolerance_used, 4)
+    if evidence.devices:
+        entry["devices"] = sorted(evidence.devices)
+    return entry

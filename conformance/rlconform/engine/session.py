@@ -1,0 +1,69 @@
+"""A run: start the workers, choose the cases, and have pytest run them apart from the caller's own setup."""
+
+import inspect
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from rlconform.engine.client import BackendClient, OracleClient
+from rlconform.engine.plugin import Plugin
+from rlconform.errors import NothingJudged
+from rlconform.reports.report import Entry
+from rlconform.resources import PACKAGE
+from rlconform.testing import Backend, Oracle
+from rlconform.testing.catalog import Case, Scope
+from rlconform.testing.options import Options
+from rlconform.testing.workspace import Workspace
+
+
+@dataclass
+class Session:
+    client: BackendClient
+    oracle_client: OracleClient
+    workspace: Workspace
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.client.options, self.client.describe()["offers"])
+
+    @property
+    def backend(self) -> Backend:
+        return Backend(self.client, self.client.options)
+
+    def run(self, cases: Sequence[Case], record: Callable[[Entry], None], *pytest_flags: str) -> None:
+        """Call `record` with each case's entry for the report."""
+        if not cases:
+            return
+        ini = ["-c", str(PACKAGE / "engine/pytest.ini"), "--rootdir", str(PACKAGE), "--confcutdir", str(PACKAGE)]
+        plugin = Plugin(cases, self.backend, Oracle(self.oracle_client), self.workspace, record)
+        isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+        with mock.patch.dict(os.environ, isolated):
+            status = pytest.main([*ini, *pytest_flags, inspect.getfile(Plugin)], plugins=[plugin])
+        if status == pytest.ExitCode.INTERRUPTED:
+            raise KeyboardInterrupt
+        if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            raise NothingJudged(f"pytest {pytest.__version__} could not run the rules (status {int(status)})")
+
+
+@contextmanager
+def open_session(options: Options) -> Iterator[Session]:
+    with tempfile.TemporaryDirectory(prefix="rlconform-", ignore_cleanup_errors=True) as scratch:
+        root = Path(scratch).resolve()
+        set_hypothesis_home_dir(root / "hypothesis")
+        with (
+            closing(BackendClient(options, root / "backend")) as backend,
+            closing(OracleClient(options, root / "oracle")) as oracle,
+        ):
+            try:
+                oracle.launch()  # It imports its libraries while the backend does.
+                lacking = backend.describe()["offers"]["lacks"]
+            except (NothingJudged, OSError) as error:
+                raise NothingJudged(f"the {options.backend} backend did not start: {error}") from error
+            yield Session(backend, oracle, Workspace(root, lacking, options.source))

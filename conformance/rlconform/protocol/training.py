@@ -1,0 +1,107 @@
+"""Operations that train. `rlconform.backends.watch.Watch` observes them, and writes their answers."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict
+
+from rlconform.protocol.request import Request, Rows, Settings
+from rlconform.protocol.shapes import Malformed, Shape
+
+PROJECTIONS = 4
+
+
+class _Sample(TypedDict):
+    prompt: list[int]
+    response: list[int]
+    mask: list[int]
+    images: list[Any]
+
+
+class Sample(_Sample, total=False):
+    """These have a value for each token whose mask is 1. They take the place of what the step itself computed."""
+
+    old_log_probs: list[float]
+    ref_log_probs: list[float]
+    advantages: list[float]
+    weights: list[float]
+    old_values: list[float]
+    returns: list[float]
+
+
+class _Updated(TypedDict):
+    gradient: list[float]
+
+
+class Updated(_Updated, total=False):
+    scores: dict[str, Annotated[Rows, Shape("samples")] | None] | None
+    loss: float | None
+    reported_norm: float | None
+    largest_pass: int
+    beside_the_weights: Any  # A tensor, which shows where they lie.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update(Request[Updated]):
+    """One update of the `actor`, the `critic` or `sft`, in micro-batches of a `size` or of so many `tokens`.
+
+    `scores` has the `log_probs` and `entropy`, or the `values`, from before it. `gradient` is a norm and four
+    projections, and `largest_pass` counts tokens.
+    """
+
+    role: str
+    entrypoint: str
+    model: str
+    samples: Annotated[list[Sample], Shape("samples")]
+    settings: Settings
+    split: dict[str, int]
+    packed: bool
+    dtype: str
+    ranks: int
+
+    def check(self, answer: Updated) -> None:
+        if len(answer["gradient"]) != 1 + PROJECTIONS:
+            raise Malformed(f"`update.gradient` should have a norm and {PROJECTIONS} projections")
+
+
+class Move(TypedDict):
+    gradient: float
+    move: float
+
+
+class _Step(TypedDict):
+    step: int
+    score: float | None
+    actor: list[Move]
+    critic: list[Move]
+
+
+class Step(_Step, total=False):
+    prompts: list[str]
+
+
+class _Trained(TypedDict):
+    steps: list[Step]
+
+
+class Trained(_Trained, total=False):
+    validated: list[int]
+    validation_score: float | None
+    checkpoints: list[int]
+    sampling: list[Settings] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Request[Trained]):
+    """A whole run in `folder`, which resumes from what is there. The sampler gives each prompt its `samples`.
+
+    The run may be killed after so many steps, or its disk be full after so many updates.
+    """
+
+    entrypoint: str
+    model: str
+    folder: str
+    config: Settings
+    samples: dict[str, list[list[int]]]
+    log_prob: float
+    validation: bool
+    killed_after: int | None = None
+    disk_full_after: int | None = None

@@ -1,0 +1,1 @@
+"""Config keys, by every route."""

@@ -1,0 +1,125 @@
+"""Whole runs: against a plain loop, against each other, and when they are interrupted."""
+
+from statistics import fmean
+from typing import Any
+
+from rlconform.protocol.training import Move, Step
+from rlconform.rules.data.rows import sft_row
+from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
+from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
+from rlconform.testing.tolerances import FLOAT32, SAME_RUN
+
+PLAIN_LOOP = "A plain loop over the same samples, with AdamW and the papers' formulas"
+COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.25}
+UNCLIPPED = {f"{ACTOR}.optim.clip_grad": 1000.0}  # A clipped gradient hides a wrong scale.
+LOOPS: dict[str, dict[str, Any]] = {
+    "rloo": {},
+    "ppo": VARIANTS["ppo"] | UNCLIPPED | {"critic.cliprange_value": 0.5},
+    "epochs": {f"{ACTOR}.ppo_epochs": 2},
+    "no-kl": {"algorithm.use_kl_in_reward": False, **{f"{ACTOR}.optim.{key}": COSINE[key] for key in COSINE}},
+    "grpo": {
+        "algorithm.adv_estimator": "grpo",
+        "algorithm.use_kl_in_reward": False,
+        f"{ACTOR}.use_kl_loss": True,
+        f"{ACTOR}.kl_loss_coef": 0.5,
+        f"{ACTOR}.entropy_coeff": 0.05,
+        **UNCLIPPED,
+    },
+    "importance": {
+        "algorithm.rollout_correction.rollout_is": "token",
+        "algorithm.rollout_correction.rollout_is_threshold": 1.5,
+        "actor_rollout_ref.rollout.calculate_log_probs": True,
+        **UNCLIPPED,
+    },
+}
+
+
+def updates_of(steps: list[Step]) -> list[dict[str, list[Move]]]:
+    return [{"actor": step["actor"], "critic": step["critic"]} for step in steps]
+
+
+@rule("run.plain-loop", source=PLAIN_LOOP)
+@cases(entrypoint=("v0", "v1"), variant=LOOPS, tier="full")
+def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, variant: str) -> None:
+    """Each update of a run has the gradient and makes the move that a plain loop does.
+
+    This is where the parts meet: each row's own reward on its last token, the KL to a frozen policy, the groups, the
+    critic, the importance weights, the schedule, the clip on the gradient and the optimizer's own settings.
+    """
+    run = Run(backend, files, entrypoint, **LOOPS[variant])
+
+    def sample(prompt: str, response: list[int]) -> dict[str, Any]:
+        messages = [{"role": "user", "content": prompt}]
+        ids = oracle.call("template.whole", path=run.model, vision=False, messages=messages, options={}, prompt=True)
+        per_token = {"mask": [1] * len(response), "log_probs": [SAMPLER_LOG_PROB] * len(response)}
+        return {"prompt": ids["ids"], "response": response, "score": score(prompt, response), **per_token}
+
+    seen = run.steps()
+    steps = [[sample(p, r) for p in prompts for r in SAMPLES[p]] for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2]
+    scores = [fmean(sample["score"] for sample in step) for step in steps]
+    expect("mean score of each step", [step["score"] for step in seen], scores, FLOAT32)
+    expect(
+        "updates", updates_of(seen), oracle.call("loop.ppo", path=run.model, steps=steps, config=run.config), SAME_RUN
+    )
+
+
+@rule("run.plain-sft", source=PLAIN_LOOP)
+@cases(entrypoint=["sft"], schedule=("constant", "cosine"), tier="full")
+def plain_sft(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, schedule: str) -> None:
+    """Each update of an SFT run has the gradient and makes the move that a plain loop over its dataset's rows does.
+
+    The mask is shifted once, somewhere between the dataset and the loss, and the schedule moves once a step.
+    """
+    optim = {f"optim.{key}": value for key, value in (COSINE | {"clip_grad": 1000.0}).items() if schedule == "cosine"}
+    run = Run(backend, files, entrypoint, **{"data.train_batch_size": len(PROMPTS), "trainer.total_epochs": 4}, **optim)
+    seen, samples = run.steps(), []
+    for prompt in PROMPTS:
+        reply = bytes(SAMPLES[prompt][0][:-1]).decode()
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        (item,) = backend.call(sft_row(run.model, messages, {}))
+        samples.append({"prompt": item["ids"][:1], "response": item["ids"][1:], "mask": item["mask"][1:]})
+    right = oracle.call("loop.sft", path=run.model, steps=[samples] * 4, config=run.config)
+    expect("updates", updates_of(seen), right, SAME_RUN)
+
+
+@rule("run.v0-equals-v1", source="verl offers v1 as a drop-in replacement")
+@cases(algorithm=("rloo", "ppo"), tier="full")
+def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
+    """The same config gives the same run through v0 and through v1.
+
+    A fix that reaches only one of them turns `use_v1` into a hyperparameter.
+    """
+    v0, v1 = (Run(backend, files, entrypoint, **VARIANTS[algorithm]).all_steps() for entrypoint in ("v0", "v1"))
+    expect("steps of v1, against v0", v1, v0, SAME_RUN)
+
+
+@rule("run.resume", source="A checkpoint holds all that later steps depend on")
+@cases(entrypoint=("v0", "v1"), variant=["ppo"], stop=("mid-epoch", "epoch-end"), tier="full")
+@cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["mid-epoch"], tier="full")
+@cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["epoch-end"], tier="full", held_to="should")
+@cases(entrypoint=("v0", "v1"), variant=["adaptive-kl"], stop=["mid-epoch"], tier="full")
+@cases(entrypoint=["sft"], variant=["sft"], stop=("mid-epoch", "epoch-end"), tier="full")
+def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, stop: str) -> None:
+    """A run that is killed and started again takes the steps of one that was never stopped.
+
+    That needs the optimizer's moments, the schedule, the place in the data, the critic and the KL's coefficient.
+    After an epoch's end, another order of the rows still trains on each of them once: that case is a `should`.
+    """
+    config, done = VARIANTS.get(variant, {}), 2 if stop == "epoch-end" else 1
+    straight, interrupted = (Run(backend, files, entrypoint, name, **config) for name in ("", stop))
+    interrupted.go(killed_after=done)
+    expect("steps after resuming", interrupted.steps(), straight.all_steps()[done:], SAME_RUN)
+
+
+@rule("run.failed-save", source="Disks fill up, and jobs are killed while they write")
+@cases(entrypoint=("v0", "v1", "sft"), tier="full")
+def failed_save(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """After a save that fails, the run resumes from the checkpoint before it, even if only one is kept.
+
+    Deleting the old one first, or naming the new one first, loses the whole run.
+    """
+    key = "trainer.max_ckpt_to_keep" if entrypoint == "sft" else "trainer.max_actor_ckpt_to_keep"
+    run = Run(backend, files, entrypoint, "failed-save", **{key: 1})
+    refusal = run.attempt("space|disk", disk_full_after=2).refusal
+    require(refusal, "the failed save went unnoticed", expected="an error", observed="none")
+    expect("steps after resuming", run.steps(), Run(backend, files, entrypoint).all_steps()[1:], SAME_RUN)

@@ -1,0 +1,122 @@
+"""The fixture checkpoints, and the edits that turn one into a checkpoint with a twist."""
+
+import array
+import json
+import shutil
+import struct
+from pathlib import Path
+from typing import Any
+
+from rlconform.resources import FIXTURES
+from rlconform.testing.catalog import Spare
+
+# For transformers 4, which has no Qwen3.5.
+OLDER_VISION = Spare.of("qwen2_5_vl", usual="qwen3_5")
+OLDER_TEXT = Spare.of("qwen2", usual="qwen3_5")
+VISION_MODELS = ("qwen3_5", "qwen3_5_moe", OLDER_VISION)
+MODELS = (*VISION_MODELS, "llama")
+
+
+def update(file: Path, **values: Any) -> None:
+    file.write_text(json.dumps({**json.loads(file.read_bytes()), **values}))
+
+
+def _add_code(folder: Path, module: str) -> None:
+    shutil.copyfile(FIXTURES / "custom_code" / f"{module}.py", folder / f"{module}.py")
+
+
+def custom_code(folder: Path) -> None:
+    """A tokenizer of its own, and a processor of its own if it has one."""
+    _add_code(folder, "tokenization_custom")
+    auto_map = {"AutoTokenizer": [None, "tokenization_custom.CustomTokenizer"]}
+    update(folder / "tokenizer_config.json", tokenizer_class="CustomTokenizer", auto_map=auto_map)
+    if (folder / "preprocessor_config.json").exists():
+        _add_code(folder, "processing_custom")
+        name = json.loads((folder / "preprocessor_config.json").read_bytes())["processor_class"]
+        update(folder / "preprocessor_config.json", auto_map={"AutoProcessor": f"processing_custom.{name}"})
+
+
+def custom_config(folder: Path) -> None:
+    _add_code(folder, "configuration_custom")
+    auto_map = {"AutoConfig": "configuration_custom.CustomConfig"}
+    update(folder / "config.json", model_type="rlconform_custom", auto_map=auto_map)
+
+
+def as_qwen2(folder: Path) -> None:
+    """A text model with Qwen2.5's template. Its weights no longer fit."""
+    update(folder / "config.json", model_type="qwen2", architectures=["Qwen2ForCausalLM"])
+    update(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    shutil.copyfile(FIXTURES / "templates" / "qwen2_5.jinja", folder / "chat_template.jinja")
+
+
+def other_vocabulary(folder: Path) -> None:
+    """Other ids for common words, and other pixel values."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["he"], vocabulary["ool"] = vocabulary["ool"], vocabulary["he"]
+    update(folder / "tokenizer.json", model=tokenizer["model"])
+    if (folder / "preprocessor_config.json").exists():
+        update(folder / "preprocessor_config.json", image_mean=[0.4, 0.5, 0.6])
+
+
+def other_config(folder: Path) -> None:
+    update(folder / "config.json", initializer_range=0.125)
+    update(folder / "generation_config.json", max_new_tokens=77)
+
+
+def tokenizer_only(folder: Path) -> None:
+    for file in folder.iterdir():
+        if not file.name.startswith(("tokenizer", "chat_template")):
+            file.unlink()
+
+
+def broken_processor(folder: Path) -> None:
+    update(folder / "preprocessor_config.json", image_processor_type="NoSuchImageProcessor")
+
+
+def no_pad_token(folder: Path) -> None:
+    update(folder / "tokenizer_config.json", pad_token=None)
+
+
+def template_in_tokenizer(folder: Path) -> None:
+    """The older layout, in which the processor finds no template."""
+    update(folder / "tokenizer_config.json", chat_template=(folder / "chat_template.jinja").read_text("utf-8"))
+    (folder / "chat_template.jinja").unlink()
+
+
+def _read_weights(folder: Path) -> tuple[dict[str, Any], bytes]:
+    """The suite's process has no safetensors. The format is a length, a JSON header and the values."""
+    data = (folder / "model.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    return json.loads(data[8 : 8 + size]), data[8 + size :]
+
+
+def _write_weights(folder: Path, header: dict[str, Any], body: bytes) -> None:
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + body)
+
+
+def small_weights(folder: Path) -> None:
+    """Each matrix at a quarter of its size, exactly. A layer then passes a rounding error on without magnifying it."""
+    header, body = _read_weights(folder)
+    words = array.array("H", body)
+    for tensor in header.values():
+        if len(tensor.get("shape", ())) >= 2:
+            for place in range(tensor["data_offsets"][0] // 2, tensor["data_offsets"][1] // 2):
+                if words[place] & 0x7FFF:
+                    words[place] -= 2 << 7  # The exponent of a bfloat16 starts at its eighth bit.
+    _write_weights(folder, header, words.tobytes())
+
+
+def value_head(folder: Path) -> None:
+    """A token classifier with one label, so that a critic has fixed weights too."""
+    header, body = _read_weights(folder)
+    for name, shape, values in (
+        ("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)]),
+        ("score.bias", [1], [0.25]),
+    ):
+        packed = b"".join(struct.pack("<f", value)[2:] for value in values)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(body), len(body) + len(packed)]}
+        body += packed
+    _write_weights(folder, header, body)
+    update(folder / "config.json", id2label={"0": "value"})

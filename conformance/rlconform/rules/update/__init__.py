@@ -1,0 +1,1 @@
+"""One update through the real engine."""

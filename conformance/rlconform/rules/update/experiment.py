@@ -1,0 +1,169 @@
+"""One update on fixed weights and a fixed batch, as the stack computes it and as the oracle does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlconform.protocol.training import Sample, Update, Updated
+from rlconform.rules.loss.policy import LOG_RATIOS, options_for
+from rlconform.rules.shared.batches import options_of, with_defaults
+from rlconform.rules.shared.checkpoints import small_weights, value_head
+from rlconform.rules.tokens.conversations import sized_for
+from rlconform.testing import Backend, Oracle, Workspace, expect
+from rlconform.testing.golden import Golden
+from rlconform.testing.tolerances import GRADIENT, LOG_PROBS
+
+TEMPERATURE = 0.8
+RESPONSE_LENGTH = 8  # A stack without `loss_scale_factor` divides by this.
+CLIPS = {"clip_ratio": 0.2, "clip_ratio_low": 0.2, "clip_ratio_high": 0.4, "clip_ratio_c": 3.0}
+PICTURE, PLACEHOLDERS = {"size": [16, 24], "shade": 3}, [294, *[296] * 6, 295]
+SPLITS = {"whole": {"size": 4}, "pairs": {"size": 2}, "singles": {"size": 1}, "budget": {"tokens": 48}}
+
+
+def samples_of(model_type: str, media: str, observation: bool) -> list[Sample]:
+    """Two prompts with two responses each, all of unequal lengths. One may have an observation in it."""
+    first = [292, 273, 10, *(PLACEHOLDERS if media == "image" else range(70, 78)), *range(97, 106), 293, 10]
+    second = [292, 273, 10, *range(110, 125), 293]
+    rows = [(first, "111111"), (first, "1"), (second, "11001" if observation else "11111"), (second, "111")]
+    return [
+        {
+            "prompt": prompt,
+            "response": [48 + 11 * row + 3 * t for t in range(len(shape))],
+            "mask": [int(bit) for bit in shape],
+            "images": [sized_for(model_type, PICTURE)] if media == "image" and prompt is first else [],
+        }
+        for row, (prompt, shape) in enumerate(rows)
+    ]
+
+
+@dataclass(frozen=True)
+class Setup:
+    role: str = "actor"
+    entrypoint: str = "v1"
+    model_type: str = "llama"
+    media: str = "text"
+    loss: str = "vanilla"
+    mode: str = "token-mean"
+    split: str = "pairs"
+    layout: str = "padded"
+    dtype: str = "float32"
+    ranks: str = "1"
+    terms: str = "all"
+
+
+class Experiment:
+    """One setup, as the stack computes it and as the oracle does."""
+
+    def __init__(self, backend: Backend, oracle: Oracle, files: Workspace, setup: Setup) -> None:
+        self.backend, self.oracle, self.setup = backend, oracle, setup
+        edits = [value_head] if setup.role == "critic" else []
+        if setup.dtype == "bfloat16":
+            edits.append(small_weights)
+        self.path = files.checkpoint(setup.model_type, *edits)
+        # A stack may take the media placeholders out of the distribution, if it samples without them too.
+        self.suppress = backend.has_trait("suppresses placeholders")
+        self.observation = setup.role == "sft" or not backend.has_trait("no observations")
+        self.weighted = not backend.has_trait("no importance weights")
+        entropy_bonus = setup.terms == "all" and not backend.has_trait("no entropy bonus")
+        self.entropy_mode = "token-mean" if backend.has_trait("entropy bonus by token") else setup.mode
+        self.as_in_the_goldens = (
+            self.observation and self.weighted and entropy_bonus and self.entropy_mode == setup.mode
+        )
+        self.settings: dict[str, Any] = {} if setup.role == "sft" else {"loss_agg_mode": setup.mode}
+        if setup.mode == "seq-mean-token-sum-norm":
+            self.settings |= options_of(backend, {"loss_scale_factor": RESPONSE_LENGTH})
+        if setup.role == "critic":
+            self.settings["cliprange_value"] = 0.2
+        if setup.role == "actor":
+            backend.require_offered("losses", setup.loss)
+            self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE}
+            self.settings |= options_for(backend, setup.loss, CLIPS)
+            self.settings |= {"entropy_coeff": 0.05 if entropy_bonus else 0.0, "use_kl_loss": setup.terms == "all"}
+            if setup.terms == "all":
+                self.settings |= {"kl_loss_coef": 0.25, "kl_loss_type": "low_var_kl"}
+        backend.require_offered("modes", setup.mode)
+
+    def plain_samples(self) -> list[Sample]:
+        return samples_of(self.setup.model_type, self.setup.media, self.observation)
+
+    def forward(self, suppress: bool) -> dict[str, Any]:
+        temperature = self.settings.get("temperature", 1.0)
+        return self.oracle.call(
+            "model.forward",
+            path=self.path,
+            samples=self.plain_samples(),
+            temperature=temperature,
+            suppress=suppress,
+        )
+
+    def samples(self) -> list[Sample]:
+        """Off-policy, on both sides of the clips.
+
+        In bfloat16 on-policy, or its rounding would decide what is clipped.
+        """
+        samples = self.plain_samples()
+        now = next(iter(self.forward(self.suppress).values()))
+        for row, (sample, values) in enumerate(zip(samples, now, strict=True)):
+            moves = [LOG_RATIOS[(3 * row + 2 * t + 1) % 10] for t in range(len(values))]
+            if self.setup.dtype != "float32":
+                moves = [0.0] * len(values)
+            old = [round(value - move, 4) for value, move in zip(values, moves, strict=True)]
+            targets = [(1.0, -0.5, -1.5, 0.75)[row]] * len(old)
+            if self.setup.role == "critic":
+                sample |= {"old_values": old, "returns": targets}
+            elif self.setup.role == "actor":
+                sample |= {
+                    "old_log_probs": old,
+                    "advantages": targets,
+                    "ref_log_probs": [value + 0.25 for value in old],
+                }
+                if self.weighted:
+                    sample["weights"] = [(0.5, 1.5, 1.0)[(row + t) % 3] for t in range(len(old))]
+        return samples
+
+    def observe(self) -> Updated:
+        setup = self.setup
+        asked = Update(
+            role=setup.role,
+            entrypoint=setup.entrypoint,
+            model=self.path,
+            samples=self.samples(),
+            settings=self.settings,
+            split=SPLITS[setup.split],
+            packed=setup.layout == "packed",
+            dtype=setup.dtype,
+            ranks=int(setup.ranks),
+        )
+        return self.backend.call(asked, patience=3 if asked.ranks > 1 else 1)
+
+    def right(self, suppress: bool) -> dict[str, Any]:
+        settings = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
+        settings["entropy_agg_mode"] = self.entropy_mode
+        arguments = {"path": self.path, "role": self.setup.role, "settings": settings, "suppress": suppress}
+        return self.oracle.call("model.update", samples=self.samples(), **arguments)
+
+
+def check_scores(experiment: Experiment) -> Mapping[str, Any]:
+    """A stack may leave the entropy to its update."""
+    seen, right = dict(experiment.observe()["scores"] or {}), experiment.forward(experiment.suppress)
+    if seen.get("entropy", ...) is None:
+        del seen["entropy"], right["entropy"]
+    expect("scores", seen, right, LOG_PROBS[experiment.setup.dtype])
+    return seen
+
+
+def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:
+    seen = experiment.observe()
+    right = experiment.right(experiment.suppress)
+    setup = experiment.setup
+    scale = right["gradient"][0]
+    scaled = [[value / scale for value in side] for side in (seen["gradient"], right["gradient"])]
+    expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])
+    if seen["reported_norm"] is not None:
+        expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
+    if seen["loss"] is None:  # Some stacks report only its terms.
+        return
+    expect("reported loss", seen["loss"], right["loss"], GRADIENT[setup.dtype])
+    if golden and experiment.as_in_the_goldens and setup.model_type == "llama" and setup.dtype == "float32":
+        name = "-".join([setup.role, setup.loss, setup.mode] if setup.role == "actor" else [setup.role, setup.mode])
+        golden(f"update/{name}", [seen["loss"], *scaled[0][1:]], GRADIENT[setup.dtype])

@@ -1,0 +1,167 @@
+"""Fixed weights and a fixed batch, through the stack's real engine."""
+
+from collections.abc import Iterator
+
+from rlconform.oracles.losses import POLICY_LOSSES
+from rlconform.rules.loss.policy import PER_RESPONSE
+from rlconform.rules.shared.batches import MODES
+from rlconform.rules.shared.checkpoints import MODELS, OLDER_VISION
+from rlconform.rules.update.experiment import SPLITS, Experiment, Setup, check_gradient, check_scores
+from rlconform.rules.wiring.parts import V0_WITHOUT_V1
+from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
+from rlconform.testing.golden import Golden
+from rlconform.testing.tolerances import LOG_PROBS
+
+PLAIN_PASS = "A plain forward and backward pass over each sample alone"
+
+
+def _row(text: str) -> dict[str, str]:
+    return dict(
+        zip(("entrypoint", "model_type", "media", "loss", "mode", "split", "layout"), text.split(), strict=True)
+    )
+
+
+# Each loss, mode, entrypoint, model, split and layout at least once.
+ACTORS = [
+    _row("v0 llama text vanilla token-mean whole padded"),
+    _row("v1 llama text vanilla token-mean budget packed"),
+    _row("v0 llama text cispo seq-mean-token-sum-norm pairs packed"),
+    _row("v1 llama text gpg token-sum singles padded"),
+    _row("v1 llama text geo_mean seq-mean-token-mean pairs padded"),
+    _row("v0 qwen3_5 image gspo seq-mean-token-mean pairs padded"),
+    _row("v1 qwen3_5 text sapo seq-mean-token-mean singles padded"),
+    _row("v1 qwen3_5_moe image vanilla seq-mean-token-sum pairs padded"),
+    _row("v0 qwen3_5_moe text vanilla token-mean whole padded"),
+]
+# For a stack that has no v1, or no Qwen3.5. The modes that average by response hide no fault behind one of the split.
+SPARE_ACTORS = [
+    _row("v0 llama text vanilla token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla token-mean whole packed") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla seq-mean-token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 llama text vanilla seq-mean-token-mean budget packed") | {"entrypoint": V0_WITHOUT_V1},
+    _row("v0 qwen2_5_vl image vanilla token-mean whole padded") | {"model_type": OLDER_VISION},
+]
+INPUTS = [
+    {"model_type": name, "media": media}
+    for name in MODELS
+    for media in ("text", "image")
+    if (name, media) != ("llama", "image")
+]
+
+
+def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
+    for entrypoint in ("v0", "v1"):
+        for loss in POLICY_LOSSES:
+            modes = ["seq-mean-token-mean"] if loss in PER_RESPONSE else MODES
+            yield from (_row(f"{entrypoint} llama text {loss} {mode} singles padded") for mode in modes)
+        for inputs, split in ((inputs, split) for inputs in INPUTS for split in ("whole", "singles")):
+            yield _row(f"{entrypoint} {inputs['model_type']} {inputs['media']} vanilla token-mean {split} padded")
+        yield _row(f"{entrypoint} qwen3_5 text vanilla token-mean whole packed")
+
+
+@rule("update.log-probs", source=PLAIN_PASS)
+@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
+@cases(_all_actors, tier="full")
+def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """A sample has the log-probabilities and the entropy of a plain pass at the sampling temperature.
+
+    That holds whether it is alone, padded or packed. Otherwise the first ratio is not 1, and clipping starts at once.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(**params))
+    seen = check_scores(experiment)
+    if "entropy" not in seen or not experiment.observation:
+        return
+    # The golden has the plain distribution. For a stack that narrows it, the oracle stands between the two.
+    plain = experiment.forward(False) if experiment.suppress and params["model_type"] != "llama" else seen
+    golden(f"update/{params['model_type']}-{params['media']}", plain, LOG_PROBS["float32"])
+
+
+@rule("update.actor", source=PLAIN_PASS)
+@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
+@cases(_all_actors, tier="full")
+def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The actor's gradient and its reported loss are those of the whole mini-batch, however that is split.
+
+    The loss has all its terms here: clipping, importance weights, the entropy bonus and the KL.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(**params)), golden if params in ACTORS else None)
+
+
+@rule("update.policy-term", source=PLAIN_PASS)
+@cases(mode=["token-mean"])
+@cases(mode=["seq-mean-token-mean"], tier="full")
+def policy_term(backend: Backend, oracle: Oracle, files: Workspace, mode: str) -> None:
+    """With no entropy bonus and no KL term, the actor's gradient does not depend on the split either.
+
+    Most recipes train so, and a known fault in one of those terms must not hide one in the policy loss.
+    """
+    setup = Setup(entrypoint="v0", mode=mode, split="singles", terms="policy")
+    check_gradient(Experiment(backend, oracle, files, setup))
+
+
+@rule("update.critic", source=PLAIN_PASS)
+@cases(entrypoint=["v0"], model_type=["llama"], mode=["token-mean"], split=["pairs"])
+@cases(entrypoint=("v1", V0_WITHOUT_V1), model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
+@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], mode=["token-mean"], split=["whole"])
+@cases(entrypoint=("v0", "v1"), model_type=["llama"], mode=MODES, split=["singles"], tier="full")
+@cases(entrypoint=["v1"], model_type=MODELS, mode=["token-mean"], split=["pairs"], tier="full")
+def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The critic's values, gradient and reported loss are those of a plain pass, however the mini-batch is split.
+
+    A token's value is that of the state before it. Taken one place later, it has seen the action that it judges.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(role="critic", **params))
+    expect("values", experiment.observe()["scores"], experiment.forward(False), LOG_PROBS["float32"])
+    check_gradient(experiment, golden if params["mode"] == "token-mean" else None)
+
+
+@rule("update.sft", source=PLAIN_PASS)
+@cases(entrypoint=["sft"], model_type=["llama"], split=["budget"], layout=["packed"])
+@cases(entrypoint=["sft"], model_type=["qwen3_5"], split=["singles"], layout=["padded"])
+@cases(entrypoint=["sft"], model_type=MODELS, split=("whole", "pairs"), layout=["padded"], tier="full")
+def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+    """The SFT loss is the mean over the batch's trained tokens, and its gradient does not depend on the split.
+
+    A mean of the micro-batches' means weighs a short answer's tokens more.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(role="sft", **params)), golden)
+
+
+@rule("update.token-budget", source="verl's `use_dynamic_bsz`")
+@cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"))
+def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
+    """No pass through the model has more tokens than the budget.
+
+    The budget is what keeps a run within the device's memory.
+    """
+    setup = Setup(
+        role="sft" if entrypoint == "sft" else "actor", entrypoint=entrypoint, split="budget", layout="packed"
+    )
+    largest, budget = Experiment(backend, oracle, files, setup).observe()["largest_pass"], SPLITS["budget"]["tokens"]
+    require(0 < largest <= budget, "a pass is over the budget", expected=f"at most {budget} tokens", observed=largest)
+
+
+@rule("update.bf16", source=PLAIN_PASS)
+@cases(entrypoint=["v1"], model_type=["llama"])
+@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], loss=["vanilla"], split=["whole"])
+@cases(entrypoint=["v0"], model_type=["qwen3_5"], tier="full")
+def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+    """In bfloat16 the log-probabilities and the gradient are those of float32, within that format's rounding.
+
+    Real runs use no other precision, and its code path is another one.
+    """
+    experiment = Experiment(backend, oracle, files, Setup(**{"dtype": "bfloat16", "loss": "gpg", **params}))
+    check_scores(experiment)
+    check_gradient(experiment)
+
+
+@rule("update.ranks", source=PLAIN_PASS)
+@cases(role=("actor", "critic"), entrypoint=["v0"], model_type=["llama"], mode=MODES, tier="full")
+@cases(role=["actor"], entrypoint=["v0"], model_type=["qwen3_5_moe"], mode=["token-mean"], tier="full")
+@cases(role=["sft"], entrypoint=["sft"], model_type=["llama"], mode=["token-mean"], tier="full")
+def ranks(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+    """Two ranks with unequal numbers of tokens give the gradient and the reported loss of one.
+
+    Data parallelism averages the ranks' gradients, so that each must divide by the whole batch's size, not its own.
+    """
+    check_gradient(Experiment(backend, oracle, files, Setup(split="singles", ranks="2", **params)))

@@ -1,0 +1,1 @@
+"""Which tokenizer and processor each part holds."""

@@ -1,0 +1,1 @@
+"""Capturing what a launch script would start."""

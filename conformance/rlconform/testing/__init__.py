@@ -1,0 +1,23 @@
+"""What a rule is written with, ours or a user's own."""
+
+from rlconform.protocol import Unsupported
+from rlconform.testing.backend import Backend, Oracle
+from rlconform.testing.catalog import Scope, cases, rule
+from rlconform.testing.compare import Tolerance, agrees, expect, require
+from rlconform.testing.properties import for_all
+from rlconform.testing.workspace import Workspace
+
+__all__ = [
+    "Backend",
+    "Oracle",
+    "Scope",
+    "Tolerance",
+    "Unsupported",
+    "Workspace",
+    "agrees",
+    "cases",
+    "expect",
+    "for_all",
+    "require",
+    "rule",
+]

@@ -1,0 +1,142 @@
+"""The `backend` and `oracle` fixtures: how a rule asks, and what each kind of reply means for its case."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
+
+from rlconform.errors import BackendError, Deviation, UnclearRefusal
+from rlconform.protocol import NotAdapted, Request, Unsupported
+from rlconform.protocol.offers import Description, Names, Offers, Trait
+from rlconform.protocol.request import Answer
+from rlconform.protocol.shapes import Malformed
+from rlconform.protocol.unsupported import BY_CAUSE
+from rlconform.testing.evidence import current_evidence
+from rlconform.testing.options import Options
+
+
+class Connection(Protocol):
+    def describe(self) -> Description: ...
+
+    def exchange(self, op: str, args: dict[str, Any], patience: float = 1) -> tuple[dict[str, Any], str]:
+        """The worker's message, and all that it printed or logged meanwhile."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """What the stack raised, and for an exception without a message, the line of source that did."""
+
+    type: str
+    message: str
+    line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+    def deviation(self) -> Deviation:
+        return Deviation(f"it raised {self}", "a result", f"raised {self.type}")
+
+
+@dataclass(frozen=True)
+class Reply(Generic[Answer]):
+    _answer: Any
+    refusal: Refusal | None
+    output: str
+
+    @property
+    def answer(self) -> Answer:
+        """Reading it fails the case if the stack raised."""
+        if self.refusal:
+            raise self.refusal.deviation()
+        return self._answer
+
+
+def _raise_unless_answered(message: dict[str, Any], whose: str = "") -> None:
+    if "unsupported" in message:
+        raise BY_CAUSE[message["cause"]](message["unsupported"])
+    if "error" in message:
+        raise BackendError(f"{whose}{message['error']}")
+
+
+class Backend:
+    """The stack under test, behind its adapter."""
+
+    def __init__(self, connection: Connection, options: Options) -> None:
+        self._connection, self.options = connection, options
+
+    @property
+    def offers(self) -> Offers:
+        return self._connection.describe()["offers"]
+
+    def has_trait(self, trait: Trait) -> bool:
+        return trait in self.offers.get("traits", ())
+
+    def require_offered(self, kind: Names, name: str) -> None:
+        if name in self.offers.get(kind, ()):
+            return
+        if cause := self.offers.get("unreachable", {}).get(kind):
+            raise NotAdapted(f"its {kind} cannot be reached: {cause}")
+        if kind not in self.offers:
+            raise NotAdapted(f"the adapter's `offers` names no {kind}")
+        raise Unsupported(f"the stack has no {name}")
+
+    def call(self, request: Request[Answer], *, patience: float = 1) -> Answer:
+        """For valid input: the case fails if the stack raises. `patience` multiplies the timeout."""
+        return self._send(request, patience).answer
+
+    def output_of(self, request: Request[Any]) -> str:
+        """What the stack prints or logs on valid input."""
+        reply = self._send(request, 1)
+        if reply.refusal:
+            raise reply.refusal.deviation()
+        return reply.output
+
+    def attempt(
+        self,
+        request: Request[Answer],
+        *,
+        control: Request[Any],
+        cause: str,
+        crashes: Collection[str] = (),
+        patience: float = 1,
+    ) -> Reply[Answer]:
+        """For input that the stack may refuse. `control` is the like request without what is wrong with this one.
+
+        A refusal counts only if the stack answers the control, and if the pattern `cause` is in its message or in the
+        line that raised it. Otherwise the case fails, as it does for an exception of a type in `crashes`.
+        """
+        reply = self._send(request, patience)
+        if refusal := reply.refusal:
+            if refusal.type in crashes:
+                raise refusal.deviation()
+            self.call(control, patience=patience)
+            del current_evidence().requests[-1:]
+            if not re.search(cause, f"{refusal.message} {refusal.line}", re.IGNORECASE):
+                reason = f"it refuses the input, but does not say what is wrong with it: {refusal}"
+                raise UnclearRefusal(reason, "a refusal that names the cause", f"raised {refusal.type}")
+        return reply
+
+    def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
+        evidence, op, arguments = current_evidence(), request.operation(), request.fields_to_send()
+        evidence.requests.append({"op": op, "args": arguments})
+        message, output = self._connection.exchange(op, arguments, patience)
+        _raise_unless_answered(message)
+        if "raised" in message:
+            return Reply(None, Refusal(**message["raised"]), output)
+        evidence.devices.update(message["devices"])
+        try:
+            return Reply(request.answer_from(message["result"]), None, output)
+        except Malformed as problem:
+            raise BackendError(f"the adapter's answer is malformed: {problem}") from None
+
+
+class Oracle:
+    """Right answers that need torch or transformers. `op` names a function in `rlconform.oracles`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def call(self, op: str, /, **args: Any) -> Any:
+        message, _ = self._connection.exchange(op, args)
+        _raise_unless_answered(message, "the oracle crashed: ")
+        return message["result"]

@@ -1,0 +1,45 @@
+"""What a run was asked to do."""
+
+import shlex
+import sys
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `rlconform run`, under their own names."""
+
+    backend: str = "reference"
+    python: str = sys.executable
+    source: str | None = None
+    device: str = "cpu"
+    tier: str = "quick"
+    model: str | None = None
+    templates: str | None = None
+    recipe: tuple[str, ...] = ()
+    known: str | None = None
+    strict: bool = False
+    timeout: float = 120.0
+    rule: tuple[str, ...] = ()
+    case: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    against: str | None = None
+    oracle_python: str | None = None
+    rules: tuple[str, ...] = ()
+    jobs: int | None = None
+
+    @property
+    def selects_all(self) -> bool:
+        return "*" in self.rule or not (self.rule or self.case or self.model or self.templates or self.recipe)
+
+    def rerun_command(self, case_id: str) -> str:
+        """The command that runs just this case in the same way."""
+        words = ["rlconform", "run"]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is True:
+                words.append(f"--{field.name}")
+            elif value != field.default and field.name not in ("rule", "case", "skip", "jobs"):
+                for item in value if isinstance(value, tuple) else [value]:
+                    words += [f"--{field.name.replace('_', '-')}", str(item)]
+        return shlex.join([*words, "--case", case_id])

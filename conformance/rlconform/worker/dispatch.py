@@ -1,0 +1,155 @@
+"""From a request to an adapter's method or an oracle, and from whatever happens there to an answer."""
+
+import gc
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.adapter import Adapter
+from rlconform.protocol import VERSION, NotAdapted, Unsupported
+from rlconform.protocol.offers import Offers
+from rlconform.protocol.shapes import Malformed, checked
+from rlconform.resources import FIXTURES
+from rlconform.worker.blame import blame
+from rlconform.worker.hosts import open_device
+from rlconform.worker.isolation import isolate
+
+LIBRARIES = ("torch", "torch-npu", "transformers", "ray")
+
+
+class Dispatcher:
+    """Serves an adapter, or the oracles if `start` names none."""
+
+    def __init__(self) -> None:
+        self.adapter: Adapter | None = None
+
+    def answer(self, request: dict[str, Any]) -> str:
+        devices: set[str] = set()
+
+        def plain(value: Any) -> Any:
+            """Tensors and arrays become lists. Where tensors lay is noted on the way."""
+            if not hasattr(value, "tolist"):
+                raise TypeError(f"the answer holds a {type(value).__name__}, which is not JSON")
+            if hasattr(value, "detach"):
+                devices.add(str(value.device))
+                value = value.detach().cpu()
+            return value.tolist()
+
+        modules = len(sys.modules)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", UserWarning)  # A case must not depend on which ran before it.
+                result = json.dumps(self.perform(request["op"], request["args"]), default=plain)
+            return f'{{"id": {request["id"]}, "result": {result}, "devices": {json.dumps(sorted(devices))}}}'
+        except (Exception, SystemExit) as error:
+            return json.dumps({"id": request["id"], **blame(error, self.adapter)})
+        finally:
+            if len(sys.modules) > modules + 100:
+                gc.freeze()  # Walking the objects of freshly imported libraries is a third of a typical request's time.
+
+    def perform(self, op: str, args: dict[str, Any]) -> Any:
+        if op == "start":
+            return self._start(**args)
+        if self.adapter is None:
+            module, _, function = op.partition(".")
+            return getattr(importlib.import_module(f"rlconform.oracles.{module}"), function)(**args)
+        if op.startswith("_") or not callable(operation := getattr(self.adapter, op, None)):
+            raise NotAdapted(f"the adapter has no `{op}` operation")
+        return operation(**args)
+
+    def _start(self, protocol: int, adapter: str = "", source: str | None = None, device: str = "cpu") -> Any:
+        if protocol != VERSION:
+            raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
+        if device in ("cpu", "sim"):
+            isolate()
+        if not adapter:
+            with suppress(ImportError):
+                importlib.import_module("rlconform.oracles.loading")
+            return {"name": "oracles", "offers": {}}
+        environment = _environment()
+        if source:
+            sys.dont_write_bytecode = True  # The checkout stays as it is.
+            layouts = [Path(source), Path(source, "reference"), Path(source, "src")]
+            sys.path[:0] = [str(folder) for folder in layouts if folder.is_dir()]
+        device_name = open_device(device)
+        adapter_class = _adapter_class(adapter)
+        if source and adapter_class.package:
+            _find_in_subfolder(Path(source), adapter_class.package)
+        self.adapter = adapter_class(device=device, source=source)
+        self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
+        description = self.adapter.describe()
+        if source and "path" in description and not Path(description["path"]).is_relative_to(source):
+            raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
+        try:
+            offers = checked(json.loads(json.dumps(description.get("offers", {}))), Offers, "offers")
+        except (Malformed, TypeError) as problem:
+            raise Unsupported(f"the adapter's `offers` is malformed: {problem}") from None
+        description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
+        python = {"python": sys.executable, "python_version": platform.python_version(), "device_name": device_name}
+        return {
+            "name": type(self.adapter).__name__,
+            **python,
+            "environment": environment,
+            "libraries": _library_versions(),
+            **description,
+        }
+
+
+def _find_in_subfolder(source: Path, package: str) -> None:
+    """Many forks keep the stack in a folder beside their own code."""
+    for depth in ("", "*/", "*/*/"):
+        found = sorted(source.glob(f"{depth}{package}/__init__.py"))
+        if found := [file for file in found if not str(file.relative_to(source)).startswith(".")]:
+            sys.path.insert(0, str(found[0].parents[1]))
+            return
+
+
+def _environment() -> str:
+    """A digest of what is installed, and of the variables that stacks read."""
+    installed = sorted(str(path) for entry in sys.path for path in Path(entry).glob("*-info"))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("VERL_"))
+    return hashlib.sha256(repr([sys.version, sys.path, installed, variables]).encode()).hexdigest()
+
+
+def _missing_architectures() -> list[str]:
+    """Those of the fixtures that this transformers lacks. Importing it would take seconds."""
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.origin is None:
+        return []
+    names = sorted(folder.name for folder in (FIXTURES / "checkpoints").iterdir())
+    return [name for name in names if not Path(spec.origin).with_name("models").joinpath(name).is_dir()]
+
+
+def _adapter_class(name: str) -> type[Adapter]:
+    """The last subclass of `Adapter` that the module or file defines."""
+    if name.endswith(".py"):
+        sys.path.append(str(Path(name).parent))  # Last: the file may be named like the stack.
+        spec = importlib.util.spec_from_file_location("rlconform_adapter", name)
+        assert spec
+        assert spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(f"rlconform.backends.{name}")
+    classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Adapter)]
+    defined = [value for value in classes if value.__module__ == module.__name__]
+    if not defined:
+        raise Unsupported(f"{name} defines no subclass of rlconform.backends.Adapter")
+    return defined[-1]
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
