@@ -77,7 +77,7 @@ def operations() -> Iterator[str]:
             f"- Answer: `{shown(request.answer_type())}`"
         )
     shown(Offers)
-    rows = {}
+    rows: dict[str, str] = {}
     while missing := [name for name in records if name not in rows]:
         rows |= {name: fields(records[name], records[name].__optional_keys__) for name in missing}
     yield "## Records"

@@ -39,7 +39,8 @@ def test_before_the_wiring_change_v0_and_v1_deviate_and_sft_does_not(cli):
 
 def test_after_it_they_miss_only_the_answer_to_the_old_key_on_any_host(cli, gpu_host):
     run = as_listed(cli, "verl-0.9.1", env=gpu_host)
-    assert {case["rule"] for case in run.cases.values() if case["outcome"] == "unsupported"} == {"family.known-type"}
+    untested = [case for case in run.cases.values() if case["outcome"] == "unsupported"]
+    assert {case["params"]["model_type"] for case in untested} == {"minimax_vl_01"}
     for entrypoint in ("v0", "v1"):
         assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {"wiring.trust-legacy-key"}
     assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
