@@ -2,7 +2,6 @@
 
 import inspect
 import shutil
-import sys
 
 import pytest
 from helpers import ADAPTERS, REFERENCE_PYTHON
@@ -73,7 +72,7 @@ def test_an_oracle_that_crashes_is_an_error_and_one_without_its_libraries_lacks_
     def outcome(text):
         (tmp_path / "transformers.py").write_text(text)
         wrapper = tmp_path / "python"
-        wrapper.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {sys.executable} "$@"\n')
+        wrapper.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {REFERENCE_PYTHON} "$@"\n')
         wrapper.chmod(0o755)
         shutil.rmtree(tmp_path / "__pycache__", ignore_errors=True)
         selection = ["--oracle-python", wrapper, "--case", "tokens.stream/chatml/user"]
