@@ -66,6 +66,8 @@ class Dispatcher(Runs):
                     fields[name].copy_(batch[name][row][:width])
 
         def read_and_stop(role: str, tensors: Any) -> None:
+            if "rm_scores" in tensors and not tensors["rm_scores"].is_floating_point():
+                raise NotAdapted("the trainer turns the sampler's output into integers, and the adapter's scores too")
             places = places_of(episodes, tensors)
             for name in ("advantages", "returns"):
                 rows = tensors[name].unbind()
