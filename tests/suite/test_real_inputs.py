@@ -41,8 +41,7 @@ def test_trl_gets_real_verdicts(cli):
 
 
 def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):
-    rules = [f"--rule={rule}" for rule in ("update", "device", "wiring.plain-load")]
-    run = cli("run", "--python", REFERENCE_PYTHON, "--strict", *rules, env=gpu_host)
+    run = cli("run", "--python", REFERENCE_PYTHON, "--strict", env=gpu_host)
     assert run.status == 0, run.out
 
 
