@@ -23,3 +23,14 @@ def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=No
     parsed = json.loads(report.read_text()) if report.exists() else None
     cases = {case["id"]: case for case in parsed["cases"]} if parsed else {}
     return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=parsed, cases=cases)
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def start_repository(folder):
+    """With all that the folder holds as its first commit."""
+    for words in (["init"], ["add", "-A"], ["commit", "-m", "base"]):
+        git(folder, *words)

@@ -2,10 +2,10 @@
 
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
+from helpers import git, start_repository
 from releases import source
 
 ALGOS, TRAINER, V1 = "trainer/ppo/core_algos.py", "trainer/ppo/ray_trainer.py", "trainer/ppo/v1/trainer_base.py"
@@ -118,16 +118,6 @@ def edit(fork, file, pattern, replacement):
     (fork / "verl" / file).write_text(text)
 
 
-def git(fork, *words):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    return subprocess.run(["git", *identity, *words], cwd=fork, check=True, capture_output=True, text=True).stdout
-
-
-def commit_all(fork):
-    for words in (["init"], ["add", "-A"], ["commit", "-m", "verl 0.9.1"]):
-        git(fork, *words)
-
-
 def objections(run):
     return [case for case in run.cases.values() if case["outcome"] in ("failed", "error") or "stale" in case]
 
@@ -166,7 +156,7 @@ def test_against_a_revision_only_the_fault_is_named(cli, fork, tmp_path):
         run = cli("run", *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
         return run.status, [case for case in run.cases.values() if "change" in case]
 
-    commit_all(fork)
+    start_repository(fork)
     assert changes() == (0, [])
     for change in REFACTORS.values():
         edit(fork, *change)
@@ -177,7 +167,7 @@ def test_against_a_revision_only_the_fault_is_named(cli, fork, tmp_path):
 
 
 def test_git_bisect_names_the_commit(cli, fork):
-    commit_all(fork)
+    start_repository(fork)
     notes = {f"note {number}": (ENGINE, r"\Z", f"# {number}\n") for number in range(4)}
     for name, change in [
         *REFACTORS.items(),

@@ -1,10 +1,9 @@
 """`--against` and `--skip`, on a stack of three lines."""
 
-import subprocess
 import zipfile
 
 import pytest
-from helpers import ADAPTERS
+from helpers import ADAPTERS, start_repository
 
 SOUND = 'def is_multimodal(model_type, processor):\n    return processor == "multimodal"\n'
 GEMMA = "family.upgrade/gemma4/multimodal"
@@ -19,16 +18,6 @@ def write(folder, text):
     (folder / "tiny").mkdir(parents=True, exist_ok=True)
     (folder / "tiny/__init__.py").write_text(text)
     return folder
-
-
-def git(folder, *words):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    return subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def commit(folder):
-    for words in (["init"], ["add", "-A"], ["commit", "-m", "base"]):
-        git(folder, *words)
 
 
 def files_in(folder):
@@ -107,7 +96,7 @@ def test_a_second_run_asks_the_base_nothing_until_the_base_changes(compare, judg
 @pytest.mark.parametrize("source", ["fork", "fork/stack"])
 def test_a_revision_is_judged_without_touching_the_checkout(judge, tmp_path, source):
     write(tmp_path / "fork/stack", SOUND)
-    commit(tmp_path / "fork")
+    start_repository(tmp_path / "fork")
     write(tmp_path / "fork/stack", blind_to("gemma4"))
     before = files_in(tmp_path / "fork")
     run = judge("HEAD", source=source, PYTHONDONTWRITEBYTECODE="")
@@ -131,7 +120,7 @@ def test_a_requirement_is_fetched_with_pip(judge, tmp_path):
 
 @pytest.mark.parametrize("ref", ["", "no-such-branch", "--output=x"])
 def test_a_base_that_is_not_there_is_wrong_usage(judge, tmp_path, ref):
-    commit(write(tmp_path / "fork", SOUND))
+    start_repository(write(tmp_path / "fork", SOUND))
     run = judge("HEAD", f"--against={ref}")
     assert (run.status, run.report) == (2, None)
     assert "--against" in run.err

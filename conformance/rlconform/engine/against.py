@@ -18,7 +18,7 @@ from rlconform.testing.catalog import Case, Own, Scope
 def _counterparts(fork: Scope, selected: Sequence[Case], base: Scope) -> list[Case]:
     """The base's cases for the fork's selection, and those for names that the fork has dropped."""
     defined, ids = {case.id for case in all_cases(fork)}, {case.id for case in selected}
-    dropped = select_cases(replace(base, options=replace(base.options, case=()))) if not base.options.case else []
+    dropped = [] if base.options.case else select_cases(base)
     dropped = [case for case in dropped if case.id not in defined and case.rule.area != "recipe"]
     return [case for case in all_cases(base) if case.id in ids] + dropped
 
@@ -32,13 +32,16 @@ def _judge_base(
         assert results.description
         return _counterparts(fork, selected, Scope(options, results.description["offers"]))
 
-    if results.description and all(case.id in results.cases for case in wanted()):
-        return wanted()
+    if results.description:
+        counterparts = wanted()
+        if all(case.id in results.cases for case in counterparts):
+            return counterparts
     terminal.line(f"Judging the base, {fork.options.against}. Its results are kept for the next run.")
     try:
         with start_jobs(options) as jobs, open_session(options) as session:
             results.description = session.client.describe()
-            cases = [case for case in wanted() if case.id not in results.cases]
+            counterparts = wanted()
+            cases = [case for case in counterparts if case.id not in results.cases]
             with terminal.progress(cases) as advance:
 
                 def record(entry: Entry) -> None:
@@ -50,7 +53,7 @@ def _judge_base(
         raise NothingJudged(f"--against {fork.options.against}: {error}") from error
     finally:
         results.save()
-    return wanted()
+    return counterparts
 
 
 def compared(entry: Entry, base: Entry | None, ref: str) -> Entry:
