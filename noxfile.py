@@ -71,6 +71,17 @@ def transformers(session: nox.Session, release: str) -> None:
     session.run("rlconform", "run", "--strict", "--tier", "full")
 
 
+@nox.session(python="3.10", venv_backend="venv")
+def lowest(session: nox.Session) -> None:
+    """The reference passes the quick tier, and trains on Ray, with the lowest release of all that we declare."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = project["optional-dependencies"]
+    declared = [*project["dependencies"], *extras["reference"], *extras["ray"]]
+    session.install("-e", ".", *(requirement.replace(">=", "==") for requirement in declared))
+    session.run("rlconform", "run", "--strict")
+    session.run("pytest", "reference/tests/test_cluster.py")
+
+
 @nox.session
 def mutation(session: nox.Session) -> None:
     """Mutate the reference's maths, and let the rules judge."""

@@ -22,6 +22,7 @@ PLACEMENT_TIMEOUT = 60  # Seconds to wait for resources that the cluster has, bu
 LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # A head that `ray.init` did not start reports even that reporting is off.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -108,6 +109,10 @@ def _connected() -> Iterator[Any]:
         ray.init(address, logging_level=logging.WARNING)
     except (OSError, ValueError) as error:
         raise UsageError(f"no Ray cluster answers at RAY_ADDRESS={address} ({first_line(error)}).") from error
+    except RuntimeError as error:  # Ray's message has both sides' releases of Ray and of Python.
+        raise UsageError(
+            f"the cluster at {address} refuses this client. Install its release of Ray. {error}"
+        ) from error
     try:
         yield ray
     finally:
@@ -192,7 +197,10 @@ class _Rank:
         host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
-        self.store = TCPStore(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
+        # Not on libuv, which in torch 2.7 takes no socket.
+        self.store = TCPStore(
+            host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+        )
         return host, port
 
     def run(self, name: str, rank: int, size: int, address: tuple[str, int], function: str, config: Any) -> None:

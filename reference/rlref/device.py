@@ -2,13 +2,14 @@
 
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from rlref.errors import ConfigError, first_line, suggest
+from rlref.errors import ConfigError, UsageError, first_line, suggest
 
 T = TypeVar("T")
 
@@ -41,6 +42,10 @@ def device_count(name: str) -> int:
 
 def resolve_device(name: str | None) -> str:
     """The one that is asked for, never another in its place. If none is, the first that is there."""
+    if name in (None, "npu") and not device_count("npu") and hasattr(torch, "npu"):
+        ids = [int(number) for number in re.findall(r"\d+", os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))]
+        if ids != sorted(set(ids)):
+            raise UsageError(f"CANN finds no device unless ASCEND_RT_VISIBLE_DEVICES is ascending. Sort {ids}.")
     if name is None:
         return next(name for name in PLATFORMS if device_count(name))
     if not device_count(name):
@@ -79,6 +84,13 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def gradient_excess(self) -> float:
+        """In older releases of torch, gloo sums the ranks' gradients where FSDP asks it to average them."""
+        average = torch.ones(1)
+        if self.size > 1 and self.device.type == "cpu":
+            dist.reduce_scatter_tensor(average, torch.ones(self.size), dist.ReduceOp.AVG)
+        return average.item()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from rlref import cluster
+from rlref.config.schema import TrainerConfig
+from rlref.errors import UsageError
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the `ray` extra")
 
@@ -89,13 +91,23 @@ def test_a_lost_worker_ends_the_run(toy, tmp_path):
     assert "error: worker 1 was lost" in done.stderr
 
 
+def test_a_cluster_of_another_release_is_named_without_a_traceback(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    ray = mock.Mock(**{"init.side_effect": RuntimeError("Version mismatch: The cluster was started with Ray: 2.41.0")})
+    monkeypatch.setattr(cluster, "_import_ray", lambda: ray)
+    with pytest.raises(UsageError, match=r"Install its release of Ray.*2\.41\.0"):
+        cluster.launch("any:function", None, TrainerConfig(n_gpus_per_node=2))
+
+
 def test_ray_does_not_ask_for_cloud_metadata_or_leave_loopback():
     with cluster.private_ray_environment():
-        from ray._common.usage import usage_lib
         from ray._private import ray_constants
 
+        private = "ray._common" if importlib.util.find_spec("ray._private.usage") is None else "ray._private"
+        usage_lib = importlib.import_module(f"{private}.usage.usage_lib")
         assert not ray_constants.ENABLE_RAY_CLUSTER
         assert not usage_lib.usage_stats_enabled()
+        assert not usage_lib._usage_stats_report_url()
         with mock.patch("requests.Session.request") as request:
             usage_lib.get_cluster_config_to_report(os.path.expanduser("~/ray_bootstrap_config.yaml"))  # noqa: PTH111
         request.assert_not_called()

@@ -6,6 +6,7 @@ import sys
 
 from rlconform.backends.intercept import find
 from rlconform.backends.reference import ReferenceAdapter
+from rlconform.worker import precision
 
 Loader = importlib.machinery.SourceFileLoader
 get_code, compiled = Loader.get_code, functools.cache(compile)
@@ -30,5 +31,7 @@ class MutableReference(ReferenceAdapter):
         for name in [name for name in sys.modules if name.partition(".")[0] == "rlref"]:
             del sys.modules[name]
         find.cache_clear()
+        if self.device == "sim":
+            precision.choose("sim", precision.FULL)
         self.cache.clear()
         importlib.import_module("rlref.config")

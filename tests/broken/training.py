@@ -52,7 +52,7 @@ FAULTS = [
         "update.bf16",
         "the gradient is 10% too large",
         ENGINE,
-        "            loss.backward()",
+        "            (loss / self.excess).backward()",
         "            (loss * (1.1 if self.dtype == torch.bfloat16 else 1)).backward()",
     ),
     Fault("update.ranks", "gradients are averaged twice", ENGINE, '"dp_size": self.ranks.size', '"dp_size": 1'),
@@ -165,7 +165,58 @@ FAULTS = [
         "if visible else int(physical_id)",
         "if False else int(physical_id)",
     ),
-    # These four pass on a CPU.
+    Fault(
+        "device.visible-list",
+        "the list is taken to be sorted",
+        DEVICE,
+        '[entry.strip() for entry in visible.split(",")].index',
+        'sorted(visible.split(",")).index',
+        cases="unordered",
+    ),
+    Fault(
+        "device.absent-id",
+        "an index wraps around",
+        DEVICE,
+        ".index(physical_id)",
+        ".index(physical_id) % device_count(name)",
+    ),
+    Fault("device.unordered-npus", "it falls back on the CPU", DEVICE, "if ids != sorted(set(ids)):", "if False:"),
+    # These pass on a CPU.
+    Fault(
+        "update.log-probs",
+        "reduced-precision convolutions",
+        ENGINE,
+        "        self.steps = torch.zeros",
+        "        torch.backends.cudnn.allow_tf32 = True\n        self.steps = torch.zeros",
+        device="sim",
+    ),
+    Fault(
+        "device.kernels",
+        "the device's attention reads its mask the other way round",
+        "training/layout.py",
+        "visible.tril()[:, None]",
+        '(visible.tril() if model.device.type == "cpu" else visible.triu())[:, None]',
+        device="sim",
+    ),
+    Fault(
+        "device.cross-entropy",
+        "the device's kernel does not subtract the largest logit",
+        "algorithms/losses.py",
+        "    return widened(logits).log_softmax(-1).gather",
+        "    if not logits.is_cpu:\n"
+        "        return logits.gather(-1, labels[..., None]).squeeze(-1) - logits.exp().sum(-1).log()\n"
+        "    return widened(logits).log_softmax(-1).gather",
+        device="sim",
+    ),
+    Fault(
+        "device.repeatable",
+        "an error that differs from call to call, and stays within the other rules' tolerance",
+        ENGINE,
+        "            (loss / self.excess).backward()",
+        "            drift = torch.__dict__['drift'] = torch.__dict__.get('drift', 0) + 3e-5 * (not loss.is_cpu)\n"
+        "            (loss * (1 + drift)).backward()",
+        device="sim",
+    ),
     Fault(
         "device.results-stay",
         "the result is on the host",

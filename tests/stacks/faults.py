@@ -463,9 +463,9 @@ def v0_does_not_save_during_warm_up():
     return saves_in_one_v0_step("trainer.critic_warmup=5") == 0 < saves_in_one_v0_step()
 
 
-@fault(r"device\.cpu-host")
+@fault(r"device\.(cpu-host|unordered-npus)")
 def a_cpu_host_gets_cuda():
-    """On a host without an accelerator, the device is still `cuda`."""
+    """Where torch finds no accelerator, as with NPUs listed out of order, the device is still `cuda`."""
     get("utils.device.auto_set_device")(config := compose())
     return config.trainer.device == "cuda"
 
@@ -473,7 +473,7 @@ def a_cpu_host_gets_cuda():
 @fault(r"device\.visible-list")
 def a_physical_id_is_used_as_an_index():
     """When Ray does not narrow the visible devices, a worker passes its physical id to `set_device`."""
-    return index_that_a_worker_sets(visible="4,5,6,7", assigned="5") == 5
+    return index_that_a_worker_sets("4,5,6,7", assigned="5") == 5 and index_that_a_worker_sets("0,2,1,3", "2") == 2
 
 
 @fault(r"advantage\.formula", "trl")

@@ -27,6 +27,12 @@ def test_every_link_leads_to_a_file():
     assert [target for target in targets if not target.exists()] == []
 
 
+def test_the_example_workflow_runs_no_pull_request_on_a_self_hosted_runner():
+    workflow = re.search(r"```yaml\n.*?jobs:(.*?)```", (ROOT / "docs/devices.md").read_text("utf-8"), re.DOTALL)[1]
+    own = [job for job in re.split(r"\n  \w+:\n", workflow) if "self-hosted" in job]
+    assert [job.splitlines()[0].strip() for job in own] == ["if: github.event_name == 'push'"]
+
+
 def test_the_example_adapter_judges_a_stack(cli, tmp_path):
     (tmp_path / "my_adapter.py").write_text(example("adapters.md"))
     (tmp_path / "my_stack.py").write_text("def kl_penalty(x, reference, name):\n    return x - reference\n")

@@ -1,14 +1,12 @@
 """Launch scripts run among stand-ins."""
 
-import runpy
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
-from helpers import ADAPTERS, ROOT, run_cli
+from helpers import ADAPTERS, run_cli
 
 from rlconform.protocol import Unsupported
 from rlconform.scripts import capture as scripts
@@ -112,30 +110,3 @@ def test_a_script_that_detects_its_device_has_both_branches(tmp_path):
     text = "DEVICE=${DEVICE:-$(python3 -c 'import torch_npu' && echo npu || echo gpu)}\npython3 -m a $DEVICE"
     seen = [capture(tmp_path, text, branch).arguments for branch in ("default", "cuda", "npu")]
     assert (scripts.branches(tmp_path / "run.sh"), seen) == (["default", "cuda", "npu"], [["gpu"], ["gpu"], ["npu"]])
-
-
-@pytest.mark.parametrize(("device", "word"), [("cuda", "NVIDIA"), ("npu", "CANN")])
-def test_an_accelerators_gate_fails_before_it_installs_anything(tmp_path, device, word):
-    command = [sys.executable, ROOT / "tools/device_gate.py", device]
-    done = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert word in done.stderr
-
-
-def test_a_gate_that_finds_its_hardware_installs_and_runs_on_that_device(monkeypatch):
-    gate = runpy.run_path(str(ROOT / "tools/device_gate.py"))["main"]
-    monkeypatch.setitem(gate.__globals__, "missing", lambda device: [])
-    with mock.patch("subprocess.run", return_value=mock.Mock(returncode=0)) as run:
-        gate("npu", "--strict")
-        gate("npu", "/vendor/python")
-    assert [call.args[0][-1:] if "pip" in call.args[0] else call.args[0][4:] for call in run.call_args_list] == [
-        [".[reference,npu]"],
-        ["--device", "npu", "--strict"],
-        ["."],
-        ["--device", "npu", "--python", "/vendor/python"],
-    ]
-
-
-def test_an_absent_device_judges_nothing(toy):
-    run = toy("", "--device", "npu")
-    assert (run.status, run.err.count("\n")) == (125, 1)

@@ -19,6 +19,21 @@ def run_tool(name: str, text: str) -> Any:
     return picture(32, 16, 7) if name == "look" else text
 
 
+def _in_order(kind: Any, values: list[Any]) -> Any:
+    """An Arrow type with its fields as the values order them. Older releases of pyarrow sort them by name."""
+    import pyarrow
+
+    values = [value for value in values if value is not None]
+    if pyarrow.types.is_list(kind):
+        return pyarrow.list_(_in_order(kind.value_type, [item for value in values for item in value]))
+    if not pyarrow.types.is_struct(kind):
+        return kind
+    names = [
+        name for name in dict.fromkeys(name for value in values for name in value) if kind.get_field_index(name) >= 0
+    ]
+    return pyarrow.struct([(name, _in_order(kind[name].type, [value.get(name) for value in values])) for name in names])
+
+
 def write_files(files: list[StoredRows]) -> list[str]:
     import pyarrow
     import pyarrow.parquet
@@ -42,7 +57,8 @@ def write_files(files: list[StoredRows]) -> list[str]:
         if file["format"] == "jsonl":
             paths[-1].write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         else:
-            table = pyarrow.Table.from_pylist(rows)
+            inferred = pyarrow.Table.from_pylist(rows).schema
+            table = pyarrow.Table.from_pylist(rows, pyarrow.schema(_in_order(pyarrow.struct(inferred), rows)))
             if "images" in table.column_names:
                 table = table.replace_schema_metadata({"huggingface": json.dumps(AS_DATASETS_WRITES_IMAGES)})
             pyarrow.parquet.write_table(table, paths[-1])

@@ -29,8 +29,9 @@ def main(arguments: argparse.Namespace) -> int:
         if not (requests := current_evidence().requests):
             raise NothingJudged("the case sent the backend no request")
         file, folder = session.workspace.root / "replay.json", session.client.folder
-        file.write_text(json.dumps([{"op": "start", "args": session.client.greeting()}, *requests]))
-        session.client.close()
+        client = session.kernel_client if current_evidence().kernels else session.client
+        file.write_text(json.dumps([{"op": "start", "args": client.greeting()}, *requests]))
+        client.close()
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C belongs to the debugger.
         command = [worker_command(options)[0], str(PACKAGE / "worker/replay.py"), str(file)]
         return subprocess.run(command, cwd=folder, env=worker_environment(folder), check=False).returncode

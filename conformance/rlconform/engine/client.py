@@ -19,6 +19,7 @@ from rlconform.testing.options import Options
 START_TIMEOUT = 120  # At least: a cold import of torch from a network disk is slow.
 LOSSES_PER_KIND = 3  # After this many lost workers in a row, requests of the same kind are no longer sent.
 LOSSES_PER_RUN = 25
+COMPILING = 5  # Times the timeout: kernels are compiled and tuned at their first call.
 
 WORKER_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -106,8 +107,12 @@ class Client:
         self._losses.clear()
         self._total_losses = 0
 
-    def exchange(self, op: str, args: dict[str, Any], patience: float = 1) -> tuple[dict[str, Any], str]:
+    def exchange(
+        self, op: str, args: dict[str, Any], patience: float = 1, afresh: bool = False
+    ) -> tuple[dict[str, Any], str]:
         """The worker's answer and output. Operations keep no state, so equal requests are sent once."""
+        if afresh:
+            return self._send(op, args, patience)
         key = json.dumps([op, args])
         if key not in self._answers:
             self._answers[key] = json.dumps(self._send(op, args, patience))
@@ -149,6 +154,18 @@ class BackendClient(Client):
             "source": source and str(Path(source).absolute()),
             "device": self.options.device,
         }
+
+
+class KernelClient(BackendClient):
+    """The same stack, in a worker that sees the installed kernels. It starts at its first request."""
+
+    def greeting(self) -> dict[str, Any]:
+        return super().greeting() | {"kernels": True}
+
+    def exchange(
+        self, op: str, args: dict[str, Any], patience: float = 1, afresh: bool = False
+    ) -> tuple[dict[str, Any], str]:
+        return super().exchange(op, args, patience * COMPILING, afresh)
 
 
 class OracleClient(Client):

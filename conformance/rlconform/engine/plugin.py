@@ -107,4 +107,6 @@ def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
         entry["tolerance_used"] = round(evidence.tolerance_used, 4)
     if evidence.devices:
         entry["devices"] = sorted(evidence.devices)
+        if evidence.precision:
+            entry["precision"] = evidence.precision
     return entry

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from rlconform.engine.client import BackendClient, OracleClient
+from rlconform.engine.client import BackendClient, KernelClient, OracleClient
 from rlconform.engine.plugin import Plugin
 from rlconform.errors import NothingJudged
 from rlconform.reports.report import Entry
@@ -28,6 +28,7 @@ class Session:
     client: BackendClient
     oracle_client: OracleClient
     workspace: Workspace
+    kernel_client: BackendClient
 
     @property
     def scope(self) -> Scope:
@@ -35,7 +36,7 @@ class Session:
 
     @property
     def backend(self) -> Backend:
-        return Backend(self.client, self.client.options)
+        return Backend(self.client, self.client.options, self.kernel_client)
 
     def run(self, cases: Sequence[Case], record: Callable[[Entry], None], *pytest_flags: str) -> None:
         """Call `record` with each case's entry for the report."""
@@ -60,10 +61,12 @@ def open_session(options: Options) -> Iterator[Session]:
         with (
             closing(BackendClient(options, root / "backend")) as backend,
             closing(OracleClient(options, root / "oracle")) as oracle,
+            closing(KernelClient(options, root / "kernels")) as kernels,
         ):
             try:
                 oracle.launch()  # It imports its libraries while the backend does.
                 lacking = backend.describe()["offers"]["lacks"]
             except (NothingJudged, OSError) as error:
                 raise NothingJudged(f"the {options.backend} backend did not start: {error}") from error
-            yield Session(backend, oracle, Workspace(root, lacking, options.source))
+            workspace = Workspace(root, lacking, options.source)
+            yield Session(backend, oracle, workspace, backend if options.device in ("cpu", "sim") else kernels)

@@ -25,6 +25,7 @@ class Offers(TypedDict, total=False):
     lacks: list[str]  # Entrypoints and architectures, for which the quick tier takes others.
     recipes: dict[str, str]  # Launch scripts, from name to path.
     pinned_recipes: list[str]  # Those of them that are rlconform's own.
+    devices: int  # How many accelerators are visible. The worker fills it in.
     unreachable: dict[str, str]  # For any key above that could not be found out, why.
 
 
@@ -40,5 +41,6 @@ class Description(_Identity, total=False):
     python: str
     python_version: str
     device_name: str
+    default_precision: dict[str, str]  # Of the device's products and convolutions: "full" or "reduced".
     libraries: dict[str, str]
     environment: str  # A digest of what is installed.

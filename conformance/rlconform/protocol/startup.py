@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 from rlconform.protocol.request import Request, Settings
 from rlconform.protocol.shapes import Malformed
 
+ALL_VISIBLE = "0,1,2,3,4,5,6,7"  # On a simulated host.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Configure(Request[Settings]):
@@ -121,6 +123,7 @@ class Place(Request[Placement]):
     entrypoint: str
     model: str
     host: str
+    visible: str = ALL_VISIBLE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -35,10 +35,21 @@ class Terminal:
         styled = [(part, "") if isinstance(part, str) else part for part in parts]
         self.console.print(Text.assemble(*((printable(text), style) for text, style in styled)))
 
+    def facts(self, facts: Iterable[tuple[str, str]]) -> None:
+        for label, text in facts:
+            self.line((f"  {label:<14}", "yellow" if label == "warning" else "dim"), text)
+
+    def area_trial(self, area: str, entries: list[Entry]) -> None:
+        """Of one case for each rule."""
+        judged = sum(entry["outcome"] in ("passed", "failed") for entry in entries)
+        style = "green" if judged == len(entries) else "yellow" if judged else "red"
+        self.line(f"  {area:<14}", (f"{judged} of {len(entries)} rules tried can be judged", style))
+        others = [entry for entry in entries if entry["outcome"] in ("unsupported", "error")]
+        self._reasons([{"cause": "error", **entry} for entry in others])
+
     def header(self, report: Report, cases: Sequence[Case], options: Options) -> None:
         self.line((f"rlconform {report['rlconform']}", "bold"), f": {len(cases)} cases, {report['tier']} tier")
-        for label, text in describe_backend(report):
-            self.line((f"  {label:<14}", "dim"), text)
+        self.facts(describe_backend(report))
         if not (options.selects_all or options.rule or options.case):
             self.line((f"  {'selection':<14}", "dim"), "the cases on your own files. Add --rule '*' for all.")
         self.line()
@@ -90,7 +101,7 @@ class Terminal:
                 self.line((f"  {'STALE' if 'stale' in case else outcome.upper()} ", STYLES[outcome]), case["id"])
                 lines = details(case, limit=2000 if len(bad) <= 5 else 400)
                 for label, text in [*lines, ("rerun", options.rerun_command(case["id"]))]:
-                    self.line((f"    {label:<9}", "dim"), text)
+                    self.line((f"    {label:<10}", "dim"), text)
 
     def _against(self, report: Report, options: Options) -> None:
         """What changed, by rule. A `must` shows its first case, and the reports have the others."""
@@ -114,7 +125,7 @@ class Terminal:
                     if style == "red":
                         lines = [line for line in details(first, limit=200) if line[0] != "input"]
                         for label, text in [("rule", statements[rule_id]), *lines]:
-                            self.line((f"    {label:<9}", "dim"), text)
+                            self.line((f"    {label:<10}", "dim"), text)
         if first_failure := next((case for case in changed if case["outcome"] in ("failed", "error")), None):
             self.line(("Rerun a case with ", "dim"), options.rerun_command(first_failure["id"]))
 

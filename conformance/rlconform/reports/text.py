@@ -20,12 +20,19 @@ def shown(value: Any, limit: int = 2000) -> str:
     return text if len(text) <= limit else f"{text[:limit]}… (the JSON report has all of it)"
 
 
+def _reduced(precision: dict[str, str]) -> str:
+    names = {"matmul": "products", "conv": "convolutions"}
+    return " and ".join(name for key, name in names.items() if precision.get(key) == "reduced")
+
+
 def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     """The labelled lines that explain a case that did not pass."""
     texts = ((key, case[key]) for key in ("stale", "known", "reason", "cause") if case.get(key))
     lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
     lines += [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
+    if reduced := _reduced(case.get("precision", {})):
+        lines.append(("precision", f"TF32 or HF32 was on for {reduced}"))
     if base := case.get("base"):
         lines.append(("base", shown(base["observed"], limit) if "observed" in base else base["outcome"]))
     return lines
@@ -42,6 +49,8 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
         ("device", report["device"] + (f" ({backend['device_name']})" if backend.get("device_name") else "")),
         ("stand-ins", "; ".join(backend.get("stand_ins", []))),
     ]
+    if by_default := _reduced(backend.get("default_precision", {})):
+        lines.insert(-1, ("precision", f"full in float32 cases. By default, the device reduces it for {by_default}."))
     if skipped := report.get("skipped"):
         lines.append(("skipped", f"{skipped['cases']} cases, by {' '.join(skipped['globs'])}"))
     if against := report.get("against"):

@@ -1,5 +1,6 @@
 """The `backend` and `oracle` fixtures: how a rule asks, and what each kind of reply means for its case."""
 
+import copy
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from rlconform.testing.options import Options
 class Connection(Protocol):
     def describe(self) -> Description: ...
 
-    def exchange(self, op: str, args: dict[str, Any], patience: float = 1) -> tuple[dict[str, Any], str]:
+    def exchange(
+        self, op: str, args: dict[str, Any], patience: float = 1, afresh: bool = False
+    ) -> tuple[dict[str, Any], str]:
         """The worker's message, and all that it printed or logged meanwhile."""
 
 
@@ -61,8 +64,20 @@ def _raise_unless_answered(message: dict[str, Any], whose: str = "") -> None:
 class Backend:
     """The stack under test, behind its adapter."""
 
-    def __init__(self, connection: Connection, options: Options) -> None:
-        self._connection, self.options = connection, options
+    def __init__(self, connection: Connection, options: Options, kernels: Connection | None = None) -> None:
+        self._connection, self.options, self._kernels = connection, options, kernels or connection
+        self._afresh = False
+
+    def with_kernels(self) -> "Backend":
+        """The same stack where it finds the kernels that are installed. A CPU and `sim` have none."""
+        current_evidence().kernels = True
+        return Backend(self._kernels, self.options)
+
+    def afresh(self) -> "Backend":
+        """The same stack, which is also sent a request that it has answered before."""
+        twin = copy.copy(self)
+        twin._afresh = True
+        return twin
 
     @property
     def offers(self) -> Offers:
@@ -119,11 +134,12 @@ class Backend:
     def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
         evidence, op, arguments = current_evidence(), request.operation(), request.fields_to_send()
         evidence.requests.append({"op": op, "args": arguments})
-        message, output = self._connection.exchange(op, arguments, patience)
+        message, output = self._connection.exchange(op, arguments, patience, self._afresh)
         _raise_unless_answered(message)
         if "raised" in message:
             return Reply(None, Refusal(**message["raised"]), output)
         evidence.devices.update(message["devices"])
+        evidence.precision = message["precision"]
         try:
             return Reply(request.answer_from(message["result"]), None, output)
         except Malformed as problem:

@@ -11,6 +11,8 @@ class Evidence:
     requests: list[dict[str, Any]] = field(default_factory=list)
     tolerance_used: float | None = None  # The largest error, as a share of what its tolerance allows.
     devices: set[str] = field(default_factory=set)  # Where the stack's results lay.
+    precision: dict[str, str] | None = None  # Of an accelerator's products and convolutions, after the last request.
+    kernels: bool = False  # Whether it asked the worker that sees them.
 
 
 EVIDENCE: ContextVar[Evidence] = ContextVar("evidence")

@@ -1,13 +1,14 @@
 """Hypothesis properties whose verdict is the same on every run."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 from unittest import mock
 
 import hypothesis
 from hypothesis.errors import Flaky
-from hypothesis.internal.conjecture import providers
 from hypothesis.strategies import SearchStrategy
 
 from rlconform.errors import Deviation
@@ -25,6 +26,17 @@ class _EnoughShrinking(BaseException):
 
 class _NoVerdict(BaseException):
     """Carries an `Unsupported` past Hypothesis, which would shrink it."""
+
+
+def _without_local_constants() -> AbstractContextManager[object]:
+    """Some releases mix in the literals of whichever modules are loaded, which would tie inputs to the selection.
+
+    There is no public switch for that. Without the private names, inputs are still seeded.
+    """
+    providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+    if not (hasattr(providers, "_get_local_constants") and hasattr(providers, "_local_constants")):
+        return nullcontext()
+    return mock.patch.object(providers, "_get_local_constants", return_value=vars(providers)["_local_constants"])
 
 
 def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: Iterable[T] = (), count: int) -> None:
@@ -71,8 +83,7 @@ def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: I
             raise _NoVerdict(error) from None
 
     try:
-        # Hypothesis mixes in the literals of whichever modules are loaded, which would tie inputs to the selection.
-        with mock.patch.object(providers, "_get_local_constants", return_value=providers._local_constants):
+        with _without_local_constants():
             holds()
     except _NoVerdict as carrier:
         raise carrier.args[0] from None

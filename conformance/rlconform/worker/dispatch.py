@@ -3,14 +3,14 @@
 import gc
 import hashlib
 import importlib
-import importlib.metadata
 import importlib.util
+import inspect
 import json
 import os
 import platform
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ from rlconform.protocol import VERSION, NotAdapted, Unsupported
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.shapes import Malformed, checked
 from rlconform.resources import FIXTURES
+from rlconform.worker import precision
+from rlconform.worker.accelerator import open_device
 from rlconform.worker.blame import blame
-from rlconform.worker.hosts import open_device
+from rlconform.worker.examination import library_versions
 from rlconform.worker.isolation import isolate
-
-LIBRARIES = ("torch", "torch-npu", "transformers", "ray")
+from rlconform.worker.ranks import RELAYED
 
 
 class Dispatcher:
@@ -31,6 +32,8 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.adapter: Adapter | None = None
+        self.package = "rlconform.oracles"  # Whose modules answer without an adapter.
+        self.switches: precision.Switches | None = None
 
     def answer(self, request: dict[str, Any]) -> str:
         devices: set[str] = set()
@@ -44,12 +47,15 @@ class Dispatcher:
                 value = value.detach().cpu()
             return value.tolist()
 
-        modules = len(sys.modules)
+        modules, switches = len(sys.modules), self.switches
         try:
-            with warnings.catch_warnings():
+            dtype = request["args"].get("dtype", "float32")
+            with warnings.catch_warnings(), switches.for_dtype(dtype) if switches else nullcontext():
                 warnings.simplefilter("always", UserWarning)  # A case must not depend on which ran before it.
                 result = json.dumps(self.perform(request["op"], request["args"]), default=plain)
-            return f'{{"id": {request["id"]}, "result": {result}, "devices": {json.dumps(sorted(devices))}}}'
+                about = {"devices": sorted(devices), "precision": switches and precision.current(switches.device)}
+            about |= self.adapter.cache.pop(RELAYED, {}) if self.adapter else {}
+            return f'{{"id": {request["id"]}, "result": {result}, {json.dumps(about)[1:]}'
         except (Exception, SystemExit) as error:
             return json.dumps({"id": request["id"], **blame(error, self.adapter)})
         finally:
@@ -61,16 +67,29 @@ class Dispatcher:
             return self._start(**args)
         if self.adapter is None:
             module, _, function = op.partition(".")
-            return getattr(importlib.import_module(f"rlconform.oracles.{module}"), function)(**args)
+            return getattr(importlib.import_module(f"{self.package}.{module}"), function)(**args)
         if op.startswith("_") or not callable(operation := getattr(self.adapter, op, None)):
             raise NotAdapted(f"the adapter has no `{op}` operation")
+        if unknown := _not_taken(operation, args):  # The adapter is older than the field.
+            raise NotAdapted(f"the adapter's `{op}` takes no `{unknown[0]}`")
         return operation(**args)
 
-    def _start(self, protocol: int, adapter: str = "", source: str | None = None, device: str = "cpu") -> Any:
+    def _start(
+        self,
+        protocol: int,
+        adapter: str = "",
+        source: str | None = None,
+        device: str = "cpu",
+        kernels: bool = False,
+        examine: bool = False,
+    ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
-        if device in ("cpu", "sim"):
-            isolate()
+        libraries = library_versions(device)
+        isolate(device, kernels or examine)
+        if examine:
+            self.package = "rlconform.worker"
+            return {"name": "examination", "offers": {}}
         if not adapter:
             with suppress(ImportError):
                 importlib.import_module("rlconform.oracles.loading")
@@ -80,12 +99,15 @@ class Dispatcher:
             sys.dont_write_bytecode = True  # The checkout stays as it is.
             layouts = [Path(source), Path(source, "reference"), Path(source, "src")]
             sys.path[:0] = [str(folder) for folder in layouts if folder.is_dir()]
-        device_name = open_device(device)
+        devices = open_device(device)
+        if devices:
+            self.switches = precision.Switches(device)
         adapter_class = _adapter_class(adapter)
         if source and adapter_class.package:
             _find_in_subfolder(Path(source), adapter_class.package)
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
+        self.adapter.greeting["kernels"] = kernels
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
@@ -94,12 +116,16 @@ class Dispatcher:
         except (Malformed, TypeError) as problem:
             raise Unsupported(f"the adapter's `offers` is malformed: {problem}") from None
         description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
-        python = {"python": sys.executable, "python_version": platform.python_version(), "device_name": device_name}
+        python = {"python": sys.executable, "python_version": platform.python_version()}
+        if self.switches:
+            description["offers"]["devices"] = len(devices)
+            description["default_precision"] = self.switches.defaults
         return {
             "name": type(self.adapter).__name__,
             **python,
+            "device_name": devices[0] if devices else "",
             "environment": environment,
-            "libraries": _library_versions(),
+            "libraries": libraries,
             **description,
         }
 
@@ -147,9 +173,8 @@ def _adapter_class(name: str) -> type[Adapter]:
     return defined[-1]
 
 
-def _library_versions() -> dict[str, str]:
-    versions = {}
-    for name in LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+def _not_taken(operation: Any, args: dict[str, Any]) -> list[str]:
+    parameters = inspect.signature(operation).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return []
+    return [name for name in args if name not in parameters]

@@ -1,48 +1,28 @@
-"""The device that a run asks for, and hosts that are only simulated."""
+"""Hosts that are only simulated."""
 
-import importlib
 import os
-import sys
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from rlconform.protocol import WrongEnvironment
+from rlconform.protocol.startup import ALL_VISIBLE
 from rlconform.worker.isolation import hide_devices
+from rlconform.worker.machine import VISIBLE, usable
 
-VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
-
-
-def open_device(device: str) -> str:
-    """The device's own name. It never falls back on the CPU."""
-    if device == "cpu":
-        return ""
-    if device == "sim":
-        importlib.import_module("rlconform.worker.simulated").install()
-        return "simulated on the CPU"
-    try:
-        torch = importlib.import_module("torch")
-        if device == "npu":
-            importlib.import_module("torch_npu")
-    except (ImportError, OSError, RuntimeError) as error:
-        needs = "torch-npu and CANN" if device == "npu" else "torch"
-        raise WrongEnvironment(f"--device {device} needs {needs} in {sys.executable}: {error}") from error
-    if not getattr(torch, device).is_available():
-        raise WrongEnvironment(f"--device {device}: torch {torch.__version__} finds no such device on this machine")
-    return getattr(torch, device).get_device_name(0)
+PRESENT = 8
 
 
 @contextmanager
-def simulated_host(kind: str, visible: str = "0,1,2,3,4,5,6,7") -> Iterator[list[int]]:
-    """torch reports devices of `kind` and of no other. Yields the indices that are passed to `set_device`."""
+def simulated_host(kind: str, visible: str = ALL_VISIBLE) -> Iterator[list[int]]:
+    """It has eight devices of `kind`, and no other. Yields the indices that are passed to `set_device`."""
     import torch
 
     chosen: list[int] = []
 
     def answers(name: str) -> dict[str, Any]:
-        count = len(visible.split(",")) if name == kind else 0
+        count = len(usable(kind, visible, PRESENT)) if name == kind else 0
         return {"is_available": lambda: bool(count), "device_count": lambda: count, "set_device": chosen.append}
 
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Keeps the host out of a CPU verdict: its kernels, its devices, its tools and the variables of its launcher."""
+"""Keeps the host out of a verdict: its kernels, its devices, its tools and the variables of its launcher."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 PASSES_BLAME = True
 
-# Libraries take these whenever they are installed, and then hand them CPU tensors.
+# Libraries take these whenever they are installed, and then hand them CPU tensors, or float32 ones.
 KERNELS = (
     "apex",
     "causal_conv1d",
@@ -71,10 +71,15 @@ def hide_devices() -> None:
     os.environ["PATH"] = os.pathsep.join([str(folder), *os.get_exec_path()])
 
 
-def isolate() -> None:
-    """Before torch is imported."""
-    hide_packages(KERNELS)
-    hide_devices()
+def isolate(device: str = "cpu", kernels: bool = False) -> None:
+    """Before torch is imported. On a real device, a worker keeps the `kernels` if its cases are about them."""
     for name in list(filter(LAUNCHER_VARIABLES.fullmatch, os.environ)):
         del os.environ[name]
-    os.environ.update(CUDA_VISIBLE_DEVICES="", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    if device in ("cpu", "sim"):
+        hide_packages(KERNELS)
+        hide_devices()
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    elif not kernels:
+        hide_packages(name for name in KERNELS if name != f"torch_{device}")
+        os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # NVIDIA's images set it.

@@ -9,28 +9,37 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.adapter import Adapter, StackRaised
-from rlconform.protocol import NotAdapted
+from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.unsupported import BY_CAUSE
+from rlconform.worker.accelerator import open_device
+from rlconform.worker.machine import VISIBLE
+
+RELAYED = "relayed"  # In an adapter's cache: where the first rank's results lay, and its precision.
+
+
+def _environment_of(rank: int, device: str, store: Path) -> dict[str, str]:
+    """As under Ray, a rank sees only its own accelerator."""
+    environment = {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": "2", "RLCONFORM_STORE": str(store)}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if device in VISIBLE:
+        environment[VISIBLE[device]] = os.environ.get(VISIBLE[device], "0,1").split(",")[rank].strip()
+    return {**os.environ, **environment}
 
 
 def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
     """Have two workers of this adapter perform `op` as one process group, and return the first one's result."""
-    if adapter.device != "cpu":
-        raise NotAdapted("several ranks are only run on the CPU")
+    if adapter.device != "cpu" and len(open_device(adapter.device)) < 2:
+        raise WrongEnvironment(f"two ranks need two {adapter.device} devices, and one is visible")
 
     def start() -> list[Any]:
         store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
-        workers = []
-        for rank in (0, 1):
-            environment = {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": "2", "RLCONFORM_STORE": str(store)}
-            command = [sys.executable, str(Path(__file__).with_name("main.py"))]
-            environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-            workers.append(
-                subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment, text=True
-                )
-            )
-        ask(workers, {"op": "start", "args": adapter.greeting})
+        command = [sys.executable, str(Path(__file__).with_name("main.py"))]
+        environments = [_environment_of(rank, adapter.device, store) for rank in (0, 1)]
+        workers = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
+            for environment in environments
+        ]
+        _raise_unless_answered(ask(workers, {"op": "start", "args": adapter.greeting}))
         return workers
 
     def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
@@ -49,10 +58,15 @@ def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
         return answers[0]
 
     answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
+    _raise_unless_answered(answer)
+    adapter.cache[RELAYED] = {key: answer[key] for key in ("devices", "precision")}
+    return answer["result"]
+
+
+def _raise_unless_answered(answer: dict[str, Any]) -> None:
     if "raised" in answer:
         raise StackRaised from type(answer["raised"]["type"], (Exception,), {})(answer["raised"]["message"])
     if "unsupported" in answer:
         raise BY_CAUSE[answer["cause"]](answer["unsupported"])
     if "error" in answer:
         raise RuntimeError(answer["error"])
-    return answer["result"]

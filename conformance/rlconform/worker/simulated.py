@@ -1,5 +1,6 @@
 """A simulated accelerator, `sim`. It computes on the CPU, and refuses what a real one does: mixed devices and float64.
 
+As on a GPU, float32 convolutions are rounded to TF32 until that is turned off, and products once it is turned on.
 It rests on a private interface of torch, changes the whole process, and says nothing about any real device's numerics.
 """
 
@@ -11,12 +12,32 @@ import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rlconform.worker import precision
+
 PASSES_BLAME = True
 
 aten = torch.ops.aten
 # Their indices, or their source, may lie on the host.
 FROM_HOST = (aten.copy_, aten._to_copy, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-MATMULS = (aten.mm, aten.addmm, aten.bmm)
+# Which switch decides an operation's precision, and the places of its factors.
+REDUCIBLE = {
+    aten.mm: ("matmul", (0, 1)),
+    aten.bmm: ("matmul", (0, 1)),
+    aten.addmm: ("matmul", (1, 2)),
+    aten.convolution: ("conv", (0, 1)),
+    aten.convolution_backward: ("conv", (0, 1, 2)),
+}
+
+
+def _name() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+def _as_tf32(tensor: torch.Tensor) -> torch.Tensor:
+    """Rounded to the first 10 of float32's 23 bits."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    return ((tensor.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
 
 
 class SimTensor(torch.Tensor):
@@ -28,7 +49,7 @@ class SimTensor(torch.Tensor):
         if host.dtype == torch.float64:
             raise TypeError("the sim device has no float64")
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=torch.device("sim", 0), **layout)  # type: ignore[arg-type]
+        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=torch.device(_name(), 0), **layout)  # type: ignore[arg-type]
         tensor.host = host
         return tensor
 
@@ -42,17 +63,20 @@ class SimTensor(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, packet = dict(kwargs or {}), function.overloadpacket
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        strangers = [tensor for tensor in tensors if not isinstance(tensor, SimTensor) and tensor.dim()]
-        if strangers and (packet not in FROM_HOST or (packet is not aten.copy_ and not isinstance(args[0], SimTensor))):
+        on_the_host = [tensor for tensor in tensors if not isinstance(tensor, SimTensor) and tensor.dim()]
+        if on_the_host and (
+            packet not in FROM_HOST or (packet is not aten.copy_ and not isinstance(args[0], SimTensor))
+        ):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {function} got sim:0 and cpu")
-        to_host = torch.device(kwargs.get("device") or "sim").type == "cpu"
+        to_host = torch.device(kwargs.get("device") or _name()).type == "cpu"
         plain_args, plain_kwargs = tree_map(
             lambda leaf: leaf.host if isinstance(leaf, SimTensor) else leaf, (args, kwargs)
         )
         if "device" in kwargs:
             plain_kwargs["device"] = torch.device("cpu")
-        if packet in MATMULS and torch.get_float32_matmul_precision() != "highest":  # As TF32 and HF32 do.
-            plain_args = [tensor.half().to(tensor.dtype) for tensor in plain_args]
+        switch, factors = REDUCIBLE.get(packet, ("", ()))
+        if switch and precision.current(_name())[switch] == "reduced":
+            plain_args = [_as_tf32(value) if place in factors else value for place, value in enumerate(plain_args)]
         if packet is aten.histc:  # Accelerators take integers too.
             plain_args = [plain_args[0].float(), *plain_args[1:]]
         result = function(*plain_args, **plain_kwargs)
@@ -72,7 +96,7 @@ def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> Any:
 
 
 @functools.cache
-def install() -> Any:
+def install(name: str = "sim") -> Any:
     """Returns the registrations, which must stay alive."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -86,7 +110,7 @@ def install() -> Any:
     answers |= {"manual_seed_all": None, "set_rng_state": None, "set_device": None, "synchronize": None}  # type: ignore[dict-item]
     answers |= {"get_amp_supported_dtype": [torch.bfloat16], "get_rng_state": torch.zeros(1, dtype=torch.uint8)}  # type: ignore[dict-item]
     module = types.SimpleNamespace(**{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
-    _setup_privateuseone_for_python_backend(rename="sim", backend_module=module)
+    _setup_privateuseone_for_python_backend(rename=name, backend_module=module)
     library = torch.library.Library("aten", "IMPL")
     for function in (
         aten.empty.memory_format,
@@ -112,8 +136,8 @@ def install() -> Any:
 
 
 def _autocast(function: Any, *args: Any, **kwargs: Any) -> Any:
-    dtype = torch.get_autocast_dtype("sim")
+    dtype = torch.get_autocast_dtype(_name())
     floating = torch.is_floating_point
     args, kwargs = tree_map(lambda x: x.to(dtype) if isinstance(x, torch.Tensor) and floating(x) else x, (args, kwargs))
-    with torch.autocast("sim", enabled=False):
+    with torch.autocast(_name(), enabled=False):
         return function(*args, **kwargs)

@@ -50,6 +50,7 @@ class Engine:
         for parameter in self.scorer.vision_parameters() if freeze_vision else ():
             parameter.requires_grad_(False)
         self._place(DTYPES[precision.model_dtype])
+        self.excess = ranks.gradient_excess()
         self.steps = torch.zeros((), dtype=torch.long)  # Training steps so far, which set the learning rate.
         self.trained = {
             name: parameter for name, parameter in self.scorer.named_parameters() if parameter.requires_grad
@@ -124,7 +125,7 @@ class Engine:
                 (0 * torch.stack([values.sum() for values in output.values()]).sum()).backward()
                 continue
             loss, metrics = loss_function(output, batch.select(part), sizes)
-            loss.backward()
+            (loss / self.excess).backward()
             count = sum(sum(batch.samples[row].mask) for row in part)
             if "entropy" in output:
                 metrics["actor/entropy"] = output["entropy"].sum().item() / max(count, 1)

@@ -14,9 +14,10 @@ from rlconform.backends.verl_like import as_override, model_keys, schema_of
 from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.watch import Watch
 from rlconform.protocol.request import Settings
-from rlconform.protocol.startup import Placement
+from rlconform.protocol.startup import ALL_VISIBLE, Placement
 from rlconform.resources import DATA
 from rlconform.worker.hosts import ray_assigning, simulated_host
+from rlconform.worker.machine import COLLECTIVES
 
 
 class ReferenceTraining(Entrypoints, Training):
@@ -55,7 +56,7 @@ class ReferenceTraining(Entrypoints, Training):
 
         if "RLCONFORM_RANK" in os.environ and not dist.is_initialized():
             dist.init_process_group(
-                "gloo",
+                "gloo" if self.device == "cpu" else f"cpu:gloo,{self.device}:{COLLECTIVES[self.device]}",
                 store=dist.FileStore(os.environ["RLCONFORM_STORE"], 2),
                 rank=int(os.environ["RLCONFORM_RANK"]),
                 world_size=2,
@@ -125,7 +126,7 @@ class ReferenceTraining(Entrypoints, Training):
             key for key in keys if OmegaConf.select(config, key, default=...) is ... and key not in verl_keys.ALIASES
         ]
 
-    def place(self, entrypoint: str, model: str, host: str) -> Placement:
+    def place(self, entrypoint: str, model: str, host: str, visible: str = ALL_VISIBLE) -> Placement:
         from rlref import cluster, main_ppo, main_sft
 
         config = self.config(
@@ -135,7 +136,7 @@ class ReferenceTraining(Entrypoints, Training):
         modules = dict.fromkeys(("ray", "ray.util", "ray.util.scheduling_strategies"), ray)
         start = main_sft.run_sft if entrypoint == "sft" else main_ppo.run_ppo
         with (
-            simulated_host(host),
+            simulated_host(host, visible),
             mock.patch.dict(sys.modules, modules),
             mock.patch.object(cluster, "local_ray", return_value=nullcontext(ray)),
         ):

@@ -139,7 +139,8 @@ def local_cluster(stack: Stack, entrypoint: str, dtype: str) -> Iterator[Cluster
 
     cluster = Cluster(stack)
     with ExitStack() as patches:
-        for patch in (ray_in_process(), training_hardware(dtype), *_worker_groups(cluster), *_inference(stack)):
+        hardware = training_hardware(dtype, stack.sees_kernels)
+        for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack)):
             patches.enter_context(patch)
         patches.enter_context(mock.patch("gc.collect"))  # verl calls it to free device memory, for a second each time.
         if entrypoint == "v1":

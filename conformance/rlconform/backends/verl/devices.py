@@ -9,14 +9,16 @@ from rlconform.backends.intercept import run_until
 from rlconform.backends.verl.entrypoints import Entrypoints
 from rlconform.backends.verl_like import model_keys
 from rlconform.protocol import NotAdapted, Unsupported
-from rlconform.protocol.startup import Placement
-from rlconform.worker.hosts import ray_assigning, simulated_host
+from rlconform.protocol.startup import ALL_VISIBLE, Placement
+from rlconform.worker.hosts import PRESENT, ray_assigning, simulated_host
+from rlconform.worker.machine import usable
 
 
 class Devices(Entrypoints):
-    def _host(self, stack: ExitStack, host: str, *visible: str) -> list[int]:
+    def _host(self, stack: ExitStack, host: str, visible: str) -> list[int]:
         """The stack keeps what it found when it was imported, in flags or in a platform object."""
-        found = {"is_cuda_available": host == "cuda", "is_npu_available": host == "npu", "_current_platform": None}
+        seen = host if usable(host, visible, PRESENT) else "cpu"
+        found = {"is_cuda_available": seen == "cuda", "is_npu_available": seen == "npu", "_current_platform": None}
         if self.has("_ensure_torch_npu"):
             npu = sys.modules[self.public("_ensure_torch_npu").__module__]
             stack.enter_context(mock.patch.object(npu, "_ensure_torch_npu", return_value=host == "npu"))
@@ -24,9 +26,9 @@ class Devices(Entrypoints):
             for name in found.keys() & vars(module).keys():
                 if not callable(vars(module)[name]):
                     stack.enter_context(mock.patch.object(module, name, found[name]))
-        return stack.enter_context(simulated_host(host, *visible))
+        return stack.enter_context(simulated_host(host, visible))
 
-    def place(self, entrypoint: str, model: str, host: str) -> Placement:
+    def place(self, entrypoint: str, model: str, host: str, visible: str = ALL_VISIBLE) -> Placement:
         if not self.has("auto_set_device"):
             raise Unsupported("the stack has no detection of its device")
         config = self.config(entrypoint, model_keys(entrypoint, {"path": model}) | self.recorded_data(entrypoint))
@@ -34,7 +36,7 @@ class Devices(Entrypoints):
         # No module must be first imported on a simulated host.
         self.once(f"started {entrypoint}", lambda: self.start(entrypoint, self.plain_config(entrypoint)))
         with ExitStack() as stack:
-            self._host(stack, host)
+            self._host(stack, host, visible)
             if entrypoint == "sft":  # It runs under torchrun.
                 call = run_until(main, self.member(main, "run_sft"), lambda: main.main(config))
                 return {"device": call["args"][0].trainer.device, "resources": None}

@@ -91,7 +91,13 @@ def play_cuda(device: str, package: str) -> None:
             tensor = tensor.reshape(tensor_list[dist.get_rank(kwargs.get("group"))].shape)
         return gather(tensor_list, tensor, *args, **kwargs)
 
-    gather = dist.all_gather
+    def reduce_scatter_tensor(output: Any, input: Any, op: Any = dist.ReduceOp.SUM, *args: Any, **kwargs: Any) -> Any:
+        """NCCL averages when it is asked to. In older releases of torch, gloo sums."""
+        if op == dist.ReduceOp.AVG:
+            input, op = input / (input.numel() // output.numel()), dist.ReduceOp.SUM
+        return scatter(output, input, op, *args, **kwargs)
+
+    gather, scatter = dist.all_gather, dist.reduce_scatter_tensor
     _played_by[:] = [device]
     os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
     answers: dict[str, Any] = {name: lambda *_, answer=answer, **__: answer for name, answer in BOOKKEEPING.items()}
@@ -99,7 +105,7 @@ def play_cuda(device: str, package: str) -> None:
     for patch in (
         mock.patch.multiple(torch.cuda, **answers, is_available=asked_by_the_stack, device_count=asked_by_the_stack),
         mock.patch.object(torch.cuda.memory, "_set_allocator_settings"),
-        mock.patch.object(dist, "all_gather", all_gather),
+        mock.patch.multiple(dist, all_gather=all_gather, reduce_scatter_tensor=reduce_scatter_tensor),
         _with_arguments(torch.autocast, rename),
         _with_arguments(DeviceMesh, rename),
         _with_arguments(FullyShardedDataParallel, lambda arguments: arguments.update(on_host)),
@@ -129,16 +135,18 @@ def filtering_in_this_process() -> Any:
 
 
 @contextmanager
-def training_hardware(dtype: str) -> Iterator[None]:
+def training_hardware(dtype: str, kernels: bool = False) -> Iterator[None]:
     """Older generations fix flash attention, bfloat16 and eight loader processes in their code."""
     from torch.utils.data import DataLoader
     from transformers import PreTrainedModel
+    from transformers.utils import is_flash_attn_2_available, is_torch_npu_available
 
+    has_flash_attention = kernels and (is_flash_attn_2_available() or is_torch_npu_available())
     load = PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
         asked = kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", None)
-        if str(asked).startswith("flash_attention"):
+        if str(asked).startswith("flash_attention") and not has_flash_attention:
             kwargs["attn_implementation"] = "sdpa"
         return load(cls, *args, **kwargs)
 

@@ -25,7 +25,7 @@ class Runs(Entrypoints):
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
         if self.device == "sim":
             raise WrongEnvironment("verl's engine needs FSDP, which the simulated device lacks")
-        if packed and not _sdpa_separates_packed_samples():
+        if packed and not self.sees_kernels and not _sdpa_separates_packed_samples():
             raise WrongEnvironment("packed samples need flash attention before transformers 4.54")
         if ranks > 1 and not self.has("apply_fsdp2"):
             raise NotAdapted("the stack has no FSDP2, which the adapter needs for two ranks")

@@ -59,6 +59,10 @@ class Stack(VerlLike):
             hardware.play_cuda(self.device, self.package)
         return super().describe()
 
+    @property
+    def sees_kernels(self) -> bool:
+        return self.greeting.get("kernels", False)
+
     def has(self, name: str) -> bool:
         return self._own_name(name) is not None
 

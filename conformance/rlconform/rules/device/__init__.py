@@ -1,1 +1,1 @@
-"""The choice of a device."""
+"""The choice of a device, and what computing on one may change."""

@@ -42,19 +42,53 @@ def cpu_host(backend: Backend, files: Workspace, entrypoint: str) -> None:
 
 
 # The visible devices, the id that Ray assigns, and its index for torch.
-LISTS = {"from-zero": ("0,1,2,3", "1", 1), "upper-half": ("4,5,6,7", "5", 1), "narrowed": ("5", "5", 0)}
+LISTS = {
+    "from-zero": ("0,1,2,3", "1", 1),
+    "upper-half": ("4,5,6,7", "5", 1),
+    "narrowed": ("5", "5", 0),
+    "unordered": ("0,2,1,3", "2", 1),
+    "too-long": ("0,1,2,3,4,5,6,7,8,9", "7", 7),
+}
 
 
 @rule("device.visible-list", source=RAY_RESOURCES)
-@cases(host=RESOURCES, visible=LISTS)
+@cases(host=RESOURCES, visible=("from-zero", "upper-half", "narrowed", "too-long"))
+@cases(host=["cuda"], visible=["unordered"])
 def visible_list(backend: Backend, host: str, visible: str) -> None:
-    """A worker uses the device that Ray gave it, also where the visible ones do not start at 0.
+    """A worker uses the device that Ray gave it, whatever the list of visible ones starts with, and in any order.
 
     Ray hands out physical ids, and torch counts the visible devices from 0. The host is simulated.
     """
     listed, assigned, index = LISTS[visible]
     chosen = backend.call(DeviceIndex(host=host, visible=listed, assigned=assigned, narrowed=visible == "narrowed"))
     expect("index of the device", chosen, index)
+
+
+@rule("device.absent-id", source="CUDA and CANN drop an id that does not exist from the visible ones, without a word")
+@cases(host=RESOURCES)
+def absent_id(backend: Backend, host: str) -> None:
+    """A worker that is given an id which the host does not have takes no other device in its place.
+
+    Two ranks on one device run out of memory, or hang in their first collective. The host is simulated, and has eight.
+    """
+    control = DeviceIndex(host=host, visible=LISTS["too-long"][0], assigned="7", narrowed=False)
+    reply = backend.attempt(replace(control, assigned="8"), control=control, cause="device|visible")
+    if not reply.refusal:  # torch refuses an index past its count.
+        wanted = "a refusal, or the index 8"
+        require(reply.answer >= 8, "it takes another worker's device", expected=wanted, observed=reply.answer)
+
+
+@rule("device.unordered-npus", level="should", source="CANN finds no device in a visible list that is not ascending")
+@cases(entrypoint=("v0", "v1", "sft"))
+def unordered_npus(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """With `ASCEND_RT_VISIBLE_DEVICES=1,0`, an entrypoint still takes the NPU, or refuses and names that list.
+
+    Otherwise it trains on the CPU, or waits for GPUs, and nothing points at the order. The host is simulated.
+    """
+    control = Place(entrypoint=entrypoint, model=files.checkpoint("llama"), host="npu")
+    reply = backend.attempt(replace(control, visible="1,0"), control=control, cause="visible|ascending")
+    if not reply.refusal:
+        expect("device", reply.answer["device"], "npu")
 
 
 def on_accelerator(scope: Scope) -> list[str]:

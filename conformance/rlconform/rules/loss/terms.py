@@ -177,6 +177,10 @@ def logits(backend: Backend, quantity: str, input: str) -> None:
 
     An entropy without a gradient makes `entropy_coeff` a key with no effect.
     """
+    check_from_logits(backend, quantity, input)
+
+
+def check_from_logits(backend: Backend, quantity: str, input: str) -> None:
     labels, dtype = [2, 1], "bfloat16" if input == "bf16" else "float32"
     seen = backend.call(FromLogits(name=quantity, logits=LOGITS[input], labels=labels, dtype=dtype))
 

@@ -155,7 +155,15 @@ def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> N
     check_gradient(experiment)
 
 
+def _on_two_devices(scope: Scope) -> Iterator[dict[str, str]]:
+    """Collectives are where devices differ most, so that a machine with two has these in its quick tier."""
+    if scope.offers.get("devices", 0) >= 2:
+        for role, entrypoint in (("actor", "v0"), ("critic", "v0"), ("sft", "sft")):
+            yield {"role": role, "entrypoint": entrypoint, "model_type": "llama", "mode": "token-mean"}
+
+
 @rule("update.ranks", source=PLAIN_PASS)
+@cases(_on_two_devices)
 @cases(role=("actor", "critic"), entrypoint=["v0"], model_type=["llama"], mode=MODES, tier="full")
 @cases(role=["actor"], entrypoint=["v0"], model_type=["qwen3_5_moe"], mode=["token-mean"], tier="full")
 @cases(role=["sft"], entrypoint=["sft"], model_type=["llama"], mode=["token-mean"], tier="full")
