@@ -61,7 +61,7 @@ def load_extern_module(path: str, key: str) -> ModuleType:
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ConfigError(key, f"importing {path} raised {type(error).__name__}: {first_line(error)}") from error
     return module
 

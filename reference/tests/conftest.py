@@ -3,6 +3,7 @@ import logging
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from rlref.config import load_config
@@ -12,6 +13,10 @@ from rlref.toy.__main__ import settings, write_task
 from rlref.toy.models import write_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+def same(left, right):
+    return left.keys() == right.keys() and all(torch.equal(left[key], right[key]) for key in left)
 
 
 class Toy:

@@ -58,8 +58,8 @@ def on_loopback(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=500, check=False)
 
 
-def expect_same_run(run, name):
-    for (_, one), (_, two) in zip(run.run("one", *SHORT), run.metrics(name), strict=True):
+def expect_same_run(run, name, *words):
+    for (_, one), (_, two) in zip(run.run("one", *SHORT, *words), run.metrics(name), strict=True):
         assert two == pytest.approx(one, rel=1e-3, abs=1e-4)
     one, two = run.weights("one", 2), run.weights(name, 2)
     # AdamW turns the rounding of a gradient near zero into a whole step, so that a few weights may differ.
@@ -73,6 +73,16 @@ def test_two_ranks_give_one_ranks_run_and_their_checkpoint_resumes_on_one(toy):
     assert done.returncode == 0, done.stderr
     expect_same_run(run, "two")
     assert run.run("two", *SHORT, "trainer.total_training_steps=3")[-1][0] == 3
+
+
+def test_two_ranks_give_one_ranks_run_with_lora_and_rejection(toy):
+    run = toy()
+    words = ["actor_rollout_ref.model.lora_rank=4", "algorithm.filter_groups.enable=true", "data.train_max_samples=64"]
+    words += [f"algorithm.rollout_correction.{word}" for word in ("rollout_rs=token_k2", "rollout_rs_threshold=0.1")]
+    words += ["algorithm.use_kl_in_reward=false", "actor_rollout_ref.actor.use_kl_loss=true"]
+    done = on_loopback("-m", "rlref.main_ppo", *run.words("two", *SHORT, *words, "trainer.n_gpus_per_node=2"))
+    assert done.returncode == 0, done.stderr
+    expect_same_run(run, "two", *words)
 
 
 def test_two_nodes_give_one_ranks_run_and_a_third_is_refused(toy):

@@ -3,6 +3,8 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
+import transformers
 
 from rlref.config import HFModelConfig, PPOConfig, load_config, omega_conf_to_dataclass
 from rlref.errors import UsageError
@@ -39,11 +41,22 @@ def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
         (f"{ACTOR}.kl_loss_type=k4", "Did you mean 'k[123l]'"),
         ("data.train_batch_sise=2", "Did you mean 'data.train_batch_size'"),
         ("actor_rollout_ref.rollout.gpu_memory_utilisation=0.5", "Did you mean '.*gpu_memory_utilization'"),
-        ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_rank: the reference lacks this"),
+        ("reward.reward_model.enable=true", "reward.reward_model.enable: the reference lacks this"),
         ("actor_rollout_ref.model.lora.rank=8", "would change the result"),
-        ("+reward_model.reward_kwargs.overlong_buffer_cfg.enable=true", "would change the result"),
+        ("+reward_model.reward_kwargs.overlong_buffer_cfg.enable=true", "only dapo applies"),
         (f"{ACTOR}.qat.enable=true", "would change the result"),
-        ("algorithm.filter_groups.enable=true", "would change the result"),
+        ("algorithm.filter_groups.enabel=true", "Did you mean 'algorithm.filter_groups.enable'"),
+        ("actor_rollout_ref.model.lora.rnak=8", "Did you mean 'actor_rollout_ref.model.lora.rank'"),
+        (f"{ACTOR}.profiler.enabel=true", f"Did you mean '{ACTOR}.profiler.enable'"),
+        ("actor_rollout_ref.acter.profiler.enable=true", "no such key"),
+        ("+reward_model.overlong_buffer.lenn=3", "Did you mean 'len'"),
+        (f"{ACTOR}.checkpoint.load_contents=[modl]", "expected some of model"),
+        ("actor_rollout_ref.rollout.agent.default_agent_loop=mine", "default_agent_loop: 'mine' is not a known value"),
+        ("+actor_rollout_ref.rollout.engine_kwargs.vllm.override_generation_config.min_p=0.1", "would change"),
+        ("algorithm.rollout_correction.rollout_rs=token_k1", "rollout_rs_threshold: expected a number"),
+        ("algorithm.rollout_correction.rollout_is_threshold=2.0_0.5", "rollout_is_threshold: expected a number"),
+        ("algorithm.rollout_correction.loss_type=reinforce", "needs bypass_mode"),
+        ("data.gen_batch_size=7", "only algorithm.filter_groups"),
         ("trainer.use_v1=no", "trainer.use_v1: expected true or false"),
         (f"{ACTOR}.ppo_mini_batch_size=7", "does not divide data.train_batch_size"),
         ("data.train_files=a,b", "Ambiguous|quotes"),
@@ -59,9 +72,36 @@ def test_the_critic_follows_the_actor_until_it_is_set():
     assert (config.critic.ppo_mini_batch_size, config.critic.model["path"], config.critic.ppo_epochs) == (8, "m", 2)
 
 
-def test_a_yaml_file_extends_the_defaults(tmp_path):
-    (tmp_path / "mine.yaml").write_text("\ufeffdefaults: [ppo_trainer, _self_]\r\ndata:\r\n  seed: 3\r\n", newline="")
-    config = load_config("mine", ["data.shuffle=false"], str(tmp_path))
+def test_verls_other_spellings_have_their_effect():
+    actor = settings(f"+{ACTOR}.policy_loss.tau_pos=2", f"{ACTOR}.optim.warmup_style=cosine").actor_rollout_ref.actor
+    assert (actor.tau_pos, actor.optim.lr_scheduler_type) == (2, "cosine")
+
+
+def test_the_manual_names_the_keys_that_depart_from_verl(fixtures):
+    departures = (fixtures.parent / "docs/training.md").read_text("utf-8").partition("## Where it departs from verl")[2]
+    assert all(word in departures for word in ("`actor.clip_ratio`", "`actor.grad_clip`", "GSM8K", "balancing loss"))
+
+
+@pytest.mark.parametrize("text", ["- a", "data: 3", "data: {seed: '${nowhere}'}", "a: [", "data:\n"])
+def test_a_yaml_file_that_is_no_config_gets_a_message(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UsageError):
+        omega_conf_to_dataclass(load_config("mine", [], str(tmp_path), "ppo_trainer"), PPOConfig)
+
+
+def test_a_tokenizer_without_latin_letters_or_digits_loads_and_a_folder_without_one_does_not(checkpoint, tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"あ": 0, "</s>": 1}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path / "kana")
+    assert HFModelConfig(path=checkpoint("llama"), tokenizer_path=str(tmp_path / "kana")).tokenizer.encode("あ") == [0]
+    shutil.copy(f"{checkpoint('qwen3_5')}/config.json", tmp_path)
+    with pytest.raises(UsageError, match="no tokenizer files"):
+        HFModelConfig(path=str(tmp_path))
+
+
+@pytest.mark.parametrize("first_line", ["defaults: [ppo_trainer, _self_]", "# No defaults."])
+def test_a_yaml_file_extends_the_defaults(tmp_path, first_line):
+    (tmp_path / "mine.yaml").write_text(f"\ufeff{first_line}\r\ndata:\r\n  seed: 3\r\n", newline="")
+    config = load_config("mine", ["data.shuffle=false"], str(tmp_path), "ppo_trainer")
     assert (config.data.seed, config.data.shuffle, config.data.train_batch_size) == (3, False, 1024)
 
 

@@ -5,7 +5,8 @@ import pathlib
 from unittest import mock
 
 import pytest
-import torch
+import transformers
+from conftest import same
 
 from rlref.errors import UsageError
 from rlref.training import checkpoint, tracking
@@ -29,10 +30,6 @@ SHORT = [
     "trainer.test_freq=2",
     "trainer.resume_mode=auto",
 ]
-
-
-def same(left, right):
-    return left.keys() == right.keys() and all(torch.equal(left[key], right[key]) for key in left)
 
 
 def test_v0_and_v1_give_identical_weights(toy):
@@ -79,7 +76,7 @@ def test_a_checkpoint_of_format_1_keeps_its_layout_and_a_newer_one_is_refused(to
     assert sorted(path.name for path in (run.folder / "run").glob("global*")) == ["global_step_3", "global_step_4"]
     file = run.folder / "run/global_step_4/trainer.json"
     state = json.loads(file.read_text())
-    assert (state.keys(), state["format"]) == ({"format", "step", "data", "kl_coef"}, 1)
+    assert (state.keys() >= {"format", "step", "data", "kl_coef"}, state["format"]) == (True, 1)
     stored = checkpoint.dcp.FileSystemReader(file.parent / "actor/state").read_metadata().state_dict_metadata
     assert {key.removesuffix(".model.lm_head.weight") for key in stored if "lm_head" in key or "." not in key} == {
         "steps",
@@ -127,3 +124,43 @@ def test_tensorboard_and_wandb_get_the_metrics(toy):
     events = accumulator.EventAccumulator(str(run.folder / "run/tensorboard")).Reload()
     assert [event.step for event in events.Scalars("critic/score/mean")] == [1, 2, 3, 4]
     assert [call.kwargs["step"] for call in wandb.log.call_args_list] == [0, 1, 2, 3, 4]
+
+
+def test_validation_samples_at_its_temperature_without_do_sample(toy):
+    words = [f"actor_rollout_ref.rollout.val_kwargs.{word}" for word in ("n=16", "temperature=1")]
+    run, key = toy(), "val-aux/digits/acc/std@16"
+    assert run.run("sampled", *SHORT, "trainer.val_only=true", *words)[0][1][key] > 0
+    assert run.run("greedy", *SHORT, "trainer.val_only=true", words[0])[0][1][key] == 0
+
+
+@pytest.mark.parametrize("key", ["output_router_logits", "output_hidden_states"])
+def test_a_config_that_asks_for_more_outputs_trains_as_without_and_keeps_the_key(toy, key):
+    run = toy("digits", "qwen3_5_moe")
+    plain = run.run("plain", *SHORT)
+    config = json.loads((file := run.folder / "model/config.json").read_text())
+    file.write_text(json.dumps(config | {"text_config": config["text_config"] | {key: True}}))
+    assert run.run("run", *SHORT) == plain
+    assert json.loads((run.folder / "run/global_step_4/actor/huggingface/config.json").read_text())["text_config"][key]
+
+
+def test_rows_of_the_head_that_have_no_token_are_neither_sampled_nor_scored(toy):
+    run = toy()
+    plain = run.run("plain", *SHORT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(run.folder / "model")
+    model.resize_token_embeddings(64, mean_resizing=False)
+    model.save_pretrained(run.folder / "model")
+    assert run.run("padded", *SHORT)[1][1] == pytest.approx(plain[1][1], rel=1e-4, abs=1e-6)
+
+
+def test_the_console_has_the_key_metrics_and_a_rewards_own(toy, tmp_path, capsys):
+    (file := tmp_path / "reward.py").write_text("def compute_score(**_):\n    return {'score': 1, 'format': 0.5}\n")
+    toy().run("run", *SHORT, f"reward.custom_reward_function.path={file}", "trainer.logger=console")
+    last = capsys.readouterr().out.splitlines()[-1]
+    for shown in (
+        "critic/score/mean 1",
+        "actor/entropy",
+        "num_turns/mean 2",
+        "reward_extra/format/mean 0.5",
+        "val-core/",
+    ):
+        assert shown in last

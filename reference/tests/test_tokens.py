@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -9,10 +10,10 @@ from unittest import mock
 import pytest
 import transformers
 
-from rlconform.rules.tokens.conversations import SCENARIOS, TOOLS
+from rlconform.rules.tokens.conversations import SCENARIOS, TOOLS, conversation
 from rlref.errors import UsageError
 from rlref.tokens import QwenVLContinuousTokenBuilder, TemplateMismatch, create_continuous_token_builder, function_tool
-from rlref.tokens.tools import Call, find_calls
+from rlref.tokens.tools import Call, FunctionTool, find_calls, run_call
 
 ASKED = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -47,7 +48,7 @@ def test_context_must_follow_a_sampled_turn(tokenizer):
 
 def test_a_late_turn_renders_no_more_than_an_early_one(tokenizer):
     builder, history = create_continuous_token_builder(tokenizer), ASKED * 200
-    builder.merge_context_tokens(ASKED, [*ASKED, ASKED[0]], [1])
+    builder.merge_context_tokens(ASKED * 10, [*ASKED * 10, ASKED[0]], [1])
     with mock.patch.object(tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template) as render:
         builder.merge_context_tokens(history, [*history, ASKED[0]], [1])
     assert [len(call.args[0]) for call in render.call_args_list] == [3]
@@ -74,6 +75,102 @@ def test_qwens_xml_calls_get_the_types_of_their_schema():
     text = f"<tool_call>\n<function=add>\n{arguments}\n</function>\n</tool_call>"
     calls = list(find_calls(f"{text}<tool_call>?</tool_call>", "qwen3_coder", {"add": add.tool}))
     assert calls == [Call("add", {"count": 2, "label": "3"}), Call("unknown", {}, malformed=True)]
+
+
+A, B = (f'<tool_call>{{"name": "{name}"}}</tool_call>' for name in "AB")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<think>I could {A}, but no.</think>{B}",
+        f"I could {A}, but no.</think>{B}",
+        f"<think>I will write <tool_call></think>{B}<think>Or {A}",
+        f"Next comes a <tool_call>: {B}",
+        '<tool_call>{"name": "B", "arguments": {"text": "<think> </think> </think>"}}</tool_call>',
+    ],
+)
+def test_a_call_inside_a_thought_is_not_run(text):
+    assert [call.name for call in find_calls(text, "hermes", {})] == ["B"]
+
+
+def any_of(*types):
+    return {"anyOf": [{"type": kind} for kind in types]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (any_of("integer", "null"), "3", 3),
+        (any_of("integer", "null"), "None", None),
+        ({"type": "boolean"}, "FALSE", False),
+        ({"type": ["string", "null"]}, "1.10", "1.10"),
+        ({"type": "string", "nullable": True}, "null", None),
+        (any_of("string", "null"), "true", "true"),
+        (any_of("string", "number"), "1.10", "1.10"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "array"}, "[true]", [True]),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"$ref": "#/$defs/Place"}, '{"city": "Oslo"}', {"city": "Oslo"}),
+    ],
+)
+def test_an_xml_argument_has_a_type_that_its_schema_admits(schema, text, value):
+    tool = SimpleNamespace(schema={"function": {"parameters": {"properties": {"x": schema}}}})
+    sample = f"<tool_call><function=f><parameter=x>\n{text}\n</parameter></function></tool_call>"
+    (call,) = find_calls(sample, "qwen3_coder", {"f": tool})
+    assert repr(call.arguments["x"]) == repr(value)
+
+
+def test_a_tool_that_exits_or_changes_its_arguments_harms_nothing():
+    call = Call("f", {"items": [1]})
+    text, _ = run_call(call, {"f": FunctionTool(lambda items: sys.exit(items.pop()), {})})
+    assert (text, call.arguments) == ("Error: SystemExit: 1", {"items": [1]})
+
+
+def stream_of(builder, messages, tools):
+    """Each reply is sampled as the template renders it."""
+    ids, render = builder.build_initial_tokens(messages[:1], tools=tools), builder.tokenizer.apply_chat_template
+    for end in range(2, len(messages), 2):
+        so_far = builder.tokenizer.decode(ids)
+        reply = render(messages[:end], tools=tools, tokenize=False).removeprefix(so_far).rstrip("\n")
+        ids += builder.tokenizer.encode(reply, add_special_tokens=False)
+        ids = builder.merge_context_tokens(messages[:end], messages[: end + 1], ids, tools=tools).token_ids
+    return builder.tokenizer.decode(ids)
+
+
+PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+BY_ID = (
+    "{% set seen = namespace(ids=[]) %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}"
+    "{% set seen.ids = seen.ids + [call.id] %}{% endfor %}"
+    "{% if m.role == 'tool' %} #{{ seen.ids.index(m.tool_call_id) }}{% endif %}<|im_end|>\n{% endfor %}"
+)
+THINKS_IF = TURNS.replace("{{ m.content }}", "{% if m.role == 'assistant' and WHEN %}<think>{% endif %}{{ m.content }}")
+THINKS_IF += PROMPT.replace("{% endif %}", "{% if WHEN %}<think>{% endif %}{% endif %}")
+
+
+@pytest.mark.parametrize("rounds", [3, 12])
+@pytest.mark.parametrize(
+    "template",
+    [
+        BY_ID + PROMPT,
+        THINKS_IF.replace("WHEN", "(tools or []) | length > 1"),
+        THINKS_IF.replace("WHEN", "'hard' in messages[0].content"),
+        "{{ tools | map(attribute='function') | map(attribute='name') | join }}{{ tools[0].type.upper() }}"
+        + TURNS
+        + PROMPT,
+    ],
+    ids=["numbers by id", "counts the tools", "reads the question", "needs tools"],
+)
+def test_each_row_gets_its_own_full_render_whichever_came_before(tokenizer, template, rounds):
+    tokenizer.chat_template = template
+    builder = create_continuous_token_builder(tokenizer, model_family="qwen3")
+    for question, tools in (("", TOOLS[:1]), ("hard", TOOLS), ("", TOOLS[:1])):
+        messages = conversation(["tool"] * rounds, [question])
+        whole = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
+        assert stream_of(builder, messages, tools) == whole
 
 
 @pytest.mark.parametrize("options", [{}, {"enable_thinking": False, "add_vision_id": True}, {"tools": TOOLS}])

@@ -27,7 +27,7 @@ FAULTS = [
     Fault(
         "config.unknown-key",
         "unknown keys are dropped",
-        *("config/verl_keys.py", "elif allowed is not None or any(", "elif True or any("),
+        *("config/verl_keys.py", "elif allowed is not None or _has", "elif True or _has"),
     ),
     Fault(
         "config.unknown-name",

@@ -170,7 +170,7 @@ FAULTS = [
     Fault(
         "loss.importance-weights",
         "they have a gradient",
-        POLICY,
+        "algorithms/correction.py",
         "log_ratio = live(old_log_prob.detach(), response_mask)",
         "log_ratio = live(old_log_prob, response_mask)",
     ),

@@ -61,7 +61,9 @@ class Template:
         whole = self.render(messages[:end], True, options)
         if whole.count(word) != 1 or word not in alone:
             raise Unrenderable("it does not show the assistant's turn")
-        if any(text not in whole for message in messages[index + 1 : end] for text in _words(message)):
+        filled = [_with_a_word(message) if message["role"] == "tool" else message for message in messages[:end]]
+        shown = whole if filled == messages[:end] else self.render(filled, True, options)
+        if any(text not in shown for message in filled[index + 1 :] for text in _words(message)):
             raise Unrenderable(f"it leaves out a {messages[index + 1]['role']} message")
         start = whole.index(word) + len(word)
         own, rest = alone.rpartition(word)[2], whole[start:]
@@ -89,7 +91,8 @@ class Template:
         marks = list(self.added_pattern.finditer(own))
         closers = [mark for mark in marks if CLOSING_WORDS.search(mark[0]) and "tool" not in mark[0].lower()]
         if kept := [mark for mark in closers if mark.end() <= len(shared)]:
-            return own[: kept[-1].start()], kept[-1][0], kept[-1].end()
+            stop = next(mark for mark in kept if mark[0] == kept[-1][0])  # A sampler stops at the first.
+            return own[: stop.start()], stop[0], stop.end()
         last = marks[-1] if marks and not (calls and marks[-1][0] == "</tool_call>") else None
         following = self.added_pattern.match(rest, last.start() if last else len(own))
         if following is None:
@@ -100,6 +103,14 @@ class Template:
 
 def _words(message: Message) -> list[str]:
     return re.findall(r"[ru]\d+z", json.dumps(message["content"], default=str))
+
+
+def _with_a_word(message: Message) -> Message:
+    """An empty message cannot be looked for."""
+    if _words(message):
+        return message
+    worded = {**message, "content": "r0z"}
+    return worded if isinstance(message["content"], str) else _as_parts([worded])[0]
 
 
 @functools.lru_cache(maxsize=16)
@@ -151,6 +162,8 @@ def stream(
             ):
                 raise Unrenderable("it has no placeholder for an image")
             ends = [*replies[1:], len(form)]
+            kept = os.path.commonprefix([text, template.render(opening, False, options)])  # No generation prompt.
+            rewrites = not all(template.render(loaded[:end], True, options).startswith(kept) for end in ends)
             turns = [
                 template.turn(loaded, index, end, options, ending) for index, end in zip(replies, ends, strict=False)
             ]
@@ -161,6 +174,7 @@ def stream(
             "messages": form,
             "prompt": template.ids(text, opening)[0],
             "turns": turns,
+            "rewrites_the_prompt": rewrites,
             "features": template.ids(template.render(loaded, True, options), loaded)[1],
             "stop_token_ids": sorted({*template.declared, *(turn["stop"] for turn in turns)}),
         }

@@ -7,6 +7,7 @@ from rlref.algorithms.advantages import (
     register_adv_est,
 )
 from rlref.algorithms.aggregation import LOSS_AGG_MODES, agg_loss
+from rlref.algorithms.correction import compute_rollout_is_weights, compute_rollout_rejection_mask
 from rlref.algorithms.kl import KL_ESTIMATORS, apply_kl_penalty, get_kl_controller, kl_penalty
 from rlref.algorithms.losses import (
     compute_value_loss,
@@ -18,7 +19,6 @@ from rlref.algorithms.losses import (
 )
 from rlref.algorithms.policy_losses import (
     POLICY_LOSS_REGISTRY,
-    compute_rollout_is_weights,
     get_policy_loss_fn,
     register_policy_loss,
 )
@@ -32,6 +32,7 @@ __all__ = [
     "apply_kl_penalty",
     "compute_advantage",
     "compute_rollout_is_weights",
+    "compute_rollout_rejection_mask",
     "compute_value_loss",
     "entropy_from_logits",
     "get_adv_estimator_fn",

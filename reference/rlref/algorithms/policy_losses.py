@@ -136,13 +136,3 @@ def compute_policy_loss_geo_mean(tokens: Tokens, config: Any) -> Objective:
 def compute_policy_loss_gpg(tokens: Tokens, config: Any) -> Objective:
     """A log π: the plain policy gradient. Chu et al., arXiv:2504.02546."""
     return tokens.advantage * tokens.log_prob, {}
-
-
-def compute_rollout_is_weights(
-    old_log_prob: Tensor, rollout_log_prob: Tensor, response_mask: Tensor, config: Any
-) -> Tensor:
-    """min(π_old / π_sampler, threshold), by token or by sequence: truncated importance sampling (Ionides, 2008)."""
-    log_ratio = live(old_log_prob.detach(), response_mask) - live(rollout_log_prob, response_mask)
-    if config.rollout_is == "sequence":
-        log_ratio = log_ratio.sum(-1, keepdim=True)
-    return live(_ratio(log_ratio).clamp(max=config.rollout_is_threshold), response_mask)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -23,10 +24,16 @@ from rlref.errors import UsageError, first_line, plain_errors
 SCHEMAS = {"ppo_trainer": (PPOConfig, PPO_LINKS), "sft_trainer_engine": (SFTConfig, {})}
 
 
-def load_config(name: str, overrides: Sequence[str] = (), config_dir: str | None = None) -> DictConfig:
-    """Compose the built-in config `name`, or the YAML file of that name in `config_dir`, with Hydra's overrides."""
-    for schema_name, (schema, links) in SCHEMAS.items():
-        node = OmegaConf.create(defaults(schema))
+def load_config(
+    name: str, overrides: Sequence[str] = (), config_dir: str | None = None, schema: str | None = None
+) -> DictConfig:
+    """Compose the built-in config `name`, or the YAML file of that name in `config_dir`, with Hydra's overrides.
+
+    Keys that the file lacks have the defaults of the built-in config `schema`, whether or not the file names it.
+    """
+    nodes = {}
+    for schema_name, (kind, links) in SCHEMAS.items():
+        node = nodes[schema_name] = OmegaConf.create(defaults(kind))
         for key, leader in links.items():
             OmegaConf.update(node, key, f"${{{leader}}}")
         ConfigStore.instance().store(schema_name, node)
@@ -44,6 +51,12 @@ def load_config(name: str, overrides: Sequence[str] = (), config_dir: str | None
     try:
         with start:
             config = hydra.compose(name, forced)
+        schema = schema if name not in SCHEMAS else name
+        schema = schema or ("ppo_trainer" if {"actor_rollout_ref", "algorithm"} & set(config) else "sft_trainer_engine")
+        if config_dir:
+            config = cast(
+                DictConfig, OmegaConf.merge(nodes[schema], _without_verls_classes(OmegaConf.to_container(config)))
+            )
         OmegaConf.resolve(config)
     except OverrideParseException as error:
         raise UsageError(
@@ -52,13 +65,21 @@ def load_config(name: str, overrides: Sequence[str] = (), config_dir: str | None
         ) from error
     except MissingConfigException as error:
         raise UsageError(f"{first_line(error)} Check --config-path and --config-name.") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UsageError(f"cannot compose {name}: {' '.join(str(error).split())}") from error
-    settle_verl_keys(config, defaults(PPOConfig if "actor_rollout_ref" in config else SFTConfig))
+    settle_verl_keys(config, defaults(SCHEMAS[schema][0]))
     # Before any name is checked: a library may register an estimator or a loss.
     with suppress(Exception):  # The model config imports it again, and reports what went wrong.
         import_external_libs(OmegaConf.select(config, "actor_rollout_ref.model.external_lib"))
     return config
+
+
+def _without_verls_classes(values: Any) -> Any:
+    """In a config that verl wrote, each section names its dataclass."""
+    if not isinstance(values, dict):
+        return values
+    theirs = str(values.get("_target_")).startswith("verl.")
+    return {key: _without_verls_classes(item) for key, item in values.items() if key != "_target_" or not theirs}
 
 
 def run_command(schema_name: str, run: Callable[[DictConfig], None]) -> None:
@@ -70,7 +91,7 @@ def run_command(schema_name: str, run: Callable[[DictConfig], None]) -> None:
     parser.add_argument("--cfg", choices=["job"], help="print the config and stop")
     arguments = parser.parse_intermixed_args()
     with plain_errors():
-        config = load_config(arguments.config_name, arguments.overrides, arguments.config_path)
+        config = load_config(arguments.config_name, arguments.overrides, arguments.config_path, schema_name)
         if arguments.cfg:
             print(OmegaConf.to_yaml(config), end="")
         else:

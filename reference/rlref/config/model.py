@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.utils import cached_file
 
-from rlref.config.section import Section
+from rlref.config.section import Between, Count, Positive, Section
 from rlref.errors import ConfigError, first_line
 from rlref.fs import copy_to_local
 
@@ -38,6 +38,12 @@ class HFModelConfig(Section):
     external_lib: str | list[str] | None = None  # Modules to import first, which may register models or losses.
     override_config: dict[str, Any] = field(default_factory=dict)
     enable_gradient_checkpointing: bool = True
+    lora_rank: Annotated[int, Between(0)] = 0
+    lora_alpha: Count | Positive = 16
+    target_modules: str | list[str] | None = "all-linear"
+    target_parameters: list[str] | None = None  # Such as experts, which are no modules.
+    exclude_modules: str | list[str] | None = None
+    lora_adapter_path: str | None = None  # An adapter to train on. Its own settings take the place of those above.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,7 +113,9 @@ class HFModelConfig(Section):
 
     def _load_tokenizer(self, source: str) -> Any:
         tokenizer = self._load(AutoTokenizer, source, "tokenizer_config.json")
-        if not tokenizer.encode("a 0", add_special_tokens=False):  # Without files, a class loads with no vocabulary.
+        names = {*tokenizer.vocab_files_names.values(), "tokenizer.json"}
+        has_files = any(cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in names)
+        if not has_files and not tokenizer.encode("a 0", add_special_tokens=False):  # It loads with no vocabulary.
             raise ValueError("it holds no tokenizer files. Name a folder that does in tokenizer_path.")
         if tokenizer.pad_token_id is None:
             logger.info("%s has no pad token. Padding with %r.", source, tokenizer.eos_token)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rlref.algorithms import ADV_ESTIMATOR_REGISTRY, KL_ESTIMATORS, LOSS_AGG_MODES, POLICY_LOSS_REGISTRY
+from rlref.algorithms.correction import bounds, rejection_criteria
 from rlref.config.model import HFModelConfig
 from rlref.config.section import Between, Count, Fraction, NonNegative, Positive, Section, defaults
 from rlref.errors import ConfigError
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 Limit = Annotated[int, Between(-1)]  # -1 turns it off.
 AggregationMode = Annotated[str, LOSS_AGG_MODES]
 Dtype = Literal["float32", "fp32", "bfloat16", "bf16"]
+AgentLoop = Literal["single_turn_agent", "tool_agent"]
 Truncation = Literal["error", "left", "right", "middle"]
 
 
@@ -48,7 +50,11 @@ class RLDataConfig(DataConfig):
     max_prompt_length: Count = 512
     max_response_length: Count = 512
     filter_overlong_prompts: bool = False
-    function_tool_path: str | None = None  # The rollout's, so that the tools count towards a prompt's length.
+    # These three follow the rollout's, so that the tools count towards a prompt's length.
+    function_tool_path: str | None = None
+    tool_config_path: str | None = None
+    default_agent_loop: AgentLoop | None = None
+    gen_batch_size: Count | None = None  # What `filter_groups.max_num_gen_batches` counts in.
 
 
 @dataclass
@@ -86,9 +92,31 @@ class OptimizerConfig(Section):
 
 
 @dataclass
+class MixedPrecision(Section):
+    param_dtype: Dtype | None = None  # Takes the place of `dtype`.
+    reduce_dtype: Dtype = "fp32"  # Of the gradients that ranks exchange.
+    buffer_dtype: Literal["float32", "fp32"] = "fp32"
+
+
+@dataclass
+class CheckpointConfig(Section):
+    save_contents: list[str] = field(default_factory=lambda: ["model", "optimizer", "extra"])  # All is always saved.
+    load_contents: list[str] | None = None  # Unset, it is `save_contents`. `extra` is the learning rate's schedule.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("save_contents", "load_contents"):
+            if set(getattr(self, key) or ()) - {"model", "optimizer", "extra", "hf_model"}:
+                raise ConfigError(
+                    key, f"expected some of model, optimizer, extra and hf_model, got {getattr(self, key)}."
+                )
+
+
+@dataclass
 class EngineConfig(Section):
     dtype: Dtype | None = None  # Of the computation. Unset, it is float32 on a CPU and bfloat16 elsewhere.
     model_dtype: Dtype = "fp32"  # Of the weights and the optimizer's state.
+    mixed_precision: MixedPrecision | None = field(default_factory=MixedPrecision)
 
 
 @dataclass
@@ -103,7 +131,7 @@ class LearnerConfig(Section):
     shuffle: bool = False
     data_loader_seed: int = 42
     loss_agg_mode: AggregationMode = "token-mean"
-    loss_scale_factor: Positive | None = None  # Unset, it is `data.max_response_length`.
+    loss_scale_factor: Positive | None = None  # Unset, it is the response's budget.
     optim: OptimizerConfig = field(default_factory=OptimizerConfig)
 
 
@@ -128,6 +156,12 @@ class ActorConfig(LearnerConfig):
     freeze_vision_tower: bool = False
     fsdp_config: EngineConfig = field(default_factory=EngineConfig)
     global_batch_info: dict[str, Any] = field(default_factory=dict, init=False)  # For `agg_loss`, as in verl.
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+
+@dataclass
+class RefConfig(Section):
+    fsdp_config: EngineConfig = field(default_factory=EngineConfig)  # It follows the actor's.
 
 
 @dataclass
@@ -137,6 +171,7 @@ class CriticConfig(LearnerConfig):
     cliprange_value: NonNegative = 0.5
     model: dict[str, Any] | HFModelConfig = field(default_factory=lambda: defaults(HFModelConfig))
     fsdp: EngineConfig = field(default_factory=EngineConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
 
 @dataclass
@@ -158,6 +193,12 @@ class MultiTurnConfig(Section):
     max_parallel_calls: Count = 1
     max_tool_response_length: Count = 256  # In characters.
     tool_response_truncate_side: Literal["left", "middle", "right"] = "middle"
+    tool_config_path: str | None = None
+
+
+@dataclass
+class AgentConfig(Section):
+    default_agent_loop: AgentLoop | None = None  # For a row without `agent_name`. Unset, the tools are used.
 
 
 @dataclass
@@ -165,8 +206,13 @@ class RolloutConfig(SamplingConfig):
     ignore_eos: bool = False
     seed: int = 42
     max_num_seqs: Count = 256  # How many are sampled at once on a device.
-    val_kwargs: SamplingConfig = field(default_factory=lambda: SamplingConfig(do_sample=False, temperature=0.0))
+    val_kwargs: SamplingConfig = field(default_factory=lambda: SamplingConfig(temperature=0.0))
     multi_turn: MultiTurnConfig = field(default_factory=MultiTurnConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
+    prompt_length: Count | None = None  # A longer prompt loses its start.
+    response_length: Count | None = None  # Unset, it is `data.max_response_length`.
+    max_model_len: Count | None = None  # Of a prompt and its response together.
+    calculate_log_probs: bool = True
 
 
 @dataclass
@@ -175,6 +221,7 @@ class ActorRolloutRefConfig(Section):
     model: dict[str, Any] = field(default_factory=lambda: defaults(HFModelConfig))
     actor: ActorConfig = field(default_factory=ActorConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    ref: RefConfig = field(default_factory=RefConfig)
 
 
 @dataclass
@@ -188,7 +235,28 @@ class KLControlConfig(Section):
 @dataclass
 class RolloutCorrectionConfig(Section):
     rollout_is: Literal["token", "sequence"] | None = None
-    rollout_is_threshold: Positive = 2.0
+    rollout_is_threshold: Positive | str = 2.0
+    rollout_is_batch_normalize: bool = False
+    rollout_rs: str | None = None  # Criteria for rejection, with commas between them.
+    rollout_rs_threshold: Positive | str | None = None
+    bypass_mode: bool = False  # The sampler's log-probabilities serve as the old ones.
+    loss_type: Literal["ppo_clip", "reinforce"] = "ppo_clip"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        bounds(self.rollout_is_threshold, "rollout_is_threshold")
+        rejection_criteria(self)
+        if self.loss_type == "reinforce" and not self.bypass_mode:
+            raise ConfigError("loss_type", "reinforce needs bypass_mode=true.")
+
+
+@dataclass
+class FilterGroupsConfig(Section):
+    """DAPO's dynamic sampling: a prompt whose samples all have the same `metric` gives way to the next one."""
+
+    enable: bool = False
+    metric: str | None = "reward"  # Or any number that the reward function returns, such as `acc`.
+    max_num_gen_batches: int = 0  # If above 0, a step that needs more is an error.
 
 
 @dataclass
@@ -201,6 +269,7 @@ class AlgoConfig(Section):
     kl_penalty: Annotated[str, KL_ESTIMATORS] = "kl"
     kl_ctrl: KLControlConfig = field(default_factory=KLControlConfig)
     rollout_correction: RolloutCorrectionConfig = field(default_factory=RolloutCorrectionConfig)
+    filter_groups: FilterGroupsConfig = field(default_factory=FilterGroupsConfig)
 
 
 @dataclass
@@ -210,8 +279,31 @@ class RewardFunction(ExternalClass):
 
 
 @dataclass
+class RewardManagerConfig(Section):
+    name: Literal["naive", "dapo"] = "naive"
+
+
+@dataclass
+class OverlongBuffer(Section):
+    """DAPO's penalty, which grows to `penalty_factor` over the last `len` tokens that a response may have."""
+
+    enable: bool = False
+    len: Annotated[int, Between(0)] = 0
+    penalty_factor: NonNegative = 1.0
+    log: bool = False
+
+
+@dataclass
+class ManagerOptions(Section):
+    overlong_buffer_cfg: OverlongBuffer = field(default_factory=OverlongBuffer)
+    max_resp_len: Count | None = None  # Unset, it is the response's budget.
+
+
+@dataclass
 class RewardConfig(Section):
     custom_reward_function: RewardFunction = field(default_factory=RewardFunction)
+    reward_manager: RewardManagerConfig = field(default_factory=RewardManagerConfig)
+    reward_kwargs: ManagerOptions = field(default_factory=ManagerOptions)
 
 
 @dataclass
@@ -263,23 +355,51 @@ class PPOConfig(Section):
     def use_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae" if self.critic.enable is None else self.critic.enable
 
+    @property
+    def response_length(self) -> int:
+        return self.actor_rollout_ref.rollout.response_length or self.data.max_response_length
+
     def __post_init__(self) -> None:
         super().__post_init__()
         actor, rollout, batch = self.actor_rollout_ref.actor, self.actor_rollout_ref.rollout, self.data.train_batch_size
         learners = {"actor_rollout_ref.actor": actor, **({"critic": self.critic} if self.use_critic else {})}
         for key, learner in learners.items():
-            learner.loss_scale_factor = learner.loss_scale_factor or self.data.max_response_length
+            learner.loss_scale_factor = learner.loss_scale_factor or self.response_length
             if batch % learner.ppo_mini_batch_size:
                 problem = f"{learner.ppo_mini_batch_size} does not divide data.train_batch_size, which is {batch}."
                 raise ConfigError(f"{key}.ppo_mini_batch_size", f"{problem} Both count prompts.")
-        if self.algorithm.adv_estimator == "gae" and not self.use_critic:
-            raise ConfigError(
-                "critic.enable", "gae needs the critic. Leave this key unset, or choose another estimator."
-            )
-        if not rollout.temperature and not self.trainer.val_only:
-            raise ConfigError("actor_rollout_ref.rollout.temperature", "training needs a temperature above 0.")
-        if rollout.multi_turn.enable and not rollout.multi_turn.function_tool_path:
-            raise ConfigError("actor_rollout_ref.rollout.multi_turn.function_tool_path", "name a Python file of tools.")
+        algorithm, turns, options = self.algorithm, rollout.multi_turn, self.reward.reward_kwargs
+        correction, overlong = algorithm.rollout_correction, options.overlong_buffer_cfg
+        corrects = correction.rollout_is or correction.rollout_rs or correction.bypass_mode
+        conflicts = {
+            "critic.enable: gae needs the critic. Leave this key unset, or choose another estimator.": (
+                algorithm.adv_estimator == "gae" and not self.use_critic
+            ),
+            f"{_ROLLOUT}.temperature: training needs a temperature above 0.": (
+                not rollout.temperature and not self.trainer.val_only
+            ),
+            f"{_ROLLOUT}.multi_turn.function_tool_path: name a Python file of tools, or set tool_config_path.": (
+                turns.enable and not (turns.function_tool_path or turns.tool_config_path)
+            ),
+            f"{_ROLLOUT}.calculate_log_probs: rollout correction needs them. Set it to true.": (
+                corrects and not rollout.calculate_log_probs
+            ),
+            f"{_ACTOR}.policy_loss.loss_mode: rollout_correction.loss_type=reinforce replaces it. Remove either.": (
+                correction.loss_type == "reinforce" and actor.policy_loss.loss_mode != "vanilla"
+            ),
+            "data.gen_batch_size: only algorithm.filter_groups samples more than it trains on. Remove the key.": (
+                self.data.gen_batch_size not in (None, batch) and not algorithm.filter_groups.enable
+            ),
+            "reward.reward_manager.name: only dapo applies overlong_buffer_cfg. Set it to dapo.": (
+                overlong.enable and self.reward.reward_manager.name != "dapo"
+            ),
+            "reward.reward_kwargs.overlong_buffer_cfg.len: expected a number from 1 to max_resp_len.": (
+                overlong.enable and not 0 < overlong.len <= (options.max_resp_len or self.response_length)
+            ),
+        }
+        for message, holds in conflicts.items():
+            if holds:
+                raise ConfigError(*message.split(": ", 1))
 
     def warn_of_ignored_keys(self) -> None:
         _answer_data_trust(self.data, "actor_rollout_ref.model")
@@ -292,6 +412,7 @@ class SFTConfig(Section):
     optim: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=1e-3))
     engine: EngineConfig = field(default_factory=EngineConfig)
     trainer: SFTTrainerConfig = field(default_factory=SFTTrainerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     def warn_of_ignored_keys(self) -> None:
         _answer_data_trust(self.data, "model")
@@ -303,9 +424,15 @@ def _answer_data_trust(data: DataConfig, model_key: str) -> None:
 
 
 # Keys that follow another one until they are set.
-_ACTOR = "actor_rollout_ref.actor"
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 PPO_LINKS = {
-    "data.function_tool_path": "actor_rollout_ref.rollout.multi_turn.function_tool_path",
+    "data.function_tool_path": f"{_ROLLOUT}.multi_turn.function_tool_path",
+    "data.tool_config_path": f"{_ROLLOUT}.multi_turn.tool_config_path",
+    "data.default_agent_loop": f"{_ROLLOUT}.agent.default_agent_loop",
+    **{
+        f"actor_rollout_ref.ref.fsdp_config.{key}": f"oc.select:{_ACTOR}.fsdp_config.{key},null"
+        for key in ("dtype", "model_dtype", "mixed_precision.param_dtype")
+    },
     "critic.model.path": "actor_rollout_ref.model.path",
     "critic.fsdp.dtype": f"{_ACTOR}.fsdp_config.dtype",
     **{

@@ -11,11 +11,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rlref.config.schema import DataConfig
-from rlref.data.files import Row
+from rlref.data.files import Row, without_nulls
 from rlref.errors import first_line
 from rlref.tokens import ContinuousTokenBuilder, ContinuousTokenModelFamily, VLContinuousTokenBuilder
 from rlref.tokens.builder import ROLES
-from rlref.tokens.messages import Message, media_parts
+from rlref.tokens.messages import Message, map_text, media_parts
+
+MAX_CHARACTERS = 4_000_000  # Of text in one row. A tokenizer needs hundreds of bytes for each.
+LIKE_MESSAGES = re.compile(r"""[\s"\[]*\{\s*\\?["'](role|content|from)\\?["']\s*:""")
 
 
 def create_builder(
@@ -35,10 +38,23 @@ def read_messages(row: Row, key: str, config: DataConfig, multimodal: bool) -> l
     """The messages under `key`, with the row's media in place of `<image>` and `<video>`. Text counts as a question."""
     if key not in row.values:
         raise row.error(f"it has no {key!r}. Its fields are: {', '.join(row.values) or 'none'}.")
-    messages = row.values[key]
-    if isinstance(messages, str) and messages.strip():
+    messages, sizes = row.values[key], list[int]()
+    map_text([messages, row.values.get("tools")], lambda text: sizes.append(len(text)) or text)  # type: ignore[func-returns-value]
+    if sum(sizes) > MAX_CHARACTERS:
+        raise row.error(f"it has {sum(sizes):,} characters of text, and the limit is {MAX_CHARACTERS:,}. Remove it.")
+    if row.values.get("audios"):
+        raise row.error("it has audios, which the reference does not take.")
+    if isinstance(messages, str) and messages.strip() and not LIKE_MESSAGES.match(messages):
         messages = [{"role": "user", "content": messages}]
-    if not messages or not isinstance(messages, list) or not all(map(_is_message, messages)):
+    messages = read_records(row, messages, repr(key))
+    for message in (message for message in messages if isinstance(message, dict)):
+        if isinstance(message.get("content"), list):
+            message["content"] = read_records(row, message["content"], "a part of its content")
+        if calls := read_records(row, message.pop("tool_calls", []), "'tool_calls'"):
+            message["tool_calls"] = calls
+            for call in (call.get("function", call) for call in calls if isinstance(call, dict)):
+                read_json(row, call.get("arguments"), "a call's 'arguments'")
+    if not messages or not all(map(_is_message, messages)):
         raise row.error(
             f"{key!r} must be text, or a list of messages, each with content and a role from {sorted(ROLES)}."
         )
@@ -90,7 +106,9 @@ def _parts(content: Any, waiting: dict[str, list[Any]], has_media: bool, row: Ro
 def _located(source: Any, row: Row) -> Any:
     """A relative path is looked for beside the data file, and then in the working directory."""
     if isinstance(source, dict):
-        source = next((source[key] for key in ("bytes", "image", "video", "path") if key in source), source)
+        source = next(
+            (source[key] for key in ("bytes", "image", "video", "path") if source.get(key) is not None), source
+        )
     if isinstance(source, list):
         return [_located(frame, row) for frame in source]
     beside = isinstance(source, str) and os.path.isfile(row.file.parent / source)  # noqa: PTH113 - Any text may come.
@@ -98,11 +116,18 @@ def _located(source: Any, row: Row) -> Any:
 
 
 def read_json(row: Row, value: Any, what: str) -> Any:
-    """Tools and arguments are often stored as JSON text, because their fields differ from row to row."""
+    """Messages, tools and arguments are often stored as JSON text, because their fields differ from row to row."""
     try:
         return json.loads(value) if isinstance(value, str) and value else value
-    except ValueError as error:
-        raise row.error(f"{what} is not valid JSON ({error}).") from error
+    except (ValueError, RecursionError) as error:
+        raise row.error(f"{what} is text that is not valid JSON ({error}). Save it with json.dumps.") from error
+
+
+def read_records(row: Row, value: Any, what: str) -> list[Any]:
+    """A list of objects, each a copy without its null fields. The list, or each object, may be stored as JSON text."""
+    value = read_json(row, value, what) or []
+    records = [read_json(row, item, what) for item in (value if isinstance(value, list) else [value])]
+    return [without_nulls(record) if isinstance(record, dict) else record for record in records]
 
 
 @contextmanager

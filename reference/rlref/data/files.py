@@ -44,7 +44,9 @@ def read_rows(files: str | Path | Sequence[str | Path]) -> list[Row]:
         for row in found:
             if not isinstance(row.values, dict):
                 raise row.error(f"expected an object with named fields, got a {type(row.values).__name__}.")
-        rows += found
+            if row.values and all(isinstance(column, dict) and "0" in column for column in row.values.values()):
+                raise row.error('it holds columns. In pandas, save it with orient="records".')
+            rows.append(Row(without_nulls(row.values), file, row.place))
     return rows
 
 
@@ -56,8 +58,10 @@ def choose_rows(rows: list[Row], max_samples: int | None, shuffle: bool, seed: i
 
 
 def _parquet(file: Path) -> Iterator[tuple[str, Any]]:
-    for number, values in enumerate(pyarrow.parquet.ParquetFile(file).read().to_pylist(), start=1):
-        yield f"row {number}", _without_nulls(values)
+    table = pyarrow.parquet.ParquetFile(file).read()
+    kind = pyarrow.struct(table.schema)
+    for number, values in enumerate(table.to_pylist(), start=1):
+        yield f"row {number}", _without_filler(values, kind)
 
 
 def _json_lines(file: Path) -> Iterator[tuple[str, Any]]:
@@ -73,13 +77,13 @@ def _json_lines(file: Path) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", position, start)
         try:
             value, position = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg} at line {error.lineno}, column {error.colno}"
-            raise UsageError(f"{file}, line {line}: not JSON ({problem}). Use JSON Lines or Parquet.") from error
+        except (ValueError, RecursionError) as error:
+            problem = f"not JSON ({error}), in {text[start : start + 40]!r}"
+            raise UsageError(f"{file}, line {line}: {problem}. Use JSON Lines or Parquet.") from error
         if isinstance(value, list) and line == 1:
-            yield from ((f"row {number}", _without_nulls(item)) for number, item in enumerate(value, start=1))
+            yield from ((f"row {number}", item) for number, item in enumerate(value, start=1))
         else:
-            yield f"line {line}", _without_nulls(value)
+            yield f"line {line}", value
         line += text.count("\n", start, position)
 
 
@@ -92,8 +96,20 @@ def _decode(file: Path) -> str:
         raise UsageError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8, uncompressed.") from error
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each row its neighbours' fields as nulls. A template would render them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """A field of a row or of a message that is null, or in pandas' way NaN, is absent."""
+    return {key: value for key, value in fields.items() if value is not None and value == value}
+
+
+def _without_filler(value: Any, kind: Any) -> Any:
+    """Parquet gives each row its neighbours' fields as nulls. A field that no row fills has none to blame."""
+    if value is None:
+        return None
+    if pyarrow.types.is_map(kind):
+        return {key: _without_filler(item, kind.item_type) for key, item in value}
+    if pyarrow.types.is_struct(kind):
+        fields = [field for field in kind if value[field.name] is not None or pyarrow.types.is_null(field.type)]
+        return {field.name: _without_filler(value[field.name], field.type) for field in fields}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_without_filler(item, kind.value_type) for item in value]
+    return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value

@@ -14,13 +14,14 @@ from rlref.errors import UsageError, plain_errors
 
 DATA_SOURCE = "openai/gsm8k"
 INSTRUCTION = 'Reason step by step, then write "####" and the final number.'
-NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
+NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?"
+GOES_ON = r"[.,eE]?\d|[eE]-\d|[¼-¾⅐-⅞²³k]\b|[ \t]*(?:[-+*/^×:=x][ \t]*[($]?)?\d|[ \t]*(?:[mb]illion|thousand)"
 
 
 def final_answer(text: str) -> str | None:
-    """The number after the last `####` that has one."""
-    found = re.findall(rf"####\s*\$?({NUMBER})", text)
-    return found[-1].replace(",", "") if found else None
+    """The number after the last `####` that has one. None if that is only the start of `1/2`, `1e3` or the like."""
+    found = re.findall(rf"####\s*\$?({NUMBER})({GOES_ON})?", text)
+    return found[-1][0].replace(",", "") if found and not found[-1][1] else None
 
 
 def compute_score(solution_str: str, ground_truth: Any, **_: Any) -> float:

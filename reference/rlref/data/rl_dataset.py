@@ -10,7 +10,8 @@ from rlref.data.conversation import blaming, create_builder, read_messages
 from rlref.data.files import Row, choose_rows, read_rows
 from rlref.errors import ConfigError
 from rlref.fs import load_extern_object
-from rlref.tokens.tools import load_tools
+from rlref.tokens.episode import rehearse
+from rlref.tokens.tools import load_tools, tools_of
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ class RLHFDataset:
     ) -> None:
         self.config: RLDataConfig = omega_conf_to_dataclass(config, RLDataConfig)
         self.builder = create_builder(tokenizer, processor, self.config)
-        self.tools = [tool.schema for tool in load_tools(self.config.function_tool_path).values()]
+        self.toolbox = load_tools(self.config.function_tool_path, self.config.tool_config_path)
+        self.tools = [tool.schema for tool in self.toolbox.values()]
         rows = choose_rows(read_rows(data_files), max_samples, self.config.shuffle, self.config.seed)
         self.rows = [row for row in rows if self._keeps(row)]
         limit = self.config.max_prompt_length
@@ -46,7 +48,11 @@ class RLHFDataset:
         messages, limit = self._messages(row), self.config.max_prompt_length
         features: dict[str, Any] = {}
         with blaming(row):
-            length = len(self.builder.build_initial_tokens(messages, tools=self.tools, mm_inputs_out=features))
+            toolbox = tools_of(row.values, self.toolbox, self.config.default_agent_loop, [])
+            schemas = [tool.schema for tool in toolbox.values()]
+            length = len(self.builder.build_initial_tokens(messages, tools=schemas, mm_inputs_out=features))
+            if toolbox:
+                rehearse(self.builder, messages, toolbox)
         if length <= limit or self.config.filter_overlong_prompts:
             return length <= limit
         if self.config.truncation == "error" or features:

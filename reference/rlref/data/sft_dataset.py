@@ -5,7 +5,7 @@ from typing import Any
 
 from rlref.config import omega_conf_to_dataclass
 from rlref.config.schema import SFTDataConfig
-from rlref.data.conversation import blaming, create_builder, read_json, read_messages, truncated
+from rlref.data.conversation import blaming, create_builder, read_messages, read_records, truncated
 from rlref.data.files import choose_rows, read_rows
 from rlref.fs import load_extern_object
 
@@ -47,7 +47,7 @@ class MultiTurnSFTDataset:
         messages = read_messages(row, config.messages_key, config, builder.supports_multimodal())
         if all(message["role"] != "assistant" for message in messages[1:]):
             raise row.error("it has no reply from the assistant to learn from.")
-        tools = read_json(row, row.values.get(config.tools_key), repr(config.tools_key))
+        tools = read_records(row, row.values.get(config.tools_key), repr(config.tools_key))
         features: dict[str, Any] = {}
         with blaming(row):
             ids, mask = builder.build_conversation(messages, tools=tools, mm_inputs_out=features)

@@ -7,15 +7,17 @@ from rlref.tokens.families import (
     infer_continuous_token_model_family,
 )
 from rlref.tokens.seam import TemplateMismatch
-from rlref.tokens.tools import function_tool
+from rlref.tokens.tools import BaseTool, ToolResponse, function_tool
 from rlref.tokens.vision import QwenVLContinuousTokenBuilder, VLContinuousTokenBuilder
 
 __all__ = [
+    "BaseTool",
     "ContinuousTokenBuilder",
     "ContinuousTokenModelFamily",
     "MergeResult",
     "QwenVLContinuousTokenBuilder",
     "TemplateMismatch",
+    "ToolResponse",
     "VLContinuousTokenBuilder",
     "create_continuous_token_builder",
     "function_tool",

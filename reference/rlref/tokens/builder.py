@@ -1,14 +1,18 @@
 """The token stream of a conversation. One algorithm serves every family: see `seam`."""
 
+import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
+from jinja2 import TemplateError
+
 from rlref.errors import UsageError
-from rlref.tokens.messages import Message, map_text, with_tool_names
-from rlref.tokens.seam import Seam, Tools
+from rlref.tokens.messages import Message, calls_in, map_text, with_arguments, with_tool_names
+from rlref.tokens.seam import Seam, TemplateMismatch, Tools
 from rlref.tokens.vocabulary import ESCAPE, Vocabulary
 
 ROLES = frozenset({"system", "user", "assistant", "tool"})
@@ -135,6 +139,8 @@ class ContinuousTokenBuilder:
                 prompt = self._render(context[:-1], True, tools)
                 whole = self._render(context, False, tools)
             prompt, reply, ending = self._split_reply(prompt, whole)
+            if any(call.get("name", "") not in reply for call in calls_in(context[-1:])):
+                raise TemplateMismatch(f"The chat template leaves out a tool call of message {index}. Use another.")
             context_ids = self._continue(anchor, prompt, context[:-1], mm_inputs_out)
             reply_ids = self._continue("x", reply, context[-1:], mm_inputs_out)
             # In GLM, a turn is ended by sampling the token that opens the next message.
@@ -165,7 +171,11 @@ class ContinuousTokenBuilder:
     @cached_property
     def stop_token_ids(self) -> list[int]:
         """What a sampler should stop on."""
-        return sorted(token_id for token_id, text in self._vocabulary.control.items() if text in self._seam.stops)
+        try:
+            stops = self._seam.stops
+        except TemplateMismatch:  # A template that shows only the question still serves a single turn.
+            stops = self._seam.declared_stops
+        return sorted(token_id for token_id, text in self._vocabulary.control.items() if text in stops)
 
     @cached_property
     def _declared_stop_ids(self) -> list[int]:
@@ -187,7 +197,16 @@ class ContinuousTokenBuilder:
 
     def _render(self, messages: list[Message], prompt: bool, tools: Tools) -> str:
         options = {**self.chat_template_kwargs, **({"tools": list(tools)} if tools else {})}
-        return self._renderer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options)
+        render = partial(self._renderer.apply_chat_template, tokenize=False, add_generation_prompt=prompt, **options)
+        as_objects = with_arguments(messages, _as_object)
+        # Most templates take a call's arguments as an object. The others fail on one, or print it as Python does.
+        if not (arguments := [call.get("arguments") for call in calls_in(as_objects)]):
+            return render(messages)
+        with suppress(TemplateError, TypeError):
+            text = render(as_objects)
+            if not any(isinstance(value, dict) and value and str(value) in text for value in arguments):
+                return text
+        return render(with_arguments(messages, _as_text))
 
     def _encode(
         self, text: str, messages: Sequence[Message], features: Features | None, given: dict[str, Any] | None = None
@@ -229,6 +248,16 @@ class ContinuousTokenBuilder:
                 "Context goes between two assistant turns: previous_messages must end with the sampled one, and "
                 "updated_messages must not end with another. Append all messages up to the next turn in one call."
             )
+
+
+def _as_object(arguments: Any) -> Any:
+    with suppress(ValueError):
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    return arguments
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _equal(left: Any, right: Any) -> bool:

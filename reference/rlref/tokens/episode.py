@@ -7,8 +7,26 @@ from typing import Any
 
 from rlref.config.schema import MultiTurnConfig
 from rlref.tokens.builder import ContinuousTokenBuilder, Features
+from rlref.tokens.calls import Call, find_calls
 from rlref.tokens.messages import Message
-from rlref.tokens.tools import Call, Toolbox, find_calls, run_call
+from rlref.tokens.tools import Toolbox, run_call
+
+
+def _round(turn: int, calls: list[Call], results: list[Any]) -> tuple[Message, list[Message]]:
+    """The message that makes the calls, and those that answer them."""
+    made, answers = [], []
+    for index, (call, result) in enumerate(zip(calls, results, strict=True)):
+        call_id = f"call{turn:03}{index:02}"  # Mistral demands nine characters.
+        made.append({"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+        answers.append({"role": "tool", "tool_call_id": call_id, "content": result})
+    return {"role": "assistant", "content": "", "tool_calls": made}, answers
+
+
+def rehearse(builder: ContinuousTokenBuilder, messages: list[Message], tools: Toolbox) -> None:
+    """Append one made-up round, so that a template which no stream can follow is refused before training."""
+    reply, answers = _round(1, [Call(next(iter(tools)), {})], ["result"])
+    history, schemas = [*messages, reply], [tool.schema for tool in tools.values()]
+    builder.merge_context_tokens(history, history + answers, builder.stop_token_ids[:1], tools=schemas)
 
 
 @dataclass
@@ -27,6 +45,7 @@ class Episode:
     log_probs: list[float] = field(default_factory=list)
     turns: int = 0
     done: bool = False
+    tool_rewards: list[float] = field(default_factory=list)
 
     @property
     def room(self) -> int:
@@ -53,16 +72,8 @@ class Episode:
         """Append the results, unless they would leave no room for a reply. Half an image cannot be trained on."""
         with ThreadPoolExecutor(len(calls)) as pool:
             results = list(pool.map(lambda call: run_call(call, self.tools), calls))
-        ids = [f"call{self.turns:03}{index:02}" for index in range(len(calls))]  # Mistral demands nine characters.
-        functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
-        made = [
-            {"id": id, "type": "function", "function": function} for id, function in zip(ids, functions, strict=True)
-        ]
-        history = [*self.messages, {"role": "assistant", "content": "", "tool_calls": made}]
-        answers = [
-            {"role": "tool", "tool_call_id": id, "content": self._content(*result)}
-            for id, result in zip(ids, results, strict=True)
-        ]
+        reply, answers = _round(self.turns, calls, [self._content(*result) for result in results])
+        history = [*self.messages, reply]
         features, schemas = dict(self.features), [tool.schema for tool in self.tools.values()]
         merged = self.builder.merge_context_tokens(
             history, history + answers, self.ids, tools=schemas, mm_inputs_out=features

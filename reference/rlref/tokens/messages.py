@@ -27,6 +27,20 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
     return [map_text(item, change) for item in value] if isinstance(value, list) else value
 
 
+def calls_in(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """The name and the arguments of each."""
+    return [call.get("function", call) for message in messages for call in message.get("tool_calls") or ()]
+
+
+def with_arguments(messages: Sequence[Message], change: Callable[[Any], Any]) -> list[Message]:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        if "function" in call:
+            return {**call, "function": changed(call["function"])}
+        return {**call, "arguments": change(call.get("arguments", {}))}
+
+    return [{**m, "tool_calls": list(map(changed, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages]
+
+
 def with_tool_names(reply: Message, context: Sequence[Message]) -> list[Message]:
     """`context`, with each unnamed tool result named after the call that it answers: by id, else by position."""
     calls, named, position = reply.get("tool_calls") or [], [], 0

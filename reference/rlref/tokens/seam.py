@@ -15,10 +15,17 @@ from uuid import uuid4
 from jinja2 import TemplateError
 
 from rlref.errors import UsageError, first_line
-from rlref.tokens.messages import Message, media_parts
+from rlref.tokens.messages import Message, calls_in, media_parts, with_arguments
 from rlref.tokens.vocabulary import Vocabulary
 
 SENTINEL = f"s{uuid4().hex}s"  # Random, so that no tool's output can hold it.
+SHORT_HISTORY = 16  # Messages after the first prompt. Up to here a history is rendered whole.
+FINDINGS_KEPT = 100_000
+OTHER_TEMPLATE = "Use a template that only appends, through the model config's custom_chat_template."
+ANY_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 Tools = Sequence[dict[str, Any]] | None
 StandIn = Callable[[list[Message]], list[Message]]  # Shortens a history.
@@ -32,18 +39,14 @@ class TemplateMismatch(UsageError):
     def between(cls, problem: str, stream: str, whole: str) -> "TemplateMismatch":
         start = max(len(os.path.commonprefix([stream, whole])) - 40, 0)
         stream, whole = (text[start : start + 160].replace(SENTINEL, "…") for text in (stream, whole))
-        return cls(
-            f"{problem}\n  the stream has:    {stream!r}\n  a full render has: {whole!r}\n"
-            "Use a template that only appends, through the model config's custom_chat_template."
-        )
+        return cls(f"{problem}\n  the stream has:    {stream!r}\n  a full render has: {whole!r}\n{OTHER_TEMPLATE}")
 
 
 class Seam:
     def __init__(self, render: Render, vocabulary: Vocabulary, stop_token_ids: Sequence[int]) -> None:
         self.render, self.vocabulary = render, vocabulary
         self.declared_stops = {vocabulary.control[token_id] for token_id in stop_token_ids}
-        self._stand_ins: dict[object, StandIn | None] = {}
-        self._closing_lengths: dict[bool, int] = {}
+        self._findings: dict[int, tuple[StandIn | None, int]] = {}
 
     def text(
         self, history: list[Message], context: list[Message], last_ids: list[int], tools: Tools, prompt: bool = True
@@ -52,22 +55,25 @@ class Seam:
 
         Returns the text just before it as well, for the tokenizer to continue from.
         """
-        kind = (
-            *dict.fromkeys(message["role"] for message in context),
-            bool(history[-1].get("tool_calls")),
-            bool(tools),
-        )
-        if kind not in self._stand_ins:
-            self._stand_ins[kind] = self._check(history, context, tools)
+        stand_in, closing_length = self._findings_for(history, context, tools)
         # Templates number images over the whole conversation, and processing one costs more than any render.
-        if (stand_in := self._stand_ins[kind]) and not any(media_parts(context)):
+        if stand_in and not any(media_parts(context)):
             history, tools = stand_in(history), None
         _, tail, ends_in_call = self._split(history, context, tools, prompt)
-        if ends_in_call not in self._closing_lengths:
-            ending = self._split(history, [], tools, prompt=False)[1]
-            self._closing_lengths[ends_in_call] = len(self.vocabulary.control_pattern.findall(ending))
-        cut = self._cut(tail, last_ids, ends_in_call)
+        cut = self._cut(tail, last_ids, ends_in_call, closing_length)
         return (self.vocabulary.control_pattern.findall(tail[:cut]) or ["x"])[-1], tail[cut:]
+
+    def _findings_for(self, history: list[Message], context: list[Message], tools: Tools) -> tuple[StandIn | None, int]:
+        """They are kept for one first prompt with its tools, so that a row never depends on another."""
+        opening = _ends(history)[:-1]
+        is_long = len(history) - len(opening) > SHORT_HISTORY
+        called = [call.get("name") for call in calls_in(history[-1:])]
+        key = hash(repr((opening, tools, [message["role"] for message in context], called, is_long)))
+        if key not in self._findings:
+            if len(self._findings) >= FINDINGS_KEPT:
+                self._findings.clear()
+            self._findings[key] = self._examine(history, context, tools, is_long)
+        return self._findings[key]
 
     def _split(
         self, history: list[Message], context: list[Message], tools: Tools, prompt: bool
@@ -85,35 +91,48 @@ class Seam:
         roles = [message["role"] for message in context]
         raise TemplateMismatch(f"The chat template cannot render {roles} after an assistant turn: {problem}")
 
-    def _check(self, history: list[Message], context: list[Message], tools: Tools) -> StandIn | None:
-        """Refuse if the context changes the first prompt. Return the shortest stand-in that renders it right."""
-        head, *_ = self._split(history, context, tools, prompt=True)
-        opening = history[: _reply_indices(history)[0]]
-        if opening:
-            shown = os.path.commonprefix([self.render(opening, prompt, tools) for prompt in (True, False)])
+    def _examine(
+        self, history: list[Message], context: list[Message], tools: Tools, is_long: bool
+    ) -> tuple[StandIn | None, int]:
+        """Refuse a template that changes the first prompt, or that hides the context.
+
+        Returns the shortest stand-in that renders a long history right, and the number of control tokens that end it.
+        """
+        head, tail, _ = self._split(history, context, tools, prompt=True)
+        if opening := _ends(history)[:-1]:
+            prompted, plain = (self.render(opening, prompt, tools) for prompt in (True, False))
+            shown = os.path.commonprefix([prompted, plain])
+            if prompted == plain:  # It always adds its generation prompt, which history need not keep.
+                marked = self.render([*opening[:-1], _with_text(opening[-1], SENTINEL)], True, tools)
+                shown = shown.removesuffix(marked.rpartition(SENTINEL)[2])
             if not head.startswith(shown):
                 problem = (
                     f"The chat template rewrites the first prompt once a {context[0]['role']} message is appended."
                 )
                 raise TemplateMismatch.between(problem, shown, head)
-        # Two rounds further on, too: a template may count turns or calls.
-        later = [*history, *context, history[-1], *context, history[-1]]
-        # Only if `later` has a round of tool results can it show that leaving those out is safe.
-        for stand_in in [*[_ends] * (context[0]["role"] == "tool"), _ends_and_first_results]:
+        for place, message in enumerate(context):
+            other = [*context[:place], _with_text(message, "?" + SENTINEL[1:]), *context[place + 1 :]]
+            if message["role"] != "assistant" and self._split(history, other, tools, prompt=True)[1] == tail:
+                raise TemplateMismatch(f"The chat template leaves out a {message['role']} message. {OTHER_TEMPLATE}")
+        closing_length = len(self.vocabulary.control_pattern.findall(self._split(history, [], tools, prompt=False)[1]))
+        for stand_in in (_ends, _ends_and_first_results) if is_long else ():
             with suppress(TemplateMismatch):
-                if all(
-                    self._split(stand_in(turns), context, None, True)[1] == self._split(turns, context, tools, True)[1]
-                    for turns in (history, later)
-                ):
-                    return stand_in
-        return None
+                if self._split(stand_in(history), context, None, prompt=True)[1] == tail:
+                    return stand_in, closing_length
+        return None, closing_length
 
     @cached_property
     def _plain_ending(self) -> tuple[set[str], str | None]:
         """The stop tokens, and the token that closes a plain turn once it is history. GLM has no such token."""
         question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
-        alone = self._split([question, reply], [], None, prompt=False)[1]
-        followed = self._split([question, reply], [question], None, prompt=True)[1]
+
+        def endings(tools: Tools) -> list[str]:
+            return [self._split([question, reply], more, tools, prompt=bool(more))[1] for more in ([], [question])]
+
+        try:
+            alone, followed = endings(None)
+        except TemplateMismatch:  # Some templates are for tool use alone.
+            alone, followed = endings([ANY_TOOL])
         marks = self.vocabulary.control_pattern.findall
         if shared := marks(os.path.commonprefix([alone, followed])):
             closer = next((mark for mark in shared if mark in self.declared_stops), shared[-1])
@@ -126,13 +145,11 @@ class Seam:
     def stops(self) -> set[str]:
         return self._plain_ending[0]
 
-    def _cut(self, tail: str, last_ids: list[int], ends_in_call: bool) -> int:
+    def _cut(self, tail: str, last_ids: list[int], ends_in_call: bool, closing_length: int) -> int:
         """How much of `tail` the sample stands for already."""
         stops, closer = self._plain_ending
         # The turn's own closing tokens and the one after them, which in GLM opens the next message and is a stop token.
-        marks = list(
-            itertools.islice(self.vocabulary.control_pattern.finditer(tail), self._closing_lengths[ends_in_call] + 1)
-        )
+        marks = list(itertools.islice(self.vocabulary.control_pattern.finditer(tail), closing_length + 1))
         end = next((mark for mark in marks if mark[0] in stops or mark[0] == closer), None)
         sampled = self.vocabulary.decode(last_ids)
         last = sampled.rstrip()
@@ -145,8 +162,11 @@ class Seam:
         return end.start() if end else marks[-1].start()
 
 
-def _reply_indices(messages: list[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+def _with_text(message: Message, text: str) -> Message:
+    return {
+        **message,
+        "content": [{"type": "text", "text": text}] if isinstance(message.get("content"), list) else text,
+    }
 
 
 def _ends(history: list[Message]) -> list[Message]:
@@ -170,17 +190,10 @@ def _with_sentinel(reply: Message) -> Iterator[tuple[Message, bool]]:
 
     Templates hide calls, hide content beside calls, or take only parts.
     """
-    if calls := reply.get("tool_calls"):
+    if reply.get("tool_calls"):
         # Names and ids stay: results are labelled and ordered by them.
         content = [] if isinstance(reply.get("content"), list) else reply.get("content") and ""
-        yield {**reply, "content": content, "tool_calls": [_call_with_sentinel(call) for call in calls]}, True
+        yield with_arguments([{**reply, "content": content}], lambda _: {"x": SENTINEL})[0], True
     forms: list[Any] = [SENTINEL, [{"type": "text", "text": SENTINEL}]]
     for content in reversed(forms) if isinstance(reply.get("content"), list) else forms:
         yield {**reply, "content": content}, False
-
-
-def _call_with_sentinel(call: dict[str, Any]) -> dict[str, Any]:
-    if "function" in call:
-        return {**call, "function": _call_with_sentinel(call["function"])}
-    as_text = isinstance(call.get("arguments"), str)
-    return {**call, "arguments": f'{{"x": "{SENTINEL}"}}' if as_text else {"x": SENTINEL}}

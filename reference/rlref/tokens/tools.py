@@ -1,41 +1,63 @@
-"""Tools: declaring them, finding their calls in a sample, and running them."""
+"""Tools: declaring them, and running a call."""
 
 import asyncio
+import copy
+import functools
 import inspect
 import json
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+from hydra.utils import get_object
+from omegaconf import OmegaConf
 from PIL import Image
 from transformers.utils import get_json_schema
 
-from rlref.errors import ConfigError
+from rlref.errors import ConfigError, UsageError, first_line
 from rlref.fs import load_extern_module
-from rlref.registry import Registry
+from rlref.tokens.calls import TOOL_PARSERS, Call, find_calls, parse_json_call, parse_xml_call  # noqa: F401
 
 logger = logging.getLogger(__name__)
+
+KEYS = "actor_rollout_ref.rollout.multi_turn"
 
 
 @dataclass(frozen=True)
 class FunctionTool:
     function: Callable[..., Any]
     schema: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: dict[str, Any]
-    malformed: bool = False
+    stateful: bool = False  # Its first two arguments are the row's `tools_kwargs` for it, and a list for its rewards.
 
 
 Toolbox = Mapping[str, FunctionTool]
 
-TOOL_PARSERS: Registry[Callable[[str, Toolbox], Call]] = Registry("tool call format")
+
+@dataclass
+class ToolResponse:
+    text: str | None = None
+    image: list[Any] | None = None
+
+
+class BaseTool:
+    """A tool for `tool_config_path`, with verl's interface. Each call has an instance id of its own."""
+
+    def __init__(self, config: dict[str, Any], tool_schema: Any) -> None:
+        self.config, self.tool_schema = config, tool_schema
+
+    async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[str, ToolResponse]:
+        return instance_id or uuid4().hex, ToolResponse()
+
+    async def execute(self, instance_id: str, parameters: dict[str, Any], **kwargs: Any) -> tuple[Any, float, Any]:
+        """A `ToolResponse`, a reward and metrics."""
+        raise NotImplementedError
+
+    async def release(self, instance_id: str, **kwargs: Any) -> None:
+        pass
 
 
 def function_tool(name: Any = None, *, schema: dict[str, Any] | None = None) -> Any:
@@ -50,45 +72,62 @@ def function_tool(name: Any = None, *, schema: dict[str, Any] | None = None) -> 
     return mark(name) if callable(name) else mark
 
 
-def load_tools(path: str | None) -> Toolbox:
-    """The functions under `@function_tool` in a Python file."""
-    if path is None:
-        return {}
-    key = "actor_rollout_ref.rollout.multi_turn.function_tool_path"
-    marks = (getattr(value, "tool", None) for value in vars(load_extern_module(path, key)).values())
-    tools = {tool.schema["function"]["name"]: tool for tool in marks if isinstance(tool, FunctionTool)}
-    if not tools:
-        raise ConfigError(key, f"{path} has no tool. Put @rlref.tokens.function_tool on a function in it.")
-    return tools
+def load_tools(path: str | None, config_path: str | None = None) -> Toolbox:
+    """The classes that a YAML file lists, and the functions under `@function_tool` in a Python file."""
+    try:
+        entries = OmegaConf.load(Path(config_path).expanduser()).tools if config_path else ()
+        tools = [_class_tool(entry) for entry in entries]
+    except (Exception, SystemExit) as error:  # The user's own classes run here.
+        problem = f"{first_line(error.__cause__ or error)}. Under `tools`, each needs a class_name and a tool_schema"
+        raise ConfigError(f"{KEYS}.tool_config_path", f"cannot load {config_path}: {problem}.") from error
+    if path:
+        key = f"{KEYS}.function_tool_path"
+        marks = [getattr(value, "tool", None) for value in vars(load_extern_module(path, key)).values()]
+        if not (marked := {id(mark): mark for mark in marks if isinstance(mark, FunctionTool)}):
+            raise ConfigError(key, f"{path} has no tool. Put @rlref.tokens.function_tool on a function in it.")
+        tools += marked.values()
+    names = [tool.schema["function"]["name"] for tool in tools]
+    if len(set(names)) < len(names):
+        raise ConfigError(KEYS, f"two of the tools {', '.join(names)} have one name. Rename one.")
+    return dict(zip(names, tools, strict=True))
 
 
-@TOOL_PARSERS.register("hermes")
-def parse_json_call(body: str, tools: Toolbox) -> Call:
-    """`{"name": ..., "arguments": {...}}`"""
-    call = json.loads(body)
-    arguments = call.get("arguments", {})
-    return Call(str(call["name"]), {**(json.loads(arguments) if isinstance(arguments, str) else arguments)})
+def _class_tool(entry: Any) -> FunctionTool:
+    kind, given = get_object(entry.class_name), entry.get("tool_schema")
+    schema: Any = given and OmegaConf.to_container(given, resolve=True)
+    if given and any(base.__module__.startswith("verl.") for base in kind.__mro__):
+        given = sys.modules["verl.tools.schemas"].OpenAIFunctionToolSchema(**schema)
+    tool = kind(
+        config=OmegaConf.to_container(entry.get("config") or OmegaConf.create(), resolve=True), tool_schema=given
+    )
 
-
-@TOOL_PARSERS.register("qwen3_coder")
-def parse_xml_call(body: str, tools: Toolbox) -> Call:
-    """`<function=NAME><parameter=KEY>VALUE</parameter></function>`, as in Qwen3.5. Only the schema knows the types."""
-    name, inner = re.findall(r"<function=([^>\s]+)>(.*)</function>", body, re.DOTALL)[0]
-    declared = tools[name].schema["function"].get("parameters", {}).get("properties", {}) if name in tools else {}
-    arguments = dict(re.findall(r"<parameter=([^>\s]+)>\n?(.*?)\n?</parameter>", inner, re.DOTALL))
-    for key, text in arguments.items():
-        if declared.get(key, {}).get("type", "string") != "string":
-            with suppress(ValueError):
-                arguments[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    return Call(name, arguments)
-
-
-def find_calls(text: str, tool_format: str, tools: Toolbox) -> Iterator[Call]:
-    for body in re.findall(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL):
+    async def call(options: Mapping[str, Any], rewards: list[float], /, **arguments: Any) -> list[Any]:
+        instance_id, _ = await tool.create(create_kwargs=copy.deepcopy(options.get("create_kwargs", {})))
         try:
-            yield TOOL_PARSERS[tool_format](body, tools)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            yield Call("unknown", {}, malformed=True)
+            response, reward, _ = await tool.execute(instance_id, arguments)
+        finally:
+            await tool.release(instance_id)
+        if reward is not None:
+            rewards.append(reward)
+        return [*response.image, response.text] if response.image else response.text
+
+    return FunctionTool(call, schema or tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True), True)
+
+
+def tools_of(row: Mapping[str, Any], tools: Toolbox, default_loop: str | None, rewards: list[float]) -> Toolbox:
+    """Those that a row's `agent_name` and `extra_info.tool_selection` leave it, bound to its `tools_kwargs`."""
+    loop = row.get("agent_name") or default_loop
+    if loop not in (None, "tool_agent", "single_turn_agent"):
+        raise UsageError(f"the reference has no agent loop {loop!r}. Use tool_agent or single_turn_agent.")
+    if not tools or loop == "single_turn_agent":
+        return {}
+    about = row.get("extra_info") or {}
+    chosen = {name: tools[name] for name in about.get("tool_selection") or tools if name in tools}
+    for name, tool in chosen.items():
+        if tool.stateful:
+            options = (about.get("tools_kwargs") or {}).get(name) or {}
+            chosen[name] = FunctionTool(functools.partial(tool.function, options, rewards), tool.schema)
+    return chosen
 
 
 def run_call(call: Call, tools: Toolbox) -> tuple[str, list[Image.Image]]:
@@ -101,9 +140,9 @@ def run_call(call: Call, tools: Toolbox) -> tuple[str, list[Image.Image]]:
     if call.name not in tools:
         return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}.", []
     try:
-        result = tools[call.name].function(**call.arguments)
+        result = tools[call.name].function(**copy.deepcopy(call.arguments))
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         logger.debug("Tool %s raised.", call.name, exc_info=True)
         return f"Error: {type(error).__name__}: {error}", []
     items = result if isinstance(result, list) and any(isinstance(item, Image.Image) for item in result) else [result]

@@ -3,14 +3,19 @@
 latest_checkpointed_iteration.txt    the step to resume from, written last
 global_step_N/trainer.json           the format's version, the step, and the loop's own state
 global_step_N/ROLE/state/            weights and optimizer, which any number of ranks can load
+global_step_N/SHA256SUMS             of those two
 global_step_N/actor/huggingface/     what `from_pretrained` loads
 """
 
+import fcntl
+import itertools
 import json
+import logging
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +24,15 @@ import torch.distributed.checkpoint as dcp
 from rlref.config.schema import TrainerConfig
 from rlref.device import Ranks
 from rlref.errors import ConfigError, UsageError, first_line
-from rlref.training.engine import Engine, whole
+from rlref.training.engine import Engine
+from rlref.training.export import export
+from rlref.training.identity import digest
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 LATEST = "latest_checkpointed_iteration.txt"
+SUMS = "SHA256SUMS"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
@@ -36,10 +46,36 @@ def write_atomically(file: Path, text: str) -> None:
     staged.replace(file)
 
 
+def unused_name(stem: Path, suffix: str = "") -> Path:
+    names = (stem.with_name(f"{stem.name}.{number}{suffix}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _checksum(file: Path) -> str:
+    if not file.is_file():
+        return ""
+    with file.open("rb") as stream:
+        return digest(iter(lambda: stream.read(2**24), b""))
+
+
 class Checkpoints:
     def __init__(self, config: TrainerConfig, ranks: Ranks, engines: Mapping[str, Engine]) -> None:
         self.config, self.ranks, self.engines = config, ranks, engines
         self.root = Path(config.default_local_dir).expanduser()
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system lets go of it when the process ends, however that happens."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                problem = f"another run is using {self.root}. Wait for it, or name another folder."
+                raise ConfigError("trainer.default_local_dir", problem) from None
+            except OSError:
+                logger.warning("%s cannot be locked. Start no second run in it.", self.root)
+            yield
 
     def save(self, step: int, state: dict[str, Any]) -> None:
         staged, final = self.root / ".partial", self.root / f"global_step_{step}"
@@ -54,37 +90,47 @@ class Checkpoints:
             raise UsageError(
                 f"cannot save step {step} in {self.root} ({cause}). Earlier checkpoints are whole."
             ) from error
-        self._export(self.engines["actor"], staged / "actor" / "huggingface")
+        export(self.engines["actor"], staged / "actor")
         if self.ranks.leads:
             write_atomically(staged / "trainer.json", json.dumps({"format": FORMAT, "step": step, **state}))
-            if final.exists():
-                final.rename(staged / "replaced")
+        self.ranks.gather(None)
+        names = ["trainer.json", *sorted(str(file.relative_to(staged)) for file in staged.glob("*/state/*"))]
+        sums = self._checksums(staged, names)
+        if self.ranks.leads:
+            (staged / SUMS).write_text("".join(f"{sums[name]}  {name}\n" for name in names))
+            if final.exists():  # Another run's, or this one's from before it was wound back.
+                (self.root / "replaced").mkdir(exist_ok=True)
+                logger.warning(
+                    "Moved the earlier %s to %s.", final, final.rename(unused_name(self.root / "replaced" / final.name))
+                )
             staged.rename(final)
             write_atomically(self.root / LATEST, str(step))
-            shutil.rmtree(final / "replaced", ignore_errors=True)
             self._prune(step)
         self.ranks.gather(None)
 
-    def _export(self, engine: Engine, folder: Path) -> None:
-        model, weights = engine.scorer.model, None
-        if self.ranks.size > 1:  # Every rank takes part in gathering, and only the first keeps the result.
-            gathered = ((name, whole(tensor)) for name, tensor in model.state_dict().items())
-            weights = {name: tensor.cpu() for name, tensor in gathered if self.ranks.leads}
-        if self.ranks.leads:
-            model.save_pretrained(folder, state_dict=weights)
-            engine.model_config.get_processor().save_pretrained(folder)
-            # FSDP renames the class, and transformers would record that name.
-            config = json.loads((folder / "config.json").read_bytes())
-            config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
-            (folder / "config.json").write_text(json.dumps(config, indent=2))
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, str]:
+        """Each rank reads its share."""
+        own = {name: _checksum(folder / name) for name in names[self.ranks.rank :: self.ranks.size]}
+        return {name: value for share in self.ranks.gather(own) for name, value in share.items()}
+
+    def _damaged(self, folder: Path) -> list[str]:
+        """A checkpoint of the first release has no sums."""
+        lines = (folder / SUMS).read_text(errors="replace").splitlines() if (folder / SUMS).exists() else []
+        stored = {name: value for value, _, name in (line.partition("  ") for line in lines)}
+        return [name for name, value in self._checksums(folder, list(stored)).items() if value != stored[name]]
+
+    def _folders(self) -> dict[int, Path]:
+        """By step, in order."""
+        found = {
+            file.parent.name[len("global_step_") :]: file.parent
+            for file in self.root.glob("global_step_*/trainer.json")
+        }
+        return dict(sorted((int(number), folder) for number, folder in found.items() if number.isdigit()))
 
     def _prune(self, step: int) -> None:
-        found = (
-            folder.parent.name.removeprefix("global_step_") for folder in self.root.glob("global_step_*/trainer.json")
-        )
-        steps = sorted(int(number) for number in found if number.isdigit() and int(number) <= step)
-        for old in steps[: -self.config.max_ckpt_to_keep] if self.config.max_ckpt_to_keep else ():
-            shutil.rmtree((self.root / f"global_step_{old}").rename(self.root / ".partial"))
+        earlier = [folder for number, folder in self._folders().items() if number <= step]
+        for old in earlier[: -self.config.max_ckpt_to_keep] if self.config.max_ckpt_to_keep else ():
+            shutil.rmtree(old.rename(self.root / ".partial"))
 
     def _source(self) -> Path | None:
         if self.config.resume_mode == "resume_path":
@@ -97,21 +143,40 @@ class Checkpoints:
             return self.root / f"global_step_{(self.root / LATEST).read_text('utf-8-sig', 'replace').strip()}"
         return None
 
-    def restore(self) -> dict[str, Any] | None:
-        """Load the engines from the checkpoint that the config names, and return the loop's state.
+    def restore(
+        self,
+        check: Callable[[Path, dict[str, Any]], None] = lambda *_: None,
+        contents: Mapping[str, Collection[str]] | None = None,
+    ) -> dict[str, Any] | None:
+        """Load the engines from the checkpoint that the config names, and return the loop's state. None without one.
 
-        None if there is none.
+        `check` gets the folder and that state first, and may refuse them.
         """
         if (folder := self._source()) is None:
             return None
         try:
+            damaged = self._damaged(folder)
             state = json.loads((folder / "trainer.json").read_bytes())
             if state["format"] > FORMAT:
                 raise ValueError(f"its format is {state['format']}, from a newer release")
+            if damaged:
+                raise ValueError(f"{folder / damaged[0]} is damaged or missing")
+            check(folder, state)
             for role, engine in self.engines.items():
-                dcp.load(engine.state(), checkpoint_id=folder / role / "state", no_dist=self.ranks.size == 1)
+                tensors = engine.state(contents[role]) if contents else engine.state()
+                dcp.load(tensors, checkpoint_id=folder / role / "state", no_dist=self.ranks.size == 1)
+        except ConfigError:
+            raise
         except (OSError, ValueError, LookupError, TypeError, dcp.CheckpointException) as error:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-            fixes = "Name another in trainer.resume_from_path, or start anew in another trainer.default_local_dir."
-            raise UsageError(f"cannot resume from {folder}: {first_line(cause)}. {fixes}") from error
+            others = (other for other in reversed(self._folders().values()) if other.name != folder.name)
+            sound = next((other for other in others if not self._damaged(other)), None)
+            fix = f"For the last sound checkpoint, set {resuming_from(sound)}. Or start" if sound else "Start"
+            raise UsageError(
+                f"cannot resume from {folder}: {first_line(cause)}. {fix} anew in another trainer.default_local_dir."
+            ) from error
         return state
+
+
+def resuming_from(folder: Path) -> str:
+    return f"trainer.resume_mode=resume_path trainer.resume_from_path={folder}"

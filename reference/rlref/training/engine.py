@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlref.algorithms.losses import Fields, Loss
 from rlref.config import HFModelConfig
-from rlref.config.schema import EngineConfig, OptimizerConfig
+from rlref.config.schema import EngineConfig, MixedPrecision, OptimizerConfig
 from rlref.device import Ranks
 from rlref.training.batch import Batch, Sample, Split
 from rlref.training.model import Scorer
@@ -45,11 +45,12 @@ class Engine:
         freeze_vision: bool = False,
     ) -> None:
         self.model_config, self.ranks, self.split, self.temperature = model_config, ranks, split, temperature
-        self.dtype = DTYPES[precision.dtype or ("fp32" if ranks.device.type == "cpu" else "bf16")]
-        self.scorer = Scorer(model_config, critic).requires_grad_(optim is not None)
+        mixed = precision.mixed_precision or MixedPrecision()
+        self.dtype = DTYPES[mixed.param_dtype or precision.dtype or ("fp32" if ranks.device.type == "cpu" else "bf16")]
+        self.scorer = Scorer(model_config, critic, trained=optim is not None)
         for parameter in self.scorer.vision_parameters() if freeze_vision else ():
             parameter.requires_grad_(False)
-        self._place(DTYPES[precision.model_dtype])
+        self._place(DTYPES[precision.model_dtype], DTYPES[mixed.reduce_dtype])
         self.excess = ranks.gradient_excess()
         self.steps = torch.zeros((), dtype=torch.long)  # Training steps so far, which set the learning rate.
         self.trained = {
@@ -60,7 +61,7 @@ class Engine:
             options: dict[str, Any] = {"betas": tuple(optim.betas), "weight_decay": optim.weight_decay, "fused": fused}
             self.optimizer = torch.optim.AdamW(self.trained.values(), optim.lr, **options)
 
-    def _place(self, dtype: torch.dtype) -> None:
+    def _place(self, dtype: torch.dtype, reduce_dtype: torch.dtype) -> None:
         """One layer at a time, so that no device ever holds more than its shard and a layer."""
         layers = [
             module
@@ -76,7 +77,7 @@ class Engine:
                 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
                 mesh = init_device_mesh(self.ranks.device.type, (self.ranks.size,))
-                policy = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+                policy = MixedPrecisionPolicy(self.dtype, reduce_dtype, cast_forward_inputs=False)
                 fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -100,11 +101,11 @@ class Engine:
             yield part, output
 
     @torch.no_grad()
-    def infer(self, batch: Batch, entropy: bool = False) -> dict[str, Tensor]:
-        """`log_probs` and `entropy`, or `values`, for the whole batch."""
+    def infer(self, batch: Batch, entropy: bool = False, rows: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """`log_probs` and `entropy`, or `values`, for the whole batch, or with zeros outside of `rows`."""
         self.scorer.eval()
         mask, results = batch["response_mask"], {}
-        for part, output in self._passes(batch, range(len(mask)), entropy):
+        for part, output in self._passes(batch, rows or range(len(mask)), entropy):
             for key, values in output.items():
                 if key not in results:
                     results[key] = values.new_zeros(mask.shape)
@@ -154,15 +155,14 @@ class Engine:
         self.steps += 1
         return optim.lr * factor
 
-    def state(self) -> dict[str, Tensor]:
-        """Every tensor that training changes. Loading a checkpoint writes into them."""
-        tensors = {"steps": self.steps}
+    def state(self, contents: Collection[str] = ("model", "optimizer", "extra")) -> dict[str, Tensor]:
+        """Every tensor that training changes, or those of some `contents`. Loading a checkpoint writes into them."""
+        tensors = {"steps": self.steps} if "extra" in contents else {}
         for name, parameter in self.trained.items():
             if not (moments := self.optimizer.state[parameter]):  # As AdamW would make them at its first step.
                 step = torch.zeros((), device=self.ranks.device if self.optimizer.defaults["fused"] else "cpu")
                 moments.update(step=step, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-            tensors |= {
-                f"weight.{name}": parameter.detach(),
-                **{f"{key}.{name}": value for key, value in moments.items()},
-            }
+            tensors[f"weight.{name}"] = parameter.detach()
+            if "optimizer" in contents:
+                tensors |= {f"{key}.{name}": value for key, value in moments.items()}
         return tensors

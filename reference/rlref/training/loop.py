@@ -5,15 +5,20 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import transformers
+import yaml
 
 from rlref.config import PPOConfig, SFTConfig
+from rlref.config.schema import CheckpointConfig
+from rlref.config.section import defaults
 from rlref.device import Ranks
 from rlref.errors import ConfigError
-from rlref.training.checkpoint import Checkpoints
+from rlref.training.checkpoint import Checkpoints, resuming_from, write_atomically
 from rlref.training.engine import Engine
+from rlref.training.identity import changed_keys, identify
 from rlref.training.tracking import Tracking
 
 logger = logging.getLogger(__name__)
@@ -31,6 +36,7 @@ class Loop:
         self.config, self.train_set, self.val_set, self.seed = config, train_set, val_set, seed
         self.ranks = Ranks.current(config.trainer.device)
         self.engines: dict[str, Engine] = {}
+        self.contents: dict[str, CheckpointConfig] = {}  # For each of the engines.
         self.timings: Metrics = {}
         size, trainer = config.data.train_batch_size, config.trainer
         self.per_epoch = len(train_set) // size
@@ -54,15 +60,24 @@ class Loop:
     def validate(self, step: int) -> Metrics:
         raise NotImplementedError
 
-    def _indices(self, step: int) -> list[int]:
-        """The rows of a step. Each epoch leaves out those that do not fill a batch."""
+    def _indices(self, step: int, count: int | None = None) -> list[int]:
+        """The rows of a step, or `count` after those that it has drawn. Each epoch leaves out an incomplete batch."""
         data = self.config.data
-        epoch, place = divmod(step - 1, self.per_epoch)
+        size = self.per_epoch * data.train_batch_size
+        start = (step - 1) * data.train_batch_size + self.state.get("rows_skipped", 0)
+        start += data.train_batch_size if count else 0
+        return [
+            self._order_of(place // size)[place % size]
+            for place in range(start, start + (count or data.train_batch_size))
+        ]
+
+    def _order_of(self, epoch: int) -> list[int]:
+        data = self.config.data
         if self._order[0] != epoch:
             self._order = epoch, list(range(len(self.train_set)))
             if data.shuffle:
                 random.Random(f"{self.seed if data.seed is None else data.seed} {epoch}").shuffle(self._order[1])
-        return self._order[1][place * data.train_batch_size : (place + 1) * data.train_batch_size]
+        return self._order[1]
 
     def _is_due(self, frequency: int | str, step: int) -> bool:
         every = self.per_epoch if isinstance(frequency, str) else frequency
@@ -77,12 +92,20 @@ class Loop:
         self.timings[f"timing_s/{name}"] = time.perf_counter() - start
 
     def run(self) -> None:
-        trainer = self.config.trainer
         checkpoints = Checkpoints(self.config.trainer, self.ranks, self.engines)
+        with checkpoints.lock() if self.ranks.leads else nullcontext():
+            self._run(checkpoints)
+
+    def _run(self, checkpoints: Checkpoints) -> None:
+        trainer, resolved = self.config.trainer, yaml.safe_dump(defaults(self.config), sort_keys=False)
+        models = {role: engine.model_config for role, engine in self.engines.items()}
+        self.about = {"identity": identify(models, self.train_set), "config": yaml.safe_load(resolved)}
         start = self._resume(checkpoints)
         val_only = getattr(trainer, "val_only", False)
         if not self._is_due(trainer.save_freq, self.total) and not val_only:
             logger.warning("trainer.save_freq is not set, so the trained weights will not be saved.")
+        if self.ranks.leads and not val_only:
+            write_atomically(checkpoints.root / "config.yaml", resolved)
         with Tracking(self.config, start, self.total) if self.ranks.leads else nullcontext() as tracking:
             log = tracking.log if tracking else lambda step, metrics: None
             if self.val_set and (val_only or (self.validates_first and not start)):
@@ -99,10 +122,25 @@ class Loop:
                 # Before the checkpoint, so that a step that is never run again has its line.
                 log(step, metrics | self.timings | place)
                 if self._is_due(trainer.save_freq, step):
-                    checkpoints.save(step, self.state)
+                    checkpoints.save(step, self.state | self.about)
+
+    def _check_origin(self, folder: Path, stored: dict[str, Any]) -> None:
+        """A checkpoint that was found, and not named, must be this run's. Any other change is said."""
+        trainer, before = self.config.trainer, stored.get("identity", {})
+        changed = [name for name, value in self.about["identity"].items() if before.get(name, value) != value]
+        if getattr(trainer, "val_only", False):
+            changed = [name for name in changed if "train_files" not in name]
+        if changed and trainer.resume_mode == "auto":
+            problem = f"{folder} is of another run: {', and '.join(changed)} changed."
+            fix = f"Name another folder, or go on from it regardless with {resuming_from(folder)}"
+            raise ConfigError("trainer.default_local_dir", f"{problem} {fix}")
+        keys = [key for key in changed_keys(stored.get("config", {}), self.about["config"]) if "trainer." not in key]
+        if changed or keys:
+            logger.warning("Changed since %s: %s.", folder, ", ".join([*changed, *keys]))
 
     def _resume(self, checkpoints: Checkpoints) -> int:
-        if (stored := checkpoints.restore()) is None:
+        contents = {role: config.load_contents or config.save_contents for role, config in self.contents.items()}
+        if (stored := checkpoints.restore(self._check_origin, contents)) is None:
             return 0
         if stored["data"] != self.state["data"]:
             logger.warning("The checkpoint was trained with %s, so rows may be repeated or skipped.", stored["data"])

@@ -11,51 +11,82 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import cached_file
 
 from rlref.algorithms import entropy_from_logits, logprobs_from_logits
 from rlref.config import HFModelConfig
 from rlref.errors import UsageError, first_line
 from rlref.training.batch import Sample
 from rlref.training.layout import can_share_prompts, lay_out, placeholder_ids
+from rlref.training.lora import add_adapter
 
 # The float32 copies of this many logits exist at a time.
 LOGITS_AT_ONCE = 2**23
+UNREAD_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
+
+
+def weight_files(model_config: HFModelConfig) -> list[Path]:
+    """Of a Hub id, those that loading it has fetched."""
+    folder = Path(model_config.local_path)
+    if not folder.is_dir():
+        folder = Path(cached_file(model_config.local_path, "config.json")).parent
+    if (index := folder / "model.safetensors.index.json").exists() and not (folder / "model.safetensors").exists():
+        return sorted(folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values()))
+    return sorted(folder.glob("model.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
 def load_model(model_config: HFModelConfig, dtype: Any = "auto") -> Any:
-    """With its vision tower, if the checkpoint has one."""
+    """With its vision tower, if the checkpoint has one. It gains `unexpected_keys` and `excluded_ids`."""
     config = model_config.hf_config
     vision = getattr(config, "vision_config", None) is not None
     auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
     try:
         # Newer releases would swap in kernels from the Hub, which is code that no trust_remote_code has allowed.
         options = {"trust_remote_code": model_config.trust_remote_code, "use_kernels": False}
-        return auto.from_pretrained(model_config.local_path, config=config, dtype=dtype, **options)
+        model, about = auto.from_pretrained(
+            model_config.local_path, config=config, dtype=dtype, output_loading_info=True, **options
+        )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"cannot load the weights of {model_config.path}: {first_line(error)}") from error
+    model.unexpected_keys = set(about["unexpected_keys"])
+    # A head is padded with rows that have no token. A media placeholder without features would crash the model.
+    rows = set(range(model.get_output_embeddings().weight.shape[0]))
+    tokens = set(model_config.tokenizer.get_vocab().values()) if model_config.tokenizer else rows
+    model.excluded_ids = sorted(rows - (tokens - set(placeholder_ids(config))))
+    # A config may ask for outputs that nothing here reads, such as the experts' balancing loss.
+    parts = (config, config.get_text_config())
+    if unread := {key: False for key in UNREAD_OUTPUTS if any(getattr(part, key, False) for part in parts)}:
+        model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | unread), with_kwargs=True)
+    return model
 
 
 def to_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return {key: value.to(device) for key, value in inputs.items()}
 
 
-def policy_logits(logits: Tensor, temperature: float, config: Any) -> Tensor:
-    """The distribution that is sampled and scored alike. A media placeholder without features would crash the model."""
+def policy_logits(logits: Tensor, temperature: float, model: Any) -> Tensor:
+    """The distribution that is sampled and scored alike."""
     logits = logits.float() / temperature
-    for token_id in placeholder_ids(config):
-        logits[..., token_id] = -torch.inf
+    if model.excluded_ids:
+        logits[..., model.excluded_ids] = -torch.inf
     return logits
 
 
 class Scorer(nn.Module):
     """Returns one value for each trained token of `samples`, under `log_probs`, `entropy` or `values`."""
 
-    def __init__(self, model_config: HFModelConfig, critic: bool = False) -> None:
+    adapter: Any  # With LoRA, peft's wrapper of `model`.
+
+    def __init__(self, model_config: HFModelConfig, critic: bool = False, trained: bool = True) -> None:
         super().__init__()
         self.model, self.critic = load_model(model_config), critic
         self.share_prompts = can_share_prompts(self.model)
         if critic:
             self.model.set_output_embeddings(_value_head(model_config, self.model.get_output_embeddings()))
+        self.model.requires_grad_(trained)
+        vars(self)["adapter"] = add_adapter(self.model, model_config) if trained else None  # It is no submodule.
+        if critic:
+            self.model.get_output_embeddings().requires_grad_(trained)
         if model_config.enable_gradient_checkpointing:
             # It was renamed in transformers 5. A model that cannot do it just needs more memory.
             with suppress(ValueError):
@@ -79,7 +110,7 @@ class Scorer(nn.Module):
             logits = self.model(**to_device(layout.inputs, device), use_cache=False).logits[0]
 
         def score(logits: Tensor, labels: Tensor) -> Tensor:
-            logits = policy_logits(logits, temperature, self.model.config)
+            logits = policy_logits(logits, temperature, self.model)
             return torch.stack(
                 [logprobs_from_logits(logits, labels), *([entropy_from_logits(logits)] if entropy else [])]
             )
@@ -102,14 +133,9 @@ def _value_head(model_config: HFModelConfig, language_head: nn.Linear) -> nn.Lin
     """The checkpoint's `score` layer if it has one, as a token classifier does, and else zero."""
     head = nn.Linear(language_head.in_features, 1)
     stored = {"weight": torch.zeros_like(head.weight), "bias": torch.zeros(1)}
-    index = Path(model_config.local_path, "model.safetensors.index.json")
-    name = (
-        json.loads(index.read_bytes())["weight_map"].get("score.weight", "") if index.exists() else "model.safetensors"
-    )
-    if (file := Path(model_config.local_path, name)).is_file():
+    for file in (file for file in weight_files(model_config) if file.suffix == ".safetensors"):
         with safe_open(file, "pt") as tensors:
-            stored |= {
-                key: tensors.get_tensor(f"score.{key}") for key in stored if f"score.{key}" in set(tensors.keys())
-            }
+            names = set(tensors.keys())
+            stored |= {key: tensors.get_tensor(f"score.{key}") for key in stored if f"score.{key}" in names}
     head.load_state_dict(stored)
     return head

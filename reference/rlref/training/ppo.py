@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,17 +13,20 @@ import torch
 from omegaconf import DictConfig
 
 from rlref import algorithms
+from rlref.algorithms.masked import masked_mean
 from rlref.config import PPOConfig, omega_conf_to_dataclass
-from rlref.config.schema import LearnerConfig, SamplingConfig
+from rlref.config.schema import LearnerConfig, PolicyLossConfig, SamplingConfig
+from rlref.errors import ConfigError
 from rlref.training import reporting
 from rlref.training.batch import Batch, Sample, padded
 from rlref.training.engine import Engine, LossFunction
 from rlref.training.loop import Loop, Metrics
-from rlref.training.reward import RewardManager
+from rlref.training.reward import PENALTY, RewardManager
 from rlref.training.rollout import Rollout
 from rlref.training.worker import ActorRolloutRefWorker, split_of
 
 GREEDY = SamplingConfig(do_sample=False)
+HOPELESS = 1000  # Prompts in a row, and at least the whole dataset, that the group filter may drop.
 
 
 @dataclass
@@ -35,6 +38,14 @@ class Trial(Sample):
     source: Any = None
     truth: Any = None
     scores: Any = None
+
+    @property
+    def reward(self) -> float:
+        return self.scores["score"] + self.scores.get(PENALTY, 0.0)
+
+    @property
+    def extras(self) -> dict[str, float]:
+        return {key: value for key, value in self.scores.items() if key not in ("score", "pred", PENALTY)}
 
 
 def train(
@@ -63,17 +74,26 @@ class PPOLoop(Loop):
             self.engines["critic"] = Engine(
                 model_config, self.ranks, critic.fsdp, split_of(critic), critic.optim, critic=True
             )
-        self.state["kl_coef"] = config.algorithm.kl_ctrl.kl_coef
+        self.contents = {"actor": self.actor_config.checkpoint, "critic": config.critic.checkpoint}
+        self.state |= {"kl_coef": config.algorithm.kl_ctrl.kl_coef, "rows_skipped": 0}
+        self.correction = config.algorithm.rollout_correction
+        if self.correction.loss_type == "reinforce":
+            self.actor_config = replace(self.actor_config, policy_loss=PolicyLossConfig(loss_mode="gpg"))
 
     def _try(self, dataset: Any, indices: Sequence[int], sampling: SamplingConfig, seed: str) -> list[Trial]:
         """`sampling.n` scored samples of each row, in order. Each rank samples its share, and learns of the others'."""
         rank, size = self.ranks.rank, self.ranks.size
-        items = {f"{seed} {index}": dataset[index] for index in indices[rank::size]}
+        # A batch that spans two epochs may have a row twice.
+        counts, keys = Counter[int](), []
+        for index in indices:
+            keys.append(f"{seed} {index}" + (f" {counts[index]}" if counts[index] else ""))
+            counts[index] += 1
+        items = {key: dataset[index] for key, index in zip(keys[rank::size], indices[rank::size], strict=True)}
         own = []
         for item, episodes in zip(items.values(), self.rollout(items, sampling), strict=True):
             about = item.get(self.config.data.reward_fn_key), item.get("reward_model", {}).get("ground_truth")
             for e in episodes:
-                scores = self.reward(item, e.response_ids)
+                scores = self.reward(item, e.response_ids, num_turns=2 * e.turns, tool_rewards=e.tool_rewards)
                 own.append(
                     Trial(e.prompt_ids, e.response_ids, e.mask, e.features, rank, e.log_probs, e.turns, *about, scores)
                 )
@@ -82,33 +102,61 @@ class PPOLoop(Loop):
         n = sampling.n
         return [everyone[place % size][place // size * n + k] for place in range(len(indices)) for k in range(n)]
 
+    def _filter_groups(self, step: int, indices: list[int], trials: list[Trial]) -> tuple[list[int], list[Trial]]:
+        """Each prompt whose samples all score alike gives way to the next row. Yu et al., arXiv:2503.14476."""
+        config, data, n = self.config.algorithm.filter_groups, self.config.data, self.sampling.n
+        limit = config.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)
+        kept_indices, kept, drawn = list[int](), list[Trial](), 0
+        while True:
+            for place, index in enumerate(indices):
+                group = trials[place * n : (place + 1) * n]
+                if n == 1 or len({_filtered_value(trial, config.metric) for trial in group}) > 1:
+                    kept_indices.append(index)
+                    kept += group
+            drawn += len(indices)
+            if not (missing := data.train_batch_size - len(kept_indices)):
+                return kept_indices, kept
+            if drawn + missing > limit > 0 or (not kept and drawn >= max(len(self.train_set), HOPELESS)):
+                problem = f"only {len(kept_indices)} of {drawn} prompts had samples that differ in {config.metric}."
+                fix = "Raise max_num_gen_batches or rollout.n, or use rows that the model sometimes gets right."
+                raise ConfigError("algorithm.filter_groups", f"in step {step}, {problem} {fix}")
+            indices = self._indices(step, missing)
+            self.state["rows_skipped"] += missing
+            trials = self._try(self.train_set, indices, self.sampling, f"step {step} after {drawn}")
+
     def train_step(self, step: int, indices: list[int]) -> Metrics:
-        n, device = self.sampling.n, self.ranks.device
+        n, device, skipped = self.sampling.n, self.ranks.device, self.state["rows_skipped"]
         with self.timed("gen"):
             self.worker.update_sampling_weights()
             trials = self._try(self.train_set, indices, self.sampling, f"step {step}")
+            if self.config.algorithm.filter_groups.enable:
+                indices, trials = self._filter_groups(step, indices, trials)
             batch = Batch(trials, device)
             batch["index"] = [row // n for row in range(len(trials))]
             batch["rollout_log_probs"] = padded([trial.log_probs for trial in trials], torch.float32).to(device)
             batch["token_level_scores"] = padded(list(map(_on_last_sampled, trials)), torch.float32).to(device)
             estimator = algorithms.get_adv_estimator_fn(self.config.algorithm.adv_estimator)
             if "reward_baselines" in inspect.signature(estimator).parameters:
-                greedy = [trial.scores["score"] for trial in self._try(self.train_set, indices, GREEDY, "")]
+                greedy = [trial.reward for trial in self._try(self.train_set, indices, GREEDY, "")]
                 batch["reward_baselines"] = torch.tensor(greedy).repeat_interleave(n).to(device)
         self._dump(self.config.trainer.rollout_data_dir, step, trials)
         metrics = self.learn(step, batch)
-        return metrics | reporting.batch_metrics(batch, self.config.data.max_response_length)
+        if self.config.algorithm.filter_groups.enable:
+            metrics["training/filter_groups/evicted_samples"] = self.state["rows_skipped"] - skipped
+        return metrics | reporting.batch_metrics(batch, self.config.response_length)
 
     def learn(self, step: int, batch: Batch) -> Metrics:
         actor, algorithm, metrics = self.actor_config, self.config.algorithm, Metrics()
         # A single update is on-policy, and its own forward pass gives the old log-probabilities.
         on_policy = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == self.config.data.train_batch_size
-        if not on_policy or algorithm.use_kl_in_reward or algorithm.rollout_correction.rollout_is:
+        if self.correction.bypass_mode:
+            batch["old_log_probs"] = batch["rollout_log_probs"]
+        elif not on_policy or algorithm.use_kl_in_reward or self.correction.rollout_is or self.correction.rollout_rs:
             with self.timed("old_log_prob"):
                 batch["old_log_probs"] = self.worker.actor.infer(batch)["log_probs"]
-        if self.worker.ref:
+        if self.worker.with_ref:
             with self.timed("ref"):
-                batch["ref_log_prob"] = self.worker.ref.infer(batch)["log_probs"]
+                batch["ref_log_prob"] = self.worker.compute_ref_log_prob(batch)
         if "critic" in self.engines:
             with self.timed("values"):
                 batch["values"] = self.engines["critic"].infer(batch)["values"]
@@ -135,9 +183,23 @@ class PPOLoop(Loop):
                 rows = [
                     prompt * n + k for prompt in prompts[start : start + config.ppo_mini_batch_size] for k in range(n)
                 ]
+                if role == "actor" and self.correction.bypass_mode:
+                    self._weigh_by_the_current_policy(batch, rows)
                 for key, value in engine.update(batch, rows, loss, entropy=role == "actor").items():
                     history[key].append(value)
         return {key if "/" in key else f"{role}/{key}": fmean(values) for key, values in history.items()}
+
+    def _weigh_by_the_current_policy(self, batch: Batch, rows: list[int]) -> None:
+        """In bypass mode, for one mini-batch. PPO's ratio is the importance weight already, and REINFORCE has none."""
+        config, mask = self.correction, batch["response_mask"]
+        weighs = config.rollout_is and config.loss_type == "reinforce"
+        if not weighs and not config.rollout_rs:
+            return
+        current = self.worker.actor.infer(batch, rows=rows)["log_probs"]
+        arguments = current[rows], batch["rollout_log_probs"][rows], mask[rows], config
+        weights = algorithms.compute_rollout_is_weights(*arguments) if weighs else 1.0
+        batch["rollout_is_weights"] = torch.zeros_like(current)
+        batch["rollout_is_weights"][rows] = weights * algorithms.compute_rollout_rejection_mask(*arguments)
 
     def validate(self, step: int) -> Metrics:
         self.worker.update_sampling_weights()
@@ -150,10 +212,19 @@ class PPOLoop(Loop):
             reporting.dump_trials(folder, step, trials, self.reward.tokenizer)
 
 
+def _filtered_value(trial: Trial, metric: str | None) -> Any:
+    if metric in ("reward", "seq_reward"):
+        return trial.reward
+    if metric not in trial.scores:
+        known = ", ".join(["reward", *trial.extras])
+        raise ConfigError("algorithm.filter_groups.metric", f"the reward has no {metric!r}. Choose from: {known}.")
+    return trial.scores[metric]
+
+
 def _on_last_sampled(trial: Trial) -> list[float]:
     """The score belongs to the last token that the policy chose."""
     last = max((place for place, live in enumerate(trial.mask) if live), default=-1)
-    return [trial.scores["score"] if place == last else 0.0 for place in range(len(trial.mask))]
+    return [trial.reward if place == last else 0.0 for place in range(len(trial.mask))]
 
 
 def add_advantages(batch: dict[str, Any], config: Any, state: dict[str, Any]) -> Metrics:
@@ -165,8 +236,23 @@ def add_advantages(batch: dict[str, Any], config: Any, state: dict[str, Any]) ->
         controller.value = state["kl_coef"] if config.kl_ctrl.type == "adaptive" else controller.value
         metrics = algorithms.apply_kl_penalty(batch, controller, config.kl_penalty)
         state["kl_coef"] = controller.value
-    if config.rollout_correction.rollout_is:
-        log_probs = batch["old_log_probs"], batch["rollout_log_probs"], batch["response_mask"]
-        batch["rollout_is_weights"] = algorithms.compute_rollout_is_weights(*log_probs, config.rollout_correction)
     batch["advantages"], batch["returns"] = algorithms.compute_advantage(batch, config)
+    correction = config.rollout_correction
+    if (correction.rollout_is or correction.rollout_rs) and not correction.bypass_mode:
+        metrics |= _correct(batch, correction)
     return metrics
+
+
+def _correct(batch: Any, config: Any) -> Metrics:
+    """After the advantages, so that a response keeps its reward when its last token is rejected."""
+    old, sampled, mask = batch["old_log_probs"], batch["rollout_log_probs"], batch["response_mask"]
+    watched = {"kl": sampled - old}
+    if config.rollout_is:
+        weights = algorithms.compute_rollout_is_weights(old, sampled, mask, config)
+        batch["rollout_is_weights"] = watched["rollout_is_mean"] = weights
+    if config.rollout_rs:
+        kept = batch["response_mask"] = algorithms.compute_rollout_rejection_mask(old, sampled, mask, config)
+        masks = zip(batch.samples, kept.int().tolist(), strict=True)
+        batch.samples = [replace(sample, mask=bits[: len(sample.mask)]) for sample, bits in masks]
+        watched["rollout_rs_masked_fraction"] = ~kept
+    return {f"rollout_corr/{name}": masked_mean(values, mask).item() for name, values in watched.items()}

@@ -58,7 +58,7 @@ def sample(
     running = set(rows)
     while True:
         draws = torch.tensor([requests[row].rng.random() if row in running else 0.0 for row in rows]).to(device)
-        tokens, log_probs = _choose(policy_logits(logits, config.temperature or 1.0, model.config), draws, config)
+        tokens, log_probs = _choose(policy_logits(logits, config.temperature or 1.0, model), draws, config)
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
             if row in running:
                 completions[row][0].append(token)

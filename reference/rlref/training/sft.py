@@ -20,6 +20,7 @@ class SFTLoop(Loop):
             config.data.micro_batch_size_per_gpu, config.data.max_token_len_per_gpu, config.data.use_dynamic_bsz
         )
         self.engine = self.engines["actor"] = Engine(model_config, self.ranks, config.engine, split, config.optim)
+        self.contents["actor"] = config.checkpoint
 
     def _batch(self, dataset: Any, indices: Sequence[int]) -> Batch:
         rank, size = self.ranks.rank, self.ranks.size

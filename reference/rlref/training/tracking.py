@@ -1,11 +1,12 @@
 """Where metrics go: always to metrics.jsonl, and to the console, TensorBoard and wandb when they are asked for."""
 
 import dataclasses
-import itertools
 import json
 import logging
 import math
 import os
+import re
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,13 +15,16 @@ from typing import Any
 from tqdm import tqdm
 
 from rlref.errors import ConfigError, first_line, printable, suggest
-from rlref.training.checkpoint import write_atomically
+from rlref.training.checkpoint import unused_name, write_atomically
 
 logger = logging.getLogger(__name__)
 
 LOGGERS = ("console", "file", "tensorboard", "wandb")
 VERLS_OTHERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
-ON_CONSOLE = ("critic/score/mean", "response_length/mean", "actor/grad_norm", "train/loss", "val/loss", "val-core/")
+ON_CONSOLE = re.compile(
+    r"(critic/score|response_length|num_turns|reward_extra/.*)/mean|(actor|train)/(grad_norm|entropy|pg_loss|kl_loss)"
+    r"|(train|val)/loss|critic/vf_loss|val-core/.*(?<!/std)|timing_s/step"
+)
 
 
 class Tracking(ExitStack):
@@ -28,8 +32,8 @@ class Tracking(ExitStack):
         super().__init__()
         trainer = config.trainer
         folder = Path(trainer.default_local_dir).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        _rewind(folder / "metrics.jsonl", start)
+        self.val_only = getattr(trainer, "val_only", False)
+        _rewind(folder / "metrics.jsonl", math.inf if self.val_only else start)
         self.file = self.enter_context((folder / "metrics.jsonl").open("a", encoding="utf-8"))
         self.sinks: list[Callable[[int, dict[str, float]], object]] = []
         self.bar = self.enter_context(tqdm(total=total, initial=start, unit="step", disable=None))
@@ -48,7 +52,7 @@ class Tracking(ExitStack):
 
     def _start_console(self, config: Any, folder: Path, start: int) -> None:
         def show(step: int, metrics: dict[str, float]) -> None:
-            chosen = "  ".join(f"{key} {value:.4g}" for key, value in metrics.items() if key.startswith(ON_CONSOLE))
+            chosen = "  ".join(f"{key} {value:.4g}" for key, value in metrics.items() if ON_CONSOLE.fullmatch(key))
             self.bar.write(printable(f"step {step}/{self.bar.total}  {chosen}"))
 
         self.sinks.append(show)
@@ -56,9 +60,8 @@ class Tracking(ExitStack):
     def _start_tensorboard(self, config: Any, folder: Path, start: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        writer = SummaryWriter(
-            os.environ.get("TENSORBOARD_DIR", folder / "tensorboard"), purge_step=start + 1 if start else None
-        )
+        purged = start + 1 if start and not self.val_only else None
+        writer = SummaryWriter(os.environ.get("TENSORBOARD_DIR", folder / "tensorboard"), purge_step=purged)
         self.callback(writer.close)
 
         def write(step: int, metrics: dict[str, float]) -> None:
@@ -83,16 +86,14 @@ class Tracking(ExitStack):
             sink(step, metrics)
 
 
-def _rewind(file: Path, step: int) -> None:
-    """Keep the lines up to `step`, since the later ones will be run again. An unrelated run's file is set aside."""
-    if not file.exists() or not file.stat().st_size:
-        return
-    if not step:
-        names = (file.with_name(f"metrics.{number}.jsonl") for number in itertools.count(1))
-        file.rename(next(name for name in names if not name.exists()))
-        return
+def _rewind(file: Path, step: float) -> None:
+    """Keep the lines up to `step`, since the later ones will be run again. The file as it was is set aside."""
+    text = file.read_text("utf-8-sig", "replace") if file.exists() else ""
     kept = []
-    for line in file.read_text("utf-8-sig", "replace").splitlines():
+    for line in text.splitlines() if step else ():
         with suppress(ValueError, LookupError, TypeError):  # A kill can tear the last line.
-            kept += [f"{line}\n"] if json.loads(line)["step"] <= step else []
-    write_atomically(file, "".join(kept))
+            if json.loads(line)["step"] <= step:
+                kept.append(f"{line}\n")
+    if "".join(kept) != text:
+        shutil.copyfile(file, unused_name(file.with_name("metrics"), ".jsonl"))
+        write_atomically(file, "".join(kept))

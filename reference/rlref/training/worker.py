@@ -1,6 +1,7 @@
 """The policy, which samples and learns, and the frozen copy that it is held close to."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from rlref.config import HFModelConfig, omega_conf_to_dataclass
 from rlref.config.schema import ActorRolloutRefConfig, LearnerConfig, SamplingConfig
 from rlref.device import Ranks
-from rlref.training.batch import Split
+from rlref.training.batch import Batch, Split
 from rlref.training.engine import Engine, whole
+from rlref.training.lora import add_adapter, without_adapter
 from rlref.training.model import load_model
 from rlref.training.sampler import Completion, Request, sample
 
@@ -27,9 +29,22 @@ class ActorRolloutRefWorker:
         self.model_config: HFModelConfig = omega_conf_to_dataclass(self.config.model)
         settings: ActorRolloutRefConfig = omega_conf_to_dataclass(self.config, ActorRolloutRefConfig)
         actor, temperature = settings.actor, settings.rollout.temperature or 1.0
-        shared = self.model_config, self.ranks, actor.fsdp_config, split_of(actor)
-        self.actor = Engine(*shared, actor.optim, temperature=temperature, freeze_vision=actor.freeze_vision_tower)
-        self.ref = Engine(*shared, temperature=temperature) if self.with_ref else None
+        shared, split = (self.model_config, self.ranks), split_of(actor)
+        self.actor = Engine(
+            *shared,
+            actor.fsdp_config,
+            split,
+            actor.optim,
+            temperature=temperature,
+            freeze_vision=actor.freeze_vision_tower,
+        )
+        # With LoRA, the reference policy is the actor without its adapter.
+        needs_copy = self.with_ref and not self.actor.scorer.adapter
+        self.ref = Engine(*shared, settings.ref.fsdp_config, split, temperature=temperature) if needs_copy else None
+
+    def compute_ref_log_prob(self, batch: Batch) -> torch.Tensor:
+        with nullcontext() if self.ref else without_adapter(self.actor.scorer.adapter):
+            return (self.ref or self.actor).infer(batch)["log_probs"]
 
     @cached_property
     def _sampling_model(self) -> Any:
@@ -39,7 +54,8 @@ class ActorRolloutRefWorker:
         """
         if self.ranks.size == 1:
             return self.actor.scorer.model
-        return load_model(self.model_config, self.actor.dtype).to(self.ranks.device)
+        add_adapter(model := load_model(self.model_config, self.actor.dtype), self.model_config)
+        return model.to(self.ranks.device)
 
     @torch.no_grad()
     def update_sampling_weights(self) -> None:

@@ -123,7 +123,7 @@ class ReferenceTraining(Entrypoints, Training):
         self.public("omega_conf_to_dataclass")(config, PPOConfig if "critic" in config else SFTConfig)
         keys = (argument.lstrip("+").partition("=")[0] for argument in arguments)
         return [
-            key for key in keys if OmegaConf.select(config, key, default=...) is ... and key not in verl_keys.ALIASES
+            key for key in keys if OmegaConf.select(config, key, default=...) is ... and not verl_keys.alias_of(key)
         ]
 
     def place(self, entrypoint: str, model: str, host: str, visible: str = ALL_VISIBLE) -> Placement:

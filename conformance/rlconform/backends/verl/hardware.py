@@ -73,18 +73,7 @@ def _with_arguments(owner: Any, change: Any) -> Any:
     return mock.patch.object(owner, "__init__", construct)
 
 
-def play_cuda(device: str, package: str) -> None:
-    """Before the stack is imported, since it keeps what it finds then."""
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    def asked_by_the_stack() -> bool:
-        return sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == package
-
-    def rename(arguments: dict[str, Any]) -> None:
-        if arguments.get("device_type") == "cuda":
-            arguments["device_type"] = device
-
+def _gloo_as_nccl() -> Any:
     def all_gather(tensor_list: list[Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """NCCL compares only the numbers of elements, and gloo the shapes."""
         if tensor.numel() == 1:
@@ -97,7 +86,31 @@ def play_cuda(device: str, package: str) -> None:
             input, op = input / (input.numel() // output.numel()), dist.ReduceOp.SUM
         return scatter(output, input, op, *args, **kwargs)
 
-    gather, scatter = dist.all_gather, dist.reduce_scatter_tensor
+    def all_reduce(tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+        """Here those releases refuse to average."""
+        if op == dist.ReduceOp.AVG:
+            tensor.detach().div_(dist.get_world_size(group))
+            op = dist.ReduceOp.SUM
+        return reduce(tensor, op, group, async_op)
+
+    gather, scatter, reduce = dist.all_gather, dist.reduce_scatter_tensor, dist.all_reduce
+    return mock.patch.multiple(
+        dist, all_gather=all_gather, all_reduce=all_reduce, reduce_scatter_tensor=reduce_scatter_tensor
+    )
+
+
+def play_cuda(device: str, package: str) -> None:
+    """Before the stack is imported, since it keeps what it finds then."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def asked_by_the_stack() -> bool:
+        return sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == package
+
+    def rename(arguments: dict[str, Any]) -> None:
+        if arguments.get("device_type") == "cuda":
+            arguments["device_type"] = device
+
     _played_by[:] = [device]
     os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
     answers: dict[str, Any] = {name: lambda *_, answer=answer, **__: answer for name, answer in BOOKKEEPING.items()}
@@ -105,7 +118,7 @@ def play_cuda(device: str, package: str) -> None:
     for patch in (
         mock.patch.multiple(torch.cuda, **answers, is_available=asked_by_the_stack, device_count=asked_by_the_stack),
         mock.patch.object(torch.cuda.memory, "_set_allocator_settings"),
-        mock.patch.multiple(dist, all_gather=all_gather, reduce_scatter_tensor=reduce_scatter_tensor),
+        _gloo_as_nccl(),
         _with_arguments(torch.autocast, rename),
         _with_arguments(DeviceMesh, rename),
         _with_arguments(FullyShardedDataParallel, lambda arguments: arguments.update(on_host)),

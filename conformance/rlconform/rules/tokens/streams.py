@@ -1,7 +1,9 @@
 """Building one conversation's stream on both sides, and showing where two streams part."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from rlconform.errors import Deviation
@@ -36,6 +38,7 @@ class Expected:
     turns: list[dict[str, Any]]
     features: dict[str, Any]
     stop_token_ids: list[int]
+    rewrites_the_prompt: bool
 
     @classmethod
     def of(
@@ -44,7 +47,11 @@ class Expected:
         if any(message.get("tool_calls") for message in messages):
             options = {"tools": TOOLS, **options}
         where = {"path": subject.path, "vision": subject.vision}
-        answer = oracle.call("template.stream", **where, messages=with_names(messages), options=options, ending=ending)
+        ask = partial(oracle.call, "template.stream", **where, messages=with_names(messages), ending=ending)
+        answer = ask(options=options)
+        if "unrenderable" in answer and "unrenderable" not in ask(options={"tools": TOOLS, **options}):
+            options = {"tools": TOOLS, **options}  # Some templates are for tool use alone.
+            answer = ask(options=options)
         if "unrenderable" in answer:
             raise Unsupported(f"the template cannot render this conversation: {answer['unrenderable']}")
         # The stack gets the form that the template takes, but not the names that the oracle was told.
@@ -74,7 +81,15 @@ class Expected:
         )
 
     def build(self, backend: Backend) -> Stream:
-        return backend.call(self.request)
+        """No stream can follow a template that rewrites the first prompt, and a stack may say so."""
+        if not self.rewrites_the_prompt:
+            return backend.call(self.request)
+        opening = list(takewhile(lambda message: message["role"] != "assistant", self.messages))
+        control = replace(self.request, messages=opening, samples=[])
+        reply = backend.attempt(self.request, control=control, cause="rewrit|append|prefix")
+        if reply.refusal:
+            raise Unsupported("the template rewrites the first prompt, and the stack refuses it")
+        return reply.answer
 
     def expect_stream(self, built: Stream) -> None:
         sides = (self.ids, self.mask), (built["ids"], built["mask"])

@@ -32,7 +32,10 @@ MARKUP = {
     "<｜tool▁outputs▁end｜>": "deepseek_v3",
     "<|im_end|>": "qwen3",
 }
-SPECIAL = r"<[|｜][^\s<>|｜]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|</?s>"
+SPECIAL = (
+    r"<[|｜][^\s<>|｜]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|</?s>"
+    r"|<seed:[be]os>|<SPECIAL_\d+>|<sep>|\[e~\[|\]~!?b[][]"
+)
 PLAIN_MARKUP = r"</?(?:think|tool_call|tool_response|arg_key|arg_value|assistant|function_calls)>"
 
 
