@@ -20,8 +20,8 @@ from rlref.training.batch import Sample
 from rlref.training.layout import can_share_prompts, lay_out, placeholder_ids
 from rlref.training.lora import add_adapter
 
-# The float32 copies of this many logits exist at a time.
-LOGITS_AT_ONCE = 2**23
+# The float32 copies of this many logits exist at a time. A CPU is fastest on as many as its cache holds.
+LOGITS_AT_ONCE, LOGITS_AT_ONCE_ON_A_CPU = 2**23, 2**20
 UNREAD_OUTPUTS = ("output_router_logits", "output_hidden_states", "output_attentions")
 
 
@@ -107,23 +107,22 @@ class Scorer(nn.Module):
         # after its head, such as soft-capping, still applies.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, hidden: hidden[0][rows, columns][None]):
-            logits = self.model(**to_device(layout.inputs, device), use_cache=False).logits[0]
+            logits = self.model(**to_device(layout.inputs, device), use_cache=False).logits.squeeze(0)
 
-        def score(logits: Tensor, labels: Tensor) -> Tensor:
-            logits = policy_logits(logits, temperature, self.model)
-            return torch.stack(
-                [logprobs_from_logits(logits, labels), *([entropy_from_logits(logits)] if entropy else [])]
-            )
+        def log_probs_of(logits: Tensor, labels: Tensor) -> Tensor:
+            return logprobs_from_logits(policy_logits(logits, temperature, self.model), labels)
 
-        if self.critic:
-            output = {"values": logits[:, 0].float()}
-        else:
-            size = LOGITS_AT_ONCE // logits.shape[-1]
+        def entropy_of(logits: Tensor, _: Tensor) -> Tensor:
+            return entropy_from_logits(policy_logits(logits, temperature, self.model))
+
+        def in_chunks(function: Any, logits: Tensor) -> Tensor:
+            size = max((LOGITS_AT_ONCE_ON_A_CPU if logits.is_cpu else LOGITS_AT_ONCE) // logits.shape[-1], 1)
             chunks = zip(logits.split(size), labels.split(size), strict=True)
-            scores = torch.cat(
-                [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks], 1
-            )
-            output = dict(zip(("log_probs", "entropy"), scores, strict=False))
+            return torch.cat([checkpoint(function, *c, use_reentrant=False, preserve_rng_state=False) for c in chunks])
+
+        output = {"values": logits[:, 0].float()} if self.critic else {"log_probs": in_chunks(log_probs_of, logits)}
+        if entropy and not self.critic:  # Its backward pass runs only if the loss uses it.
+            output["entropy"] = in_chunks(entropy_of, logits)
         # Every rank must reduce the same gradients, whether or not its own samples have an image.
         unused = [parameter.flatten()[0] for parameter in self.vision_parameters() if torch.is_grad_enabled()]
         return {key: values + 0 * torch.stack(unused).sum() if unused else values for key, values in output.items()}

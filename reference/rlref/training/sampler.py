@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from rlref.config.schema import SamplingConfig
 from rlref.training.layout import padded_inputs
@@ -26,6 +27,29 @@ class Request:
 
 
 Completion = tuple[list[int], list[float]]  # The sampled ids, and the log-probability of each.
+
+
+class GrowingLayer(DynamicLayer):
+    """transformers copies a layer's whole cache to append a token. This one keeps room for the next 64."""
+
+    room: tuple[Tensor, ...] = ()
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        held: tuple[Tensor, Tensor] = self.keys, self.values
+        length = held[0].shape[-2]
+        if not self.room or self.room[0].shape[-2] == length:
+            self.room = tuple(torch.nn.functional.pad(tensor, (0, 0, 0, 64)) for tensor in held)
+        for buffer, token in zip(self.room, (keys, values), strict=True):
+            buffer[..., length : length + 1, :] = token
+        self.keys, self.values = (buffer[..., : length + 1, :] for buffer in self.room)
+        return self.keys, self.values
+
+
+def _keep_rows(cache: Any, rows: Tensor) -> None:
+    cache.reorder_cache(rows)
+    for layer in getattr(cache, "layers", ()):
+        if type(layer) in (DynamicLayer, GrowingLayer):
+            layer.__class__, layer.room = GrowingLayer, ()
 
 
 @torch.no_grad()
@@ -53,7 +77,7 @@ def sample(
     completions: list[Completion] = [([], []) for _ in requests]
     rows = list(range(len(requests)))  # The request in each row of the cache.
     kept = torch.tensor(sources).to(device)
-    cache.reorder_cache(kept)
+    _keep_rows(cache, kept)
     logits, mask, position = logits[kept], mask[kept], position[kept]
     running = set(rows)
     while True:
@@ -69,7 +93,7 @@ def sample(
             return completions
         if len(running) <= 0.75 * len(rows):  # Dropping a row copies the whole cache, so finished rows wait for others.
             kept = torch.tensor([index for index, row in enumerate(rows) if row in running]).to(device)
-            cache.reorder_cache(kept)
+            _keep_rows(cache, kept)
             tokens, mask, position, rows = tokens[kept], mask[kept], position[kept], sorted(running)
         mask, position = torch.nn.functional.pad(mask, (0, 1), value=1), position + 1
         step = {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": position[:, None]}
