@@ -111,7 +111,10 @@ def _class_tool(entry: Any) -> FunctionTool:
             rewards.append(reward)
         return [*response.image, response.text] if response.image else response.text
 
-    return FunctionTool(call, schema or tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True), True)
+    schema = schema or tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True)
+    if not schema.get("function", {}).get("name"):
+        raise ValueError(f"the schema of {entry.class_name} has no function.name")
+    return FunctionTool(call, schema, stateful=True)
 
 
 def tools_of(row: Mapping[str, Any], tools: Toolbox, default_loop: str | None, rewards: list[float]) -> Toolbox:

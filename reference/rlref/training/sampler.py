@@ -32,10 +32,12 @@ Completion = tuple[list[int], list[float]]  # The sampled ids, and the log-proba
 class GrowingLayer(DynamicLayer):
     """transformers copies a layer's whole cache to append a token. This one keeps room for the next 64."""
 
+    keys: Tensor
+    values: Tensor
     room: tuple[Tensor, ...] = ()
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        held: tuple[Tensor, Tensor] = self.keys, self.values
+        held = self.keys, self.values
         length = held[0].shape[-2]
         if not self.room or self.room[0].shape[-2] == length:
             self.room = tuple(torch.nn.functional.pad(tensor, (0, 0, 0, 64)) for tensor in held)
