@@ -36,7 +36,7 @@ def goldens(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Write the generated pages anew."""
     session.install("-e", ".")
-    for page in ("rules", "protocol", "faults"):
+    for page in ("rules", "protocol", "faults", "reproductions"):
         with Path("docs", f"{page}.md").open("w", encoding="utf-8") as file:
             session.run("python", "tools/generate_docs.py", page, stdout=file, stderr=None)
 

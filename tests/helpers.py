@@ -19,7 +19,8 @@ def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=No
     words = [*command, *map(str, arguments)]
     if arguments[0] == "run" and "--json" not in arguments:
         words += ["--json", str(report)]
-    done = subprocess.run(words, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, check=False)
+    env = os.environ | {"GITHUB_STEP_SUMMARY": ""} | (env or {})
+    done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     parsed = json.loads(report.read_text()) if report.exists() else None
     cases = {case["id"]: case for case in parsed["cases"]} if parsed else {}
     return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=parsed, cases=cases)

@@ -1,4 +1,4 @@
-"""`generate_docs.py rules|protocol|faults` prints that page of the manual."""
+"""`generate_docs.py rules|protocol|faults|reproductions` prints that page of the manual."""
 
 import ast
 import dataclasses
@@ -14,7 +14,7 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
 from rlconform import protocol
-from rlconform.engine import known
+from rlconform.findings.faults import described
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.shapes import hints
 from rlconform.rules import AREAS, all_rules
@@ -100,28 +100,40 @@ def faults() -> Iterator[str]:
         for area in AREAS
     ]
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    yield "## The faults"
+    listed = {name: releases.listed_faults(name) for name in names}
+    for stack, heading in (("verl", "verl"), ("trl", "TRL")):
+        yield f"## The faults of {heading}"
+        rows = [["Fault", "In", "Shown by"], ["---"] * 3]
+        for fault in described(stack).values():
+            where = [name for name in names if fault.name in listed[name]]
+            rules = dict.fromkeys(case.partition("/")[0] for name in where for case in listed[name][fault.name])
+            shown_by = [f"`{rule}`" for rule in rules]
+            shown_by[3:] = [f"and {len(rules) - 3} more"] if len(rules) > 4 else shown_by[3:]
+            versions = ", ".join(name.partition("-")[2] for name in where)
+            rows.append([f"[{fault.title}](reproductions.md#{fault.name})", versions, ", ".join(shown_by)])
+        yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def reproductions() -> Iterator[str]:
+    sys.path.insert(0, str(STACKS))
+    functions = importlib.import_module("faults").FAULTS
+    yield "# Reproductions"
     yield (
-        "Each function below returns true on the releases that are named, and calls the stack without rlconform. The "
-        "helpers are in [direct.py](../tests/stacks/direct.py). To run one, in an environment that has the "
-        "stack: `python tests/stacks/faults.py NAME`."
+        "Each function calls a stack without rlconform, and returns true on the releases that [faults.md](faults.md) "
+        "names. The helpers are in [direct.py](../tests/stacks/direct.py) and "
+        "[direct_jobs.py](../tests/stacks/direct_jobs.py). To run one, in an environment that has the stack: "
+        "`python tests/stacks/faults.py NAME`. `nox -s docs` writes this page."
     )
-    cases = {name: [(releases.fault_of(name, case), case) for case in known.load(name).deviations] for name in names}
-    for fault in releases.FAULTS.values():
-        if where := [name for name in names if any(found is fault for found, _ in cases[name])]:
-            ids = dict.fromkeys(
-                case.partition("/")[0] for name in where for found, case in cases[name] if found is fault
-            )
-            source = inspect.getsource(fault)
-            function = ast.parse(source).body[0]
-            assert isinstance(function, ast.FunctionDef)
-            body = [line[4:] for line in source.splitlines()[function.body[0].end_lineno :]]
-            yield f"### {fault.__name__}"
-            shown_by = ", ".join(f"`{rule}`" for rule in ids)
-            yield f"{' '.join(fault.__doc__.split())} In {', '.join(where)}. Shown by {shown_by}."
-            yield "\n".join(["```python", *body, "```"])
+    for fault in (fault for stack in ("verl", "trl") for fault in described(stack).values()):
+        source = inspect.getsource(functions[fault.name])
+        function = ast.parse(source).body[0]
+        assert isinstance(function, ast.FunctionDef)
+        body = [line[4:] for line in source.splitlines()[function.body[0].end_lineno :]]
+        yield f"## {fault.name}"
+        yield f"{' '.join(functions[fault.name].__doc__.split())} {fault.effect} {fault.workaround}".strip()
+        yield "\n".join(["```python", *body, "```"])
 
 
 if __name__ == "__main__":
-    page = {"rules": rules, "protocol": operations, "faults": faults}[sys.argv[1]]
+    page = {"rules": rules, "protocol": operations, "faults": faults, "reproductions": reproductions}[sys.argv[1]]
     sys.stdout.buffer.write(("\n\n".join(page()) + "\n").encode())

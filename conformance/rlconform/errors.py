@@ -14,9 +14,17 @@ class NothingJudged(Exception):
 class Deviation(AssertionError):
     """The stack breaks the rule: `failed`. An `exhibit` is what a report needs to draw the difference."""
 
-    def __init__(self, reason: str, expected: Any, observed: Any, exhibit: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        reason: str,
+        expected: Any,
+        observed: Any,
+        exhibit: dict[str, Any] | None = None,
+        raised_at: str | None = None,
+    ) -> None:
         super().__init__(reason)
         self.reason, self.expected, self.observed, self.exhibit = reason, expected, observed, exhibit
+        self.raised_at = raised_at  # Empty if the stack raised, at a place that is not known.
 
 
 class UnclearRefusal(Deviation):

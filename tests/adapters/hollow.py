@@ -4,7 +4,7 @@ import os
 
 from rlconform.backends import stack_call
 from rlconform.backends.reference import ReferenceAdapter
-from rlconform.protocol import Request, maths, startup, tokens, training  # noqa: F401
+from rlconform.protocol import Request, jobs, maths, startup, tokens, training  # noqa: F401
 
 OPERATIONS = [kind.operation() for kind in Request.__subclasses__()]
 

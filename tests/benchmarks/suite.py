@@ -1,9 +1,10 @@
-"""The quick tier's time and memory, beside the import of verl's entrypoints."""
+"""The time and memory of the quick tier and of `check`, beside the import of verl's entrypoints."""
 
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +24,7 @@ imports, _ = measure(
     "-c", "import verl.trainer.main_ppo, verl.trainer.main_ppo_v0, verl.trainer.ppo.v1, verl.trainer.sft_trainer"
 )
 print(f"importing verl's entrypoints: {imports:.1f} s")
-for flags in ("--backend reference", "--backend verl", "--backend verl --case loss.kl/k3/ordinary"):
-    seconds, memory = measure("-m", "rlconform", "run", *flags.split())
+script = Path(__file__).with_name("grpo.sh")
+for flags in ("run", "run --backend verl", "run --backend verl --case loss.kl/k3/ordinary", f"check {script}"):
+    seconds, memory = measure("-m", "rlconform", *flags.split())
     print(f"{flags}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")

@@ -1,5 +1,5 @@
 class Fault:
-    """`edits` are a file of rlref, a text in it and its replacement, and so on. `cases` narrows the search."""
+    """`edits` are a file of the stack, a text in it and its replacement, and so on. `cases` narrows the search."""
 
     def __init__(self, rule, what, *edits, cases="", raises=False, device="cpu"):
         self.rule, self.what, self.cases, self.raises, self.device = rule, what, cases, raises, device

@@ -262,12 +262,12 @@ def paths_that_the_legacy_worker_loads(*overrides):
     return {tokenizer.call_args.args[0], architecture.call_args.args[0]}
 
 
-def legacy_gradient_norm(role, size):
+def legacy_gradient_norm(role, size, *overrides):
     """Of one update on two responses of unequal lengths, in micro-batches of `size`."""
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     section = ACTOR if role == "actor" else "critic"
     sizes = f"{section}.ppo_mini_batch_size=2", f"{section}.ppo_micro_batch_size_per_gpu={size}"
-    config = compose(*sizes, f"{ACTOR}.use_torch_compile=false", f"+{ACTOR}.use_remove_padding=false")
+    config = compose(*sizes, *overrides, f"{ACTOR}.use_torch_compile=false", f"+{ACTOR}.use_remove_padding=false")
     config = config.critic if role == "critic" else get("utils.omega_conf_to_dataclass")(config.actor_rollout_ref.actor)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(LLAMA)
@@ -359,7 +359,7 @@ def sft_steps(resumed_after=0, test_freq=-1):
     return trainer.training_client.train_batch.call_count
 
 
-def saves_in_one_v0_step(*overrides):
+def after_one_v0_step(*overrides):
     config = compose(
         "trainer.save_freq=1",
         "trainer.logger=[]",
@@ -382,7 +382,7 @@ def saves_in_one_v0_step(*overrides):
         batch.repeat.return_value = batch.union.return_value = batch
         batch.batch.__contains__ = lambda _, key: key == "old_log_probs"
         module.RayPPOTrainer.fit(trainer)
-    return trainer._save_checkpoint.call_count
+    return trainer
 
 
 def index_that_a_worker_sets(visible, assigned):

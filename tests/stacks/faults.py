@@ -1,7 +1,7 @@
 """Each confirmed fault of a released stack, reproduced by calling that stack directly. Nothing here uses rlconform.
 
-A function returns whether its fault is present. Its docstring is the reason in the shipped lists, and its pattern
-matches the ids of the cases that show it. `python faults.py NAME...` prints those of the named faults that are present.
+A function returns whether its fault is present. Its name is its entry in `rlconform/faults`, and its pattern matches
+the ids of the cases that show it. `python faults.py NAME...` prints those of the named faults that are present.
 """
 
 import contextlib
@@ -9,17 +9,10 @@ import json
 import sys
 import warnings
 
+import job_faults  # noqa: F401 - Their patterns are narrower, and so come first.
+import older_faults  # noqa: F401
 from direct import *  # noqa: F403
-
-FAULTS = {}
-
-
-def fault(pattern, stack="verl"):
-    def register(function):
-        function.pattern, function.stack = pattern, stack
-        return FAULTS.setdefault(function.__name__, function)
-
-    return register
+from registry import FAULTS, fault
 
 
 @fault(r"config\.unknown-name/v1/algorithm\.kl_ctrl")
@@ -62,7 +55,10 @@ def the_legacy_worker_bypasses_the_model_config():
     return paths_that_the_legacy_worker_loads(*keys) == {LLAMA}
 
 
-@fault(r"wiring\.(tokenizer-path|config-subclass|use-fast-default|chat-template|trust-source|processor-template/v)")
+@fault(
+    r"wiring\.(tokenizer-path|config-subclass|use-fast-default|chat-template|trust-source|processor-template/v)"
+    r"|export\.companions/\S+/custom-tokenizer"
+)
 def ppo_builds_its_own_tokenizer():
     """The PPO entrypoints load their own tokenizer and processor, and ignore the model config's keys for them."""
     return tokenizer_of_the_dataset("+actor_rollout_ref.model.custom_chat_template=x").chat_template != "x"
@@ -170,7 +166,7 @@ def tool_output_can_forge_a_turn():
     return builder.tokenizer.pad_token_id in forged.token_ids
 
 
-@fault(r"tokens\.(loop-trouble/empty|single-turn/empty)")
+@fault(r"tokens\.(loop-trouble/empty|single-turn/empty)|rollout\.aborted")
 def an_empty_sample_breaks_the_episode():
     """When the sampler returns nothing, the tool loop reports the prompt as the response."""
     return tool_loop([]).response_ids != []
@@ -187,7 +183,7 @@ def truncation_sides_are_crossed():
     return "12" in fixture_tokenizer().decode(output.response_ids)
 
 
-@fault(r"tokens\.loop-")
+@fault(r"tokens\.loop-|rollout\.interrupted/tool-call")
 def the_tool_loop_loses_a_line_break():
     """The tool loop leaves out the line break between the stop token and the tool's turn."""
     output = tool_loop(['<tool_call>{"name": "f", "arguments": {}}</tool_call><|im_end|>'])
@@ -282,15 +278,6 @@ def no_std_is_lost_on_the_way():
 def token_baselines_refuse_the_config():
     """The dispatcher passes a `config` argument that the optimal token baselines do not take."""
     return raises(lambda: dispatched("optimal_token_baseline"))
-
-
-@fault(r"advantage\.dispatch/gae/\S+/v1|run\.(\S+/v1/ppo|v0-equals-v1/ppo|(critic-warmup|mini-batches)/v1)", "verl-0.8")
-def v1_crashes_with_a_critic():
-    """v1 reads a `model_config` that the critic's config does not have, so that PPO does not start."""
-    config = compose("critic.ppo_micro_batch_size_per_gpu=1", f"critic.model.path={LLAMA}")
-    pools = mock.Mock(resource_pool_dict={"all": "pool"}, get_resource_pool=lambda _: "pool")
-    trainer = mock.MagicMock(config=config, resource_pool_manager=pools)
-    return "model_config" in str(raises(lambda: get("trainer.main_ppo_sync.PPOTrainer").init_workers(trainer)))
 
 
 @fault(r"advantage\.dispatch/\S+/v1")
@@ -395,7 +382,7 @@ def packed_qwen3_5_samples_mix():
     return (packed_logits([60, 61, 62]) - packed_logits([70, 71, 72])).abs().max() > 0.01
 
 
-@fault(r"update\.\S+/qwen2_5_vl/")
+@fault(r"(update|rollout)\.\S+/qwen2_5_vl/")
 def qwen2_5_vl_crashes_under_transformers_5():
     """verl's forward pass for Qwen2.5-VL takes the vision tower's output for a tensor, at least on rows of text."""
     model = patched("qwen2_5_vl")
@@ -403,31 +390,33 @@ def qwen2_5_vl_crashes_under_transformers_5():
     return "BaseModelOutput" in str(raises(lambda: model(input_ids=tensor([[60, 61]]), position_ids=positions)))
 
 
-@fault(r"update\.(actor/v0/llama|policy-term)|run\.plain-loop/v0", "verl-0.7")
+@fault(
+    r"update\.(actor/v0/llama|policy-term|speed-options/actor)|run\.plain-loop/v0|metrics\.split/v0/actor", "verl-0.7"
+)
 def the_legacy_actor_depends_on_the_split():
     """The legacy actor averages the means of its micro-batches, so that `token-mean` favours short responses."""
     return abs(legacy_gradient_norm("actor", size=1) / legacy_gradient_norm("actor", size=2) - 1) > 0.01
 
 
-@fault(r"update\.critic/v0", "verl-0.7")
+@fault(r"update\.(critic/v0|speed-options/critic)|(metrics\.split|config\.effect)/v0/critic", "verl-0.7")
 def the_legacy_critic_depends_on_the_split():
     """The legacy critic averages the means of its micro-batches, so that `token-mean` favours short responses."""
     return abs(legacy_gradient_norm("critic", size=1) / legacy_gradient_norm("critic", size=2) - 1) > 0.01
 
 
-@fault(r"update\.(ranks/critic|critic)/", "verl-0.8")
+@fault(r"update\.(ranks/critic|critic|speed-options/critic)/", "verl-0.8")
 def the_value_loss_ignores_the_whole_batch():
     """The engine's value loss is a mean over its own micro-batch, whatever the size of the whole batch."""
     return engine_value_loss(batch_num_tokens=2) == engine_value_loss(batch_num_tokens=8)
 
 
-@fault(r"run\.resume/v0/\w+/epoch-end", "verl-0.7")
+@fault(r"run\.resume/v0/\w+/epoch-end|run\.resumed-reference/v0|sync\.occasions/v0/resume", "verl-0.7")
 def v0_skips_an_epoch_after_resuming():
     """Resumed at an epoch's end, v0 finds its data loader exhausted and skips an epoch."""
     return batches_after_resuming("trainer.ppo.ray_trainer.RayPPOTrainer") == []
 
 
-@fault(r"run\.resume/v1/\w+/epoch-end", "verl-0.8")
+@fault(r"run\.resume/v1/\w+/epoch-end|run\.resumed-reference/v1|sync\.occasions/v1/resume", "verl-0.8")
 def v1_skips_an_epoch_after_resuming():
     """Resumed at an epoch's end, v1 finds its data loader exhausted and skips an epoch."""
     return batches_after_resuming("trainer.main_ppo_sync.PPOTrainer") == []
@@ -460,7 +449,8 @@ def sft_crashes_without_validation():
 @fault(r"run\.critic-warmup")
 def v0_does_not_save_during_warm_up():
     """v0 saves no checkpoint while only the critic is trained, whatever `save_freq` says."""
-    return saves_in_one_v0_step("trainer.critic_warmup=5") == 0 < saves_in_one_v0_step()
+    warming, usual = after_one_v0_step("trainer.critic_warmup=5"), after_one_v0_step()
+    return usual._save_checkpoint.called and not warming._save_checkpoint.called
 
 
 @fault(r"device\.(cpu-host|unordered-npus)")

@@ -12,6 +12,8 @@ from faults import FAULTS
 
 from rlconform.engine import known
 from rlconform.engine.accepting import accepted
+from rlconform.findings.faults import described
+from rlconform.resources import SHIPPED_LISTS
 
 VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
 # These run under transformers 4, and have no list.
@@ -50,9 +52,23 @@ def flags(name):
     return ["--backend", name.split("-")[0], "--source", str(source(name))]
 
 
-def fault_of(name, case_id):
-    matching = (f for f in FAULTS.values() if name.startswith(f.stack) and re.match(f.pattern, case_id))
-    return next(matching, None)
+def fault_of(name, case):
+    for fault in sorted(FAULTS.values(), key=lambda fault: not fault.raises):
+        if (
+            name.startswith(fault.stack)
+            and re.match(fault.pattern, case["id"])
+            and re.search(fault.raises, case["reason"])
+        ):
+            return fault
+    return None
+
+
+def listed_faults(name):
+    """Each that a shipped list has, with the ids of its cases."""
+    names, found = {fault.title: fault.name for fault in described(name.partition("-")[0]).values()}, {}
+    for case_id, deviation in known.load(name).deviations.items():
+        found.setdefault(names[deviation.reason], []).append(case_id)
+    return found
 
 
 def reproduced(name, faults):
@@ -81,16 +97,16 @@ def write_list(name, report):
     unexplained = [
         case["id"]
         for case in report["cases"]
-        if case["outcome"] == "error" or (case in failed and not fault_of(name, case["id"]))
+        if case["outcome"] == "error" or (case in failed and not fault_of(name, case))
     ]
     assert not unexplained, f"{name}: reproduce these directly, in faults.py: {unexplained}"
-    names = list(dict.fromkeys(fault_of(name, case["id"]).__name__ for case in failed))
+    names = list(dict.fromkeys(fault_of(name, case).__name__ for case in failed))
     absent = set(names) - set(reproduced(name, names))
     assert not absent, f"{name}: a direct call does not show {absent}"
+    faults = described(name.partition("-")[0])
     for case in failed:
-        case["known"] = " ".join(fault_of(name, case["id"]).__doc__.split())
-    known.SHIPPED.mkdir(exist_ok=True)
-    (known.SHIPPED / f"{name}.toml").write_text(accepted(report), encoding="utf-8")
+        case["known"] = faults[fault_of(name, case).__name__].title
+    (SHIPPED_LISTS / f"{name}.toml").write_text(accepted(report), encoding="utf-8")
 
     summaries = json.loads(SUMMARIES.read_text()) if SUMMARIES.exists() else {}
     summaries[name] = {}

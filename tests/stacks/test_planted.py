@@ -141,6 +141,7 @@ def test_a_fault_is_caught(cli, fork, name):
     )
     assert run.status == 1
     assert {(case["outcome"], case["level"]) for case in objections(run) if "stale" not in case} >= {("failed", "must")}
+    assert len([finding for finding in run.report["findings"] if finding["new"]]) == 1
 
 
 def test_no_refactor_is_flagged(cli, fork):

@@ -4,10 +4,9 @@ import shutil
 import sys
 
 import pytest
+from broken.in_verl import IN_VERL
 from helpers import ROOT
-from releases import VERL, fault_of, flags, reproduced, source, transformers_4
-
-from rlconform.engine import known
+from releases import VERL, flags, listed_faults, reproduced, source, transformers_4
 
 WIRING_CHANGE = [
     f"wiring.{name}"
@@ -44,6 +43,18 @@ def test_after_it_they_miss_only_the_answer_to_the_old_key_on_any_host(cli, gpu_
     for entrypoint in ("v0", "v1"):
         assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {"wiring.trust-legacy-key"}
     assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
+
+
+def test_a_default_run_is_short_and_one_planted_fault_is_one_new_finding(cli, tmp_path):
+    file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
+    file.write_text(file.read_text().replace("kl = ref_logprob - logprob", "kl = logprob - ref_logprob"))
+    run = cli("run", "--backend", "verl", "--source", "fork")
+    planted, *others = run.report["findings"]
+    assert (planted["new"], any(finding["new"] for finding in others)) == (True, False)
+    assert "verl/trainer/ppo/core_algos.py:kl_penalty_forward" in planted["suspects"]
+    assert {"loss", "advantage", "update"} <= {case_id.partition(".")[0] for case_id in planted["cases"]}
+    assert len((run.out + run.err).splitlines()) <= 150
+    assert not [finding for finding in others if "artificial" in finding and finding["level"] == "must"]
 
 
 def test_whole_runs_and_two_ranks_go_through_verls_own_code(cli):
@@ -123,7 +134,7 @@ def test_a_subclass_of_the_first_releases_adapter_runs_unchanged(cli):
 
 def test_every_fault_of_the_newest_release_shows_without_the_suite():
     name = VERL[-1]
-    faults = list(dict.fromkeys(fault_of(name, case_id).__name__ for case_id in known.load(name).deviations))
+    faults = list(listed_faults(name))
     assert reproduced(name, faults) == faults
 
 
@@ -138,6 +149,21 @@ def test_without_the_qwen3_5_upgrade_both_model_types_fail(cli, tmp_path):
         "qwen3_5",
         "qwen3_5_moe",
     ]
+
+
+def test_the_rules_for_what_the_reference_lacks_can_fail(cli, tmp_path):
+    fork = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl")
+    for file, old, new in (edit for fault in IN_VERL for edit in fault.edits):
+        text = (fork / file).read_text()
+        assert text.count(old) == 1, old
+        (fork / file).write_text(text.replace(old, new))
+    selection = [f"--rule={fault.rule}" for fault in IN_VERL if fault.rule != "update.distillation"]
+    selection.append("--case=update.distillation/v1/top-k-with-rewards/packing")
+    run = cli("run", "--backend", "verl", "--source", "fork", "--known", "verl-0.9.1", "--tier=full", *selection)
+    wrong = [
+        case for case in run.cases.values() if case["outcome"] == "failed" and "raised" not in str(case["observed"])
+    ]
+    assert {case["rule"] for case in wrong} == {fault.rule for fault in IN_VERL}
 
 
 def test_a_users_script_and_checkpoint_are_checked_against_verl(cli, tmp_path):

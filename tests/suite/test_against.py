@@ -60,6 +60,39 @@ def test_only_the_new_fault_is_named(compare):
     assert GEMMA not in run.out
 
 
+HELPERS = """
+class Helper:
+    def moved(self): return 1
+    def edited(self): return 2
+    def documented(self): return 3
+"""
+EDITED_HELPERS = """
+def moved(self): return 1
+async def added(): pass
+class Helper:
+    def edited(self): return -2
+    def documented(self):
+        "Three."
+        return 3  # Still.
+"""
+
+
+def test_the_functions_that_the_fork_changed_and_no_case_ran_are_listed(compare):
+    run = compare(blind_to("gemma4") + HELPERS, SOUND + EDITED_HELPERS)
+    dark = ["tiny/__init__.py:added", "tiny/__init__.py:Helper.edited"]
+    assert run.report["against"]["functions"] == {"ran": ["tiny/__init__.py:is_multimodal"], "not_run": dark}
+    assert "(2 of 3 changed functions)\n  tiny/__init__.py: added, Helper.edited\n" in run.out
+    assert run.status == 0
+
+
+def test_coverage_names_every_function_and_keeps_its_docstring(cli, tmp_path):
+    checked = SOUND.replace("\n    return", '\n    "Doc."\n    assert is_multimodal.__doc__ == "Doc."\n    return')
+    flags = ["--backend", ADAPTERS / "checkout.py", "--rule", "family.upgrade", "--jobs=2", "--coverage"]
+    run = cli("run", *flags, "--source", write(tmp_path / "fork", checked + HELPERS))
+    assert (run.status, run.report["functions"]["ran"]) == (0, ["tiny/__init__.py:is_multimodal"])
+    assert "ran 1 of the stack's 4 functions" in run.out
+
+
 def test_a_fix_is_listed_and_does_not_fail_the_run(compare):
     run = compare(blind_to("gemma4"), SOUND)
     assert (run.status, changes(run)) == (0, {GEMMA: "fixed"})

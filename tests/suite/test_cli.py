@@ -38,7 +38,7 @@ def test_rules_lists_statement_reason_and_source(cli):
 
 
 def test_a_failure_shows_the_rule_the_input_both_values_and_how_to_rerun_it(toy, cli):
-    run = toy("wrong")
+    run = toy("wrong", "--verbose")
     lines = dict(line.split(maxsplit=1) for line in run.out.splitlines() if line.startswith("    "))
     assert "A unified family gets its vision builder" in run.out
     assert '"model_type": "gemma4"' in lines["input"]

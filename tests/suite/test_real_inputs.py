@@ -1,21 +1,45 @@
 """Vendors' templates, models from the Hub, a second stack, and the debugger."""
 
+import json
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
+import jinja2
 import pytest
 from helpers import REFERENCE_PYTHON, ROOT
+
+from rlconform.rules.rollout.formats import FORMATS
+from rlconform.rules.rollout.parsers import VALUES
 
 
 def outcomes(run, rule):
     return Counter(case["outcome"] for case in run.cases.values() if case["rule"].startswith(rule))
 
 
-def test_the_reference_matches_every_vendors_template(cli):
+@pytest.fixture(scope="module")
+def vendors_templates():
     find = "import importlib.util; print(importlib.util.find_spec('trl').submodule_search_locations[0])"
-    folder = subprocess.check_output([REFERENCE_PYTHON, "-c", find], text=True).strip() + "/chat_templates"
-    run = cli("run", "--python", REFERENCE_PYTHON, "--templates", folder)
+    return Path(subprocess.check_output([REFERENCE_PYTHON, "-c", find], text=True).strip(), "chat_templates")
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [("hermes", "qwen3"), ("qwen3_coder", "qwen3_6"), ("glm", "glm4moe"), ("gemma4", "gemma4_v10")],
+)
+def test_the_rules_write_a_call_as_its_vendors_template_does(vendors_templates, name, template):
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = lambda value, **_: json.dumps(value, ensure_ascii=False)
+    render = environment.from_string((vendors_templates / f"{template}.jinja").read_text("utf-8")).render
+    for value in (value for _, values in VALUES.values() for value in values):
+        call = {"type": "function", "function": {"name": "look", "arguments": {"value": value}}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        assert FORMATS[name].call("look", {"value": value}) in render(messages=messages)
+
+
+def test_the_reference_matches_every_vendors_template(cli, vendors_templates):
+    run = cli("run", "--python", REFERENCE_PYTHON, "--templates", vendors_templates)
     assert set(outcomes(run, "tokens")) == {"passed", "unsupported"}, run.out
     passed = Counter(
         case["params"].get("scenario", case["rule"]) for case in run.cases.values() if case["outcome"] == "passed"

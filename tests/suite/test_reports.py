@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import pytest
 
+from rlconform.engine import known
+from rlconform.findings import findings_in
 from rlconform.reports.html import as_html
 
 BROKEN = "family.upgrade/gemma4/multimodal"
@@ -28,17 +31,23 @@ def test_junit_of_a_run_that_judged_nothing_is_not_green(toy, tmp_path):
 
 @pytest.fixture
 def page(toy, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on the PATH")
     report = toy("markup").report
     streams = {side: {"tokens": ["a", MARKUP, side], "mask": [0, 1, 1]} for side in ("expected", "observed")}
     report["cases"][-1] |= {"exhibit": {**streams, "first_difference": 2}, "tolerance_used": 3.5}
     report["backend"]["name"] = f"</title>{MARKUP}"
-    (file := tmp_path / "report.html").write_text(as_html(json.loads(json.dumps(report))), encoding="utf-8")
+    with opened(report, tmp_path / "report.html") as page:
+        yield page
+
+
+@contextmanager
+def opened(report, file, **settings):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium on the PATH")
+    file.write_text(as_html(json.loads(json.dumps(report))), encoding="utf-8")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium)
-        page, problems = browser.new_page(), []
+        page, problems = browser.new_page(**settings), []
         page.on("pageerror", problems.append)
         page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
         page.goto(file.as_uri())
@@ -60,6 +69,7 @@ def test_filters_and_the_matrix_choose_the_cases(page):
     assert shown.count() == 9
     page.fill("input[name=text]", "qwen3_5_moe")
     assert shown.count() == 3
+    page.click("#overview summary")
     page.click("#matrix button")
     assert (page.inner_text("#matrix button"), shown.count()) == ("6/9", 9)
 
@@ -75,3 +85,29 @@ def test_a_stream_shows_its_mask_and_its_first_difference_and_an_error_its_toler
     )
     assert colours[0] != colours[1] == colours[2]
     assert "3.5 × the tolerance" in case.inner_text()
+
+
+@pytest.mark.parametrize(("width", "height"), [(1366, 768), (375, 667)])
+def test_a_page_of_2000_cases_opens_on_its_findings_and_fits_the_screen(toy, tmp_path, width, height):
+    listed, report = known.load("verl-0.9.1"), toy().report
+    failure = {"outcome": "failed", "reason": "wrong", "expected": 0}
+    outcomes = {case_id: failure | {"observed": each.observed} for case_id, each in listed.deviations.items()}
+    outcomes |= {case_id: {"outcome": "passed"} for case_id in sorted(listed.passed)[: 2000 - len(outcomes)]}
+    report["cases"] = [
+        {"id": case_id, "rule": case_id.partition("/")[0], "level": "must", "params": {}, **outcome}
+        for case_id, outcome in outcomes.items()
+    ]
+    report["backend"] |= {"path": "/verl", "version": "0.9.1"}
+    report["findings"] = findings_in(report, {})
+    with opened(report, tmp_path / "report.html", viewport={"width": width, "height": height}) as page:
+        assert (page.locator(".case").count(), page.locator(".finding").count()) == (2000, len(report["findings"]))
+        first = page.locator(".finding").first
+        assert report["findings"][0]["title"] in first.inner_text()
+        assert first.bounding_box()["y"] < height / 2
+        first.locator("button").click()
+        shown = page.locator(".case:visible")
+        assert sorted(shown.evaluate_all("all => all.map(e => e.dataset.id)")) == sorted(report["findings"][0]["cases"])
+        assert shown.first.bounding_box()["y"] < height
+        page.select_option("select[name=finding]", "")
+        page.evaluate("document.querySelectorAll('details').forEach(e => e.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -7,6 +7,8 @@ from functools import cache
 
 import pytest
 from broken import BROKEN
+from broken.in_verl import IN_VERL
+from broken.jobs import WORST
 from mutation import RLREF, first_objection, mutable_reference
 
 from rlconform.resources import GOLDEN
@@ -23,7 +25,7 @@ def sessions():
 
 
 def test_every_rule_has_a_broken_backend():
-    assert {fault.rule for fault in BROKEN} == set(RULES)
+    assert {fault.rule for fault in BROKEN + IN_VERL} == set(RULES)
 
 
 @pytest.mark.parametrize("fault", BROKEN, ids=lambda fault: f"{fault.rule}: {fault.what}")
@@ -35,6 +37,8 @@ def test_the_rule_catches_it(sessions, fault):
         sources[file] = text.replace(old, new)
     session = sessions(fault.device)
     cases = [case for case in RULES[fault.rule].cases(session.scope) if re.search(fault.cases, case.id)]
+    if fault in WORST:
+        cases = [case for case in cases if case.tier == "quick"]
     objection = first_objection(session, sources, cases)
     assert objection, "no case failed"
     assert objection["outcome"] == "failed", objection["reason"]

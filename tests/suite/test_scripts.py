@@ -14,38 +14,84 @@ from rlconform.scripts import capture as scripts
 
 def capture(tmp_path, text, branch="default"):
     (script := tmp_path / "run.sh").write_text(text)
-    return scripts.capture(script, branch, ["last=1"], tmp_path)
+    return scripts.capture(script, ["last=1"], scripts.variables_of(script, branch), tmp_path, tmp_path)
+
+
+def launched(result):
+    return [(launch.module, *launch.arguments) for launch in result.launches]
 
 
 @pytest.mark.parametrize(
-    "launcher",
+    "line",
     [
-        "python3",
-        "uv run python",
-        "torchrun --nproc_per_node=2",
-        "python -m torch.distributed.run",
-        "ray job submit -- python3",
+        "python3 LAUNCH | tee log",
+        "python3.11 -u LAUNCH",
+        "exec python3.12 LAUNCH",
+        "uv run python LAUNCH",
+        "torchrun --nproc_per_node=2 LAUNCH",
+        "python -m torch.distributed.run LAUNCH",
+        "accelerate launch --num_processes 8 LAUNCH",
+        "srun --nodes=2 python LAUNCH",
+        "nohup python LAUNCH > log 2>&1 &",
+        "(sleep 5; python LAUNCH) &",
+        "timeout 3h python LAUNCH",
+        "env A=1 /opt/conda/bin/python LAUNCH",
+        "conda run -n verl python LAUNCH",
+        "a-sites-own-wrapper python LAUNCH",
+        "ray job submit -- python3 LAUNCH",
+        "ray job submit --no-wait -- bash -c \"python3 -m a.main 'x=b c' $1\"",
+        "sbatch --wrap=\"python3 -m a.main 'x=b c' $1\"",
+        "srun sh -c \"exec python -m a.main 'x=b c' $1\"",
+        ".venv/bin/python LAUNCH",
+        'P=(/no/such/python -u); A="b c" "${P[@]}" LAUNCH',
+        "exec $HOME/env/bin/python LAUNCH",
+        f"{sys.executable} LAUNCH",
+        f"export PATH={Path(sys.executable).parent}:$PATH; python LAUNCH",
+        '"$(which python3)" LAUNCH',
+        'main() { .venv/bin/python LAUNCH; }; main "$@"',
+        "python a/main.py 'x=b c' \"$@\"",
     ],
 )
-def test_the_final_command_is_captured(tmp_path, launcher):
-    launch = capture(
-        tmp_path, f"python3 -m prepare\nexport CUDA_VISIBLE_DEVICES=4,5\n{launcher} -m a.main 'x=b c' \"$@\" | tee log"
-    )
-    assert (launch.status, launch.module, launch.arguments, launch.visible["cuda"]) == (
-        0,
-        "a.main",
-        ["x=b c", "last=1"],
-        "4,5",
-    )
+def test_a_launch_is_seen_behind_whatever_wraps_it(tmp_path, line):
+    line = line.replace("LAUNCH", "-m a.main 'x=b c' \"$@\"")
+    result = capture(tmp_path, f"set -xeuo pipefail\nexport CUDA_VISIBLE_DEVICES=4,5\n{line}")
+    assert (result.status, launched(result)) == (0, [("a.main", "x=b c", "last=1")]), result.errors
+    assert result.launches[0].visible["cuda"] == "4,5"
+
+
+@pytest.mark.parametrize(
+    "call", ["bash inner.sh", "./inner.sh", "srun inner.sh", "sbatch -N 2 ./inner.sh", ". inner.sh"]
+)
+def test_a_script_that_another_starts_is_followed(tmp_path, call):
+    (tmp_path / "inner.sh").write_text('#!/bin/sh\npython3 -m a "$@"')
+    assert launched(capture(tmp_path, f"chmod +x inner.sh\ncp $0 copy.sh\n{call} x=1")) == [("a", "x=1")]
+
+
+def test_every_launch_is_kept_in_its_order_and_nothing_else_is_one(tmp_path):
+    others = 'pkill -f "python -m a"\npython -c "print(1)" -m a\ngit commit -m a.b\ncp a.py b.py'
+    result = capture(tmp_path, f"{others}\nfor n in 1 2 3; do python3 -m a n=$n; done")
+    assert launched(result) == [("a", "n=1"), ("a", "n=2"), ("a", "n=3")]
+
+
+def test_the_shells_own_state_is_left_as_it_was(tmp_path):
+    text = "[[ ab =~ (a)(b) ]]; x=${BASH_REMATCH[2]}\nfalse | true\ny=${PIPESTATUS[0]}\nfalse\npython3 -m a $x $y $?"
+    assert launched(capture(tmp_path, text)) == [("a", "b", "1", "1")]
+
+
+def test_a_log_that_cannot_be_written_here_does_not_hide_the_launch(tmp_path):
+    text = "mkdir -p /no/logs\npython3 -m a > /no/logs/a 2>&1\npython3 -m b | tee /no/logs/b"
+    assert launched(capture(tmp_path, text)) == [("a",), ("b",)]
 
 
 def test_clean_up_commands_do_nothing(tmp_path):
     (precious := tmp_path / "precious").touch()
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         launch = capture(
-            tmp_path, f"set -e\nray stop\nrm {precious}\nkill -9 {bystander.pid}\necho x > ~/file\npython3 -m a"
+            tmp_path,
+            f"set -e\nray stop\nrm {precious}\nkill -9 {bystander.pid}\n/bin/kill {bystander.pid}\n"
+            "echo x > ~/file\npython3 -m a",
         )
-        assert (launch.module, precious.exists(), bystander.poll()) == ("a", True, None)
+        assert (launched(launch), precious.exists(), bystander.poll()) == ([("a",)], True, None)
         bystander.communicate(b"\n")
 
 
@@ -70,13 +116,13 @@ def test_a_script_writes_as_usual_and_leaves_the_users_files_as_they_were(tmp_pa
     (folder / "link").symlink_to(folder / "train.log")
     (folder / "run.sh").write_text(f'set -eo pipefail\ncd "$(dirname "$0")"\n{line}')
     before = contents(folder.parent)
-    launch = scripts.capture(folder / "run.sh", "default", [], tmp_path)
-    assert (launch.status, launch.module) == (0, "a")
+    launch = scripts.capture(folder / "run.sh", [], {}, tmp_path)
+    assert (launch.status, launched(launch)) == (0, [("a",)])
     assert contents(folder.parent) == before
 
 
 def test_a_script_that_must_write_elsewhere_cannot_and_is_not_blamed(tmp_path):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as elsewhere:
         with pytest.raises(Unsupported, match="may not write outside"):
             capture(tmp_path, f"set -e\necho x > {elsewhere}/log\npython3 -m a")
         assert not list(Path(elsewhere).iterdir())
@@ -98,8 +144,11 @@ def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
 
 def test_a_file_that_only_the_real_host_has_is_not_sourced(tmp_path):
     (tmp_path / "common.sh").write_text("size=4")
-    text = f"set -e\nsource /no/such/set_env.sh\n. {tmp_path}/common.sh\npython3 -m a $size"
-    assert capture(tmp_path, text).arguments == ["4"]
+    absent = 'source /no/such/set_env.sh\nsource "$(conda info --base)/etc/profile.d/conda.sh"\ncd /no/such'
+    usual = "conda activate a\nulimit -n 999999999\n. ./common.sh"
+    result = capture(tmp_path, f"set -e\n{absent}\n{usual}\npython3 -m a $size")
+    assert (result.status, launched(result)) == (0, [("a", "4")])
+    assert result.absent == ["/no/such/set_env.sh", "/etc/profile.d/conda.sh", "/no/such"]
 
 
 def test_a_broken_line_continuation_is_noticed(tmp_path):
@@ -108,5 +157,5 @@ def test_a_broken_line_continuation_is_noticed(tmp_path):
 
 def test_a_script_that_detects_its_device_has_both_branches(tmp_path):
     text = "DEVICE=${DEVICE:-$(python3 -c 'import torch_npu' && echo npu || echo gpu)}\npython3 -m a $DEVICE"
-    seen = [capture(tmp_path, text, branch).arguments for branch in ("default", "cuda", "npu")]
+    seen = [capture(tmp_path, text, branch).launches[0].arguments for branch in ("default", "cuda", "npu")]
     assert (scripts.branches(tmp_path / "run.sh"), seen) == (["default", "cuda", "npu"], [["gpu"], ["gpu"], ["npu"]])

@@ -2,12 +2,14 @@
 
 import json
 import tempfile
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from uuid import uuid4
 
 from rlconform.backends.intercept import takes
 from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
-from rlconform.protocol.tokens import Message, Sampled, StoredRows, Stream
+from rlconform.protocol.tokens import Message, Sampled, StoredRows, Stream, ToolSchema
 
 AS_DATASETS_WRITES_IMAGES = {"info": {"features": {"images": [{"_type": "Image"}]}}}
 
@@ -17,6 +19,37 @@ def run_tool(name: str, text: str) -> Any:
     if name == "fail":
         raise RuntimeError("the tool is out of order")
     return picture(32, 16, 7) if name == "look" else text
+
+
+class ScriptedCalls:
+    """Mixed into a stack's tool class. A text result starts with the row's `prefix`, and earns its length."""
+
+    response_type: Any
+    tool_schema: Any
+    prefixes: ClassVar[dict[str, str]] = {}  # By instance id.
+
+    async def create(self, instance_id: str | None = None, create_kwargs: Any = None, **_: Any) -> Any:
+        instance_id = instance_id or uuid4().hex
+        self.prefixes[instance_id] = (create_kwargs or {}).get("prefix") or ""
+        return (instance_id, self.response_type()) if self.response_type else instance_id
+
+    async def execute(self, instance_id: str, parameters: dict[str, Any], **_: Any) -> tuple[Any, float, Any]:
+        schema = self.tool_schema
+        result = run_tool(
+            schema["function"]["name"] if isinstance(schema, dict) else schema.function.name, **parameters
+        )
+        if not isinstance(result, str):
+            return self.response_type(image=[result]), 0.0, {}
+        text = self.prefixes.pop(instance_id) + result
+        return self.response_type(text=text) if self.response_type else text, float(len(text)), {}
+
+
+def tool_config(class_name: str, schemas: list[ToolSchema]) -> str:
+    """A file for `tool_config_path`."""
+    tool = {"class_name": class_name, "config": {"type": "native"}}
+    text = json.dumps({"tools": [{**tool, "tool_schema": schema} for schema in schemas]})
+    (file := Path(f"tools-{zlib.crc32(text.encode())}.yaml").absolute()).write_text(text)
+    return str(file)
 
 
 def _in_order(kind: Any, values: list[Any]) -> Any:
@@ -49,9 +82,12 @@ def write_files(files: list[StoredRows]) -> list[str]:
 
     for number, file in enumerate(files):
         paths.append(folder / f"{number}.{file['format']}")
-        # Images are bytes in their own column, and paths inside a message.
+        # Inside a message, an image is always a path.
+        store = {"path": save, "image-key": lambda image: {"image": save(image)}}.get(
+            file.get("images_as", ""), as_bytes
+        )
         columns = [
-            row | {"images": with_pictures(row["images"], as_bytes)} if "images" in row else row for row in file["rows"]
+            row | {"images": with_pictures(row["images"], store)} if "images" in row else row for row in file["rows"]
         ]
         rows = with_pictures(columns, save)
         if file["format"] == "jsonl":
@@ -59,7 +95,7 @@ def write_files(files: list[StoredRows]) -> list[str]:
         else:
             inferred = pyarrow.Table.from_pylist(rows).schema
             table = pyarrow.Table.from_pylist(rows, pyarrow.schema(_in_order(pyarrow.struct(inferred), rows)))
-            if "images" in table.column_names:
+            if "images" in table.column_names and "images_as" not in file:
                 table = table.replace_schema_metadata({"huggingface": json.dumps(AS_DATASETS_WRITES_IMAGES)})
             pyarrow.parquet.write_table(table, paths[-1])
     return [str(path) for path in paths]

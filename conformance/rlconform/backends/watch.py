@@ -16,6 +16,7 @@ from rlconform.backends.intercept import Stop
 from rlconform.protocol.training import Trained, Updated
 
 SAMPLING = ("temperature", "top_p", "top_k")
+TERMS = ("actor/pg_loss", "actor/kl_loss", "actor/entropy_loss", "critic/vf_loss")
 
 
 class Watch(ExitStack):
@@ -113,6 +114,7 @@ class Watch(ExitStack):
             "scores": scores,
             "loss": self._reported(f"{prefix}/loss"),
             "reported_norm": self._reported(f"{prefix}/grad_norm"),
+            "metrics": {key: float(self.metrics[key]) for key in TERMS if key in self.metrics},
             "gradient": self.gradients["critic" if role == "critic" else "actor"],
             "largest_pass": self.largest_pass,
             "beside_the_weights": self.weight,

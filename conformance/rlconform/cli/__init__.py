@@ -8,12 +8,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rlconform import __version__
-from rlconform.cli import accept, diff, doctor, replay, rules, run
+from rlconform.cli import accept, check, diff, doctor, replay, rules, run
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.reports.report import INTERRUPTED, NOTHING_JUDGED, WRONG_USAGE
 from rlconform.reports.text import printable
 
-COMMANDS = {"run": run, "doctor": doctor, "rules": rules, "diff": diff, "accept": accept, "replay": replay}
+COMMANDS = {
+    "run": run,
+    "check": check,
+    "doctor": doctor,
+    "rules": rules,
+    "diff": diff,
+    "accept": accept,
+    "replay": replay,
+}
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # A cancelled CI job ends as Ctrl-C does.
 
 

@@ -8,16 +8,19 @@ from rlconform.engine.base import locate
 from rlconform.engine.judging import judge
 from rlconform.errors import UsageError
 from rlconform.reports import report as reports
-from rlconform.reports.html import as_html
+from rlconform.reports.html import add_job_summary, as_html
 from rlconform.reports.junit import as_junit
 from rlconform.reports.terminal import Terminal
+from rlconform.reports.text import verdict
 
 WRITERS = {"json": reports.as_json, "junit": as_junit, "html": as_html}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
-    parser.add_argument("--tier", choices=["quick", "full"], help="full adds several ranks and whole training runs")
+    parser.add_argument(
+        "--tier", choices=["quick", "full"], help="full adds two ranks, longer runs, and every crossing"
+    )
     parser.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
     parser.add_argument("--case", action="append", metavar="ID", help="only this case")
     parser.add_argument("--skip", action="append", metavar="GLOB", help="leave out these rules or cases")
@@ -33,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=int, metavar="N", help="workers at a time (default: by the cores and the memory)"
     )
+    parser.add_argument("--coverage", action="store_true", help="record which of the stack's functions the cases ran")
+    parser.add_argument("--verbose", action="store_true", help="show every finding in full, and every failing case")
     for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
         parser.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}")
 
@@ -55,6 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
     finally:
         problems = _write(report, outputs)  # Also when nothing was judged: CI must not pick up an earlier report.
     terminal.results(report, options)
+    add_job_summary(report, verdict(report))
     if problems:
         raise UsageError(" ".join(problems))
     return reports.exit_status(report) if report["complete"] else reports.INTERRUPTED

@@ -18,16 +18,21 @@ def add_rule_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rules", action="append", metavar="FILE", help="also load the rules in this Python file")
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} or ADAPTER.py (default: reference)")
+def add_stack(parser: argparse.ArgumentParser, default_backend: str = "reference") -> None:
+    choices = f"{', '.join(BACKENDS)} or ADAPTER.py"
+    parser.add_argument("--backend", metavar="NAME", help=f"{choices} (default: {default_backend})")
     parser.add_argument("--python", metavar="EXE", help="the interpreter that has the stack (default: this one)")
     parser.add_argument("--oracle-python", metavar="EXE", help="the interpreter for the oracles (default: --python)")
     parser.add_argument("--source", metavar="DIR", help="a checkout to put first on the backend's path")
     parser.add_argument("--device", choices=["cpu", "cuda", "npu", "sim"], help="sim is simulated (default: cpu)")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request (default: 120)")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add_stack(parser)
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
     parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
     parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request (default: 120)")
     add_rule_files(parser)
 
 

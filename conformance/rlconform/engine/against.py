@@ -45,6 +45,7 @@ def _judge_base(
             with terminal.progress(cases) as advance:
 
                 def record(entry: Entry) -> None:
+                    del entry["ran"]
                     results.cases[entry["id"]] = entry
                     advance(entry)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from rlconform.errors import UsageError
 from rlconform.protocol.offers import Description
 from rlconform.reports.report import Entry
-from rlconform.resources import FIXTURES, GOLDEN, PACKAGE
+from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
 from rlconform.testing.options import Options
 
 REQUIREMENT = re.compile(r"\w[\w.-]*\s*(==|~=|<=?|>=?)\s*\w[\w.*+!,<>=~ ]*")
@@ -22,13 +22,12 @@ CODE = (".py", ".yaml", ".yml", ".json", ".jinja", ".sh", ".safetensors")
 
 
 def cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlconform")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        CACHE.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=CACHE).close()
     except OSError as error:
-        raise UsageError(f"--against keeps its base in {folder}: {error.strerror}. Set XDG_CACHE_HOME.") from error
-    return folder
+        raise UsageError(f"--against keeps its base in {CACHE}: {error.strerror}. Set XDG_CACHE_HOME.") from error
+    return CACHE
 
 
 def _git(source: str, *words: str, **variables: str) -> str | None:

@@ -59,9 +59,13 @@ class Client:
         self._losses: Counter[str] = Counter()
         self._total_losses = 0
         self._answers: dict[str, str] = {}
+        self.ran_at_start: set[str] = set()  # The stack's functions.
 
     def greeting(self) -> dict[str, Any]:
         return {"protocol": protocol.VERSION}
+
+    def command(self) -> list[str]:
+        return worker_command(self.options)
 
     def environment(self) -> dict[str, str]:
         return worker_environment(self.folder)
@@ -69,7 +73,7 @@ class Client:
     def launch(self) -> WorkerProcess:
         """Start the worker if none runs, without waiting for it."""
         if self._worker is None:
-            self._worker = WorkerProcess(worker_command(self.options), self.environment(), self.folder)
+            self._worker = WorkerProcess(self.command(), self.environment(), self.folder)
             self._worker.send({"id": 0, "op": "start", "args": self.greeting()})
             self._description = None
         return self._worker
@@ -89,6 +93,7 @@ class Client:
                 self.close()
                 raise NothingJudged(answer.get("error") or answer.get("unsupported") or answer["raised"]["message"])
             worker.output()
+            self.ran_at_start.update(answer.get("ran", ()))
             try:
                 self._description = checked(answer["result"], Description, "describe")
             except Malformed as problem:
@@ -160,7 +165,7 @@ class KernelClient(BackendClient):
     """The same stack, in a worker that sees the installed kernels. It starts at its first request."""
 
     def greeting(self) -> dict[str, Any]:
-        return super().greeting() | {"kernels": True}
+        return super().greeting() | {"kernels": True, "probes": False}  # A probe would break up a compiled graph.
 
     def exchange(
         self, op: str, args: dict[str, Any], patience: float = 1, afresh: bool = False

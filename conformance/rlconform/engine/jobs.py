@@ -4,6 +4,7 @@ The cases of one module of rules share many requests, and stay together. Each su
 belongs to the process that manages to delete it.
 """
 
+import inspect
 import json
 import multiprocessing
 import os
@@ -41,8 +42,16 @@ def job_count(options: Options) -> int:
     return max(1, min(cores, int(memory / MEMORY_PER_JOB), MOST_JOBS))
 
 
-def _claimed(folder: Path) -> Iterator[list[str]]:
-    for file in sorted(folder.iterdir(), reverse=True):  # The later areas take longest.
+def _name_of(number: int, share: list[Case]) -> str:
+    """Shares that need the oracles come first. Helpers begin at the other end, and so may never have to start them."""
+    asks_an_oracle = any("oracle" in inspect.signature(case.rule.check).parameters for case in share)
+    if share[0].rule.area == "update":  # These take longest by far, and must not be left for the end.
+        return f"0-{9999 - len(share)}-{number}"
+    return f"1-{9999 - number}" if asks_an_oracle else f"2-{number:04}"  # The later areas take longer.
+
+
+def _claimed(folder: Path, helper: bool) -> Iterator[list[str]]:
+    for file in sorted(folder.iterdir(), reverse=helper):
         try:
             ids = json.loads(file.read_bytes())
             file.unlink()
@@ -76,12 +85,13 @@ class Jobs:
             collect(0)
 
         if self.helpers:
-            for number, (_, share) in enumerate(groupby(cases, lambda case: case.rule.check.__module__)):
-                (self.folder / f"{number:04}").write_text(json.dumps([case.id for case in share]))
+            shares = [list(share) for _, share in groupby(cases, lambda case: case.rule.check.__module__)]
+            for number, share in enumerate(shares):
+                (self.folder / _name_of(number, share)).write_text(json.dumps([case.id for case in share]))
             for helper in self.helpers:
                 with suppress(OSError):
                     helper.send("start")
-            for ids in _claimed(self.folder):
+            for ids in _claimed(self.folder, helper=False):
                 session.run([waiting[case_id] for case_id in ids], record_own)
             collect(None)
         session.run(list(waiting.values()), record)
@@ -127,11 +137,11 @@ def _help(options: Options, folder: Path, connection: Connection) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     with suppress(KeyboardInterrupt, NothingJudged, UsageError, EOFError, OSError):
         load_rule_files(options.rules)
-        with open_session(options) as session:
+        with open_session(options, start_oracles=False) as session:
             try:
                 cases = {case.id: case for case in all_cases(session.scope)}
                 connection.recv()
-                for ids in _claimed(folder):
+                for ids in _claimed(folder, helper=True):
                     session.run([cases[case_id] for case_id in ids], send)
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # So that its scratch folder is removed.

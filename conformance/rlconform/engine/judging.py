@@ -1,43 +1,74 @@
 """A run from its start to its report."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from rlconform.engine.against import compare_with_base
+from rlconform.engine.coverage import changed_functions, functions_of
 from rlconform.engine.jobs import start_jobs
 from rlconform.engine.known import KnownList
 from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, select_cases
-from rlconform.engine.session import open_session
+from rlconform.engine.session import Session, open_session
+from rlconform.findings import findings_in
 from rlconform.reports.report import Entry, Report
 from rlconform.reports.terminal import Terminal
+from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
 
 
 def judge(options: Options, listed: KnownList, base: Path | None, report: Report, terminal: Terminal) -> None:
     """`report` is filled as the run goes, so that an interrupted one has what was done."""
-    with start_jobs(options) as jobs, open_session(options) as session:
-        description, scope = session.client.describe(), session.scope
-        report["backend"] = {key: value for key, value in description.items() if key not in ("offers", "environment")}
-        check_skips(scope)
-        cases = select_cases(scope)
-        if options.skip:
-            report["skipped"] = {"globs": list(options.skip), "cases": len(cases_before_skipping(scope)) - len(cases)}
-        if options.known:
-            defined = {case.id for case in all_cases(scope)}
-            selected = {case.rule.id for case in cases if case.id not in options.case}
-            report["unmatched"] = listed.unmatched(defined, selected, options.device, options.selects_all)
-        terminal.header(report, cases, options)
-        order = {case.id: place for place, case in enumerate(cases)}
-        with terminal.progress(cases) as advance:
+    runs: dict[str, frozenset[str]] = {}
+    changed: list[str] = []
+    try:
+        with start_jobs(options) as jobs, open_session(options) as session:
+            describe_backend(session, report)
+            description, scope = session.client.describe(), session.scope
+            cases = _choose_cases(session, listed, report)
+            terminal.header(report, cases, options)
+            order = {case.id: place for place, case in enumerate(cases)}
+            with terminal.progress(cases) as advance:
 
-            def record(entry: Entry) -> None:
-                report["cases"].append(listed.judge(entry, options.device))
-                advance(entry)
+                def record(entry: Entry) -> None:
+                    runs[entry["id"]] = entry.pop("ran")
+                    report["cases"].append(listed.judge(entry, options.device))
+                    advance(entry)
 
-            try:
-                jobs.run(session, cases, record)
-            finally:
-                report["cases"].sort(key=lambda entry: order[entry["id"]])
-    complete = len(report["cases"]) == len(cases)
-    if base and complete:
-        compare_with_base(report, scope, cases, base, description["environment"], terminal)
-    report["complete"] = complete
+                try:
+                    jobs.run(session, cases, record)
+                finally:
+                    report["cases"].sort(key=lambda entry: order[entry["id"]])
+        complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
+        if base and complete:
+            compare_with_base(report, scope, cases, base, description["environment"], terminal)
+            if "path" in description and (base_path := report["against"]["path"]):
+                changed = changed_functions(Path(description["path"]), Path(base_path))
+                report["against"]["functions"] = _by_whether_they_ran(changed, ran)
+        if options.coverage and "path" in description:
+            report["functions"] = _by_whether_they_ran(functions_of(Path(description["path"])), ran)
+        report["complete"] = complete
+    finally:
+        report["findings"] = findings_in(report, runs, changed, has_baseline="against" in report or bool(options.known))
+
+
+def describe_backend(session: Session, report: Report) -> None:
+    description = session.client.describe()
+    report["backend"] = {key: value for key, value in description.items() if key not in ("offers", "environment")}
+
+
+def _choose_cases(session: Session, listed: KnownList, report: Report) -> list[Case]:
+    """The report is told what was skipped, and which entries of the list match no case."""
+    scope, options = session.scope, session.scope.options
+    check_skips(scope)
+    cases = select_cases(scope)
+    if options.skip:
+        report["skipped"] = {"globs": list(options.skip), "cases": len(cases_before_skipping(scope)) - len(cases)}
+    if options.known:
+        defined = {case.id for case in all_cases(scope)}
+        selected = {case.rule.id for case in cases if case.id not in options.case}
+        report["unmatched"] = listed.unmatched(defined, selected, options.device, options.selects_all)
+    return cases
+
+
+def _by_whether_they_ran(names: Collection[str], ran: set[str]) -> dict[str, list[str]]:
+    return {"ran": [name for name in names if name in ran], "not_run": [name for name in names if name not in ran]}

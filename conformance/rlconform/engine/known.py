@@ -5,18 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
+import tomli
 
 from rlconform.engine.selection import nearest
 from rlconform.errors import UsageError
 from rlconform.reports.observations import observation, same_observation
 from rlconform.reports.report import Entry
-from rlconform.resources import PACKAGE
+from rlconform.resources import SHIPPED_LISTS
 from rlconform.testing.own import read_file
 
 FORMAT = 2
-SHIPPED = PACKAGE / "deviations"
 
 
 @dataclass(frozen=True)
@@ -62,18 +60,18 @@ def _rule_of(case_id: str) -> str:
 
 
 def shipped_names() -> list[str]:
-    return sorted(file.stem for file in SHIPPED.glob("*.toml"))
+    return sorted(file.stem for file in SHIPPED_LISTS.glob("*.toml"))
 
 
 def load(name: str) -> KnownList:
     """From a file, or the list that ships under `name`."""
-    file = SHIPPED / f"{name}.toml" if name in shipped_names() and not Path(name).is_file() else Path(name)
+    file = SHIPPED_LISTS / f"{name}.toml" if name in shipped_names() and not Path(name).is_file() else Path(name)
     if not file.is_file():
         hint = nearest(name, shipped_names()) or f" The shipped lists are {', '.join(shipped_names())}."
         raise UsageError(f"--known {name}: no such file or shipped list.{hint}")
     try:
-        document = tomlkit.parse(read_file(file)).unwrap()
-    except TOMLKitError as error:
+        document = tomli.loads(read_file(file))
+    except tomli.TOMLDecodeError as error:
         raise UsageError(f"{name} is not valid TOML: {error}. `rlconform accept` writes a valid file.") from error
     if type(version := document.pop("format", None)) is not int or not 1 <= version <= FORMAT:
         raise UsageError(

@@ -73,7 +73,8 @@ class Plugin:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
         ending = _ending(call.excinfo.value) if call.excinfo else {"outcome": "passed"}
         if call.when == "call" or (call.when == "setup" and call.excinfo):
-            self._record(self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get())))
+            entry = self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get()))
+            self._record(entry | {"ran": frozenset(EVIDENCE.get().ran)})
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
         return pytest.TestReport(
@@ -85,6 +86,8 @@ def _ending(error: BaseException) -> Entry:
     if isinstance(error, Deviation):
         exhibit = {"exhibit": error.exhibit} if error.exhibit else {}
         shown = {"expected": error.expected, "observed": error.observed, **exhibit}
+        if error.raised_at is not None:
+            shown["raised_at"] = error.raised_at
         level = {"level": "should"} if isinstance(error, UnclearRefusal) else {}
         return {"outcome": "failed", "reason": error.reason, **shown, **level}
     if isinstance(error, Unsupported):

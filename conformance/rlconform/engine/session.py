@@ -39,7 +39,7 @@ class Session:
         return Backend(self.client, self.client.options, self.kernel_client)
 
     def run(self, cases: Sequence[Case], record: Callable[[Entry], None], *pytest_flags: str) -> None:
-        """Call `record` with each case's entry for the report."""
+        """Call `record` with each case's entry for the report. Its `ran`, the stack's functions, is not for that."""
         if not cases:
             return
         ini = ["-c", str(PACKAGE / "engine/pytest.ini"), "--rootdir", str(PACKAGE), "--confcutdir", str(PACKAGE)]
@@ -54,7 +54,8 @@ class Session:
 
 
 @contextmanager
-def open_session(options: Options) -> Iterator[Session]:
+def open_session(options: Options, start_oracles: bool = True) -> Iterator[Session]:
+    """Without `start_oracles`, they start at their first request."""
     with tempfile.TemporaryDirectory(prefix="rlconform-", ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve()
         set_hypothesis_home_dir(root / "hypothesis")
@@ -64,7 +65,8 @@ def open_session(options: Options) -> Iterator[Session]:
             closing(KernelClient(options, root / "kernels")) as kernels,
         ):
             try:
-                oracle.launch()  # It imports its libraries while the backend does.
+                if start_oracles:
+                    oracle.launch()  # It imports its libraries while the backend does.
                 lacking = backend.describe()["offers"]["lacks"]
             except (NothingJudged, OSError) as error:
                 raise NothingJudged(f"the {options.backend} backend did not start: {error}") from error

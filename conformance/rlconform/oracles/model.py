@@ -35,15 +35,19 @@ class Model(torch.nn.Module):
             if "mm_token_type_ids" in inspect.signature(self.model.forward).parameters:
                 inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
         self.model.base_model.rope_deltas = None
-        hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
         places = torch.tensor([len(sample["prompt"]) + t for t, live in enumerate(sample["mask"]) if live])
         if self.head:
+            hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
             return {"values": torch.nn.functional.linear(hidden[places - 1], *self.head)[:, 0]}
-        logits = self.model.lm_head(hidden[places - 1]).double() / temperature
+        logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0, places - 1].double() / temperature
         if suppress and self.processor:
             logits[:, [self.model.config.image_token_id, self.model.config.video_token_id]] = -1e9
         log_p = logits.log_softmax(-1)
-        return {"log_probs": log_p[range(len(places)), ids[0, places]], "entropy": -(log_p.exp() * log_p).sum(-1)}
+        scores = {"log_probs": log_p[range(len(places)), ids[0, places]], "entropy": -(log_p.exp() * log_p).sum(-1)}
+        if "teacher" in sample:
+            likeliest, log_t = (torch.tensor(sample["teacher"][key])[places - 1] for key in ("ids", "log_probs"))
+            scores["forward_kl"] = (log_t.exp() * (log_t - log_p.gather(-1, likeliest))).sum(-1)
+        return scores
 
     def backward(self, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool) -> float:
         """Leave the gradient of the role's loss on the weights, and return that loss."""
@@ -72,6 +76,14 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
     def each(formula: Any, *columns: Rows) -> Rows:
         return [[formula(*token) for token in zip(*rows, strict=True)] for rows in zip(*columns, strict=True)]
 
+    if distillation := settings.get("distillation"):
+        term = _distillation_term(key, samples, settings, x, frozen)
+        if not distillation["use_task_rewards"]:
+            return term
+        task = _term(role, key, samples, settings | {"distillation": None}, x, frozen)
+        return task + distillation["distillation_loss_coef"] * term
+    if key == "forward_kl":
+        return 0.0
     if key == "entropy":
         return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, settings.get("entropy_agg_mode", mode), scale)
     if role == "sft":
@@ -86,6 +98,32 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
     kl = each(functools.partial(losses.kl, settings.get("kl_loss_type", "k3")), x, frozen, field("ref_log_probs"))
     weight = settings.get("kl_loss_coef", 0.001) if settings.get("use_kl_loss") else 0.0
     return losses.aggregate(terms, mode, scale) + weight * losses.aggregate(kl, mode, scale)
+
+
+def _distillation_term(
+    key: str, samples: list[dict[str, Any]], settings: dict[str, Any], x: Rows, frozen: Rows
+) -> float:
+    """The forward KL on the teacher's likeliest tokens, or an estimate of the reverse KL at the sampled one."""
+    name, mode = settings["distillation"]["loss_mode"], settings["loss_agg_mode"]
+    if key != ("forward_kl" if name == "forward_kl_topk" else "log_probs"):
+        return 0.0
+    if key == "forward_kl":
+        return losses.aggregate(x, mode, 1)
+
+    def estimates(rows: Rows) -> Rows:
+        found = []
+        for sample, row, fixed in zip(samples, rows, frozen, strict=True):
+            over_response = sample["teacher"]["log_probs"][len(sample["prompt"]) - 1 :]
+            teacher = [given[0] for given, live in zip(over_response, sample["mask"], strict=True) if live]
+            found.append([losses.kl(name, *token) for token in zip(row, fixed, teacher, strict=True)])
+        return found
+
+    if not settings["distillation"]["use_policy_gradient"]:
+        return losses.aggregate(estimates(x), mode, 1)
+    advantages = [[-estimate for estimate in row] for row in estimates(frozen)]
+    old, ones = [sample["old_log_probs"] for sample in samples], [[1.0] * len(row) for row in x]
+    clips = dict.fromkeys(("clip_ratio", "clip_ratio_low", "clip_ratio_high"), 0.2) | {"clip_ratio_c": 3.0}
+    return losses.aggregate(losses.policy_losses("vanilla", x, frozen, old, advantages, ones, clips), mode, 1)
 
 
 @functools.cache

@@ -151,3 +151,13 @@ class ImportanceWeights(Request[Weights]):
     mask: Mask
     old_log_probs: PerToken
     rollout_log_probs: PerToken
+
+
+@dataclass(frozen=True, kw_only=True)
+class RejectionMask(Request[Mask]):
+    """The tokens that stay in the loss, without those on which the sampler and the trainer differ too much."""
+
+    options: Settings
+    mask: Mask
+    old_log_probs: PerToken
+    rollout_log_probs: PerToken

@@ -13,13 +13,42 @@ Trait = Literal[
     "entropy bonus by token",
     "suppresses placeholders",
 ]
-Names = Literal["estimators", "losses", "modes"]
+Names = Literal[
+    "estimators",
+    "losses",
+    "modes",
+    "reward_managers",
+    "data_sources",
+    "tool_formats",
+    "sync_routes",
+    "inference_engines",
+    "exporters",
+    "batch_operations",
+]
+# What only some stacks have. One that has none of it gets no case for it.
+Feature = Literal[
+    "own sampler",
+    "resumes rollouts",
+    "expert routing",
+    "distillation",
+    "reward model",
+    "agent loops",
+    "asynchronous trainer",
+]
 
 
 class Offers(TypedDict, total=False):
     estimators: list[str]
     losses: list[str]
     modes: list[str]  # Of aggregating a loss over tokens.
+    reward_managers: list[str]
+    data_sources: list[str]  # Those with a built-in scorer.
+    tool_formats: list[str]
+    sync_routes: list[str]  # `colocated`, and `apart` for a sampler on devices of its own.
+    inference_engines: list[str]
+    exporters: list[str]  # `saver`, and `merger` for a tool that is run on a checkpoint.
+    batch_operations: list[str]  # Each is a batch type, a dot and an operation.
+    features: list[Feature]
     options: Settings  # Those of estimators and losses that the stack has, with their defaults.
     traits: list[Trait]
     lacks: list[str]  # Entrypoints and architectures, for which the quick tier takes others.
@@ -37,6 +66,7 @@ class _Identity(TypedDict):
 class Description(_Identity, total=False):
     version: str
     path: str
+    config: str  # `verl`, for a stack that takes verl's config keys in an update.
     stand_ins: list[str]
     python: str
     python_version: str

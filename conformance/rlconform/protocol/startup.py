@@ -100,15 +100,23 @@ class _Composed(TypedDict):
 
 class Composed(_Composed, total=False):
     unread: list[str]
+    changed: list[str]
+    entrypoint: str | None
+    own: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComposeCommand(Request[Composed]):
-    """Compose a script's command line, read `keys` from the config, and name the keys that nothing reads."""
+    """Compose a script's command line, read `keys` from the config, and name the keys that nothing reads.
+
+    `file` has the module, if that is the user's `own`. For `check`, the answer also says which of the keys are
+    `changed` from their defaults, and which kind of `entrypoint` the module is, if any.
+    """
 
     module: str
     arguments: list[str]
     keys: tuple[str, ...]
+    file: str | None = None
 
 
 class Placement(TypedDict):
@@ -134,3 +142,11 @@ class DeviceIndex(Request[int]):
     visible: str
     assigned: str
     narrowed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnreadSchemaKeys(Request[list[str]]):
+    """The keys that the stack declares in a section of an entrypoint's config, and that nothing in its code reads."""
+
+    entrypoint: str
+    section: str

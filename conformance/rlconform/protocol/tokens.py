@@ -1,7 +1,7 @@
 """Operations that turn conversations and stored rows into token ids."""
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from rlconform.protocol.request import Request, Settings
 from rlconform.protocol.shapes import Malformed
@@ -16,9 +16,13 @@ class Sampled(TypedDict):
     log_probs: list[float]
 
 
-class StoredRows(TypedDict):
+class _StoredRows(TypedDict):
     format: str
     rows: list[dict[str, Any]]
+
+
+class StoredRows(_StoredRows, total=False):
+    images_as: Literal["bytes", "path", "image-key"]  # Otherwise as the datasets library writes them.
 
 
 class _Stream(TypedDict):
@@ -59,13 +63,18 @@ class Episode(_Episode, total=False):
     log_probs: list[float] | None
     features: Features
     sampler_saw: list[list[int]]
+    routing: list[int] | None
+    versions: list[int | None]
+    tokens_sampled: int  # Also those that were then cut off.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout(Request[list[Episode]]):
     """An episode for each of the `prompts`, or for each row that the dataset keeps of the `files`.
 
-    The sampler answers with `samples` in turn. `sampler_saw` has the ids that it was given each time.
+    The sampler answers with `samples` in turn. `sampler_saw` has the ids that it was given each time. It is interrupted
+    for new weights once it has sampled each number of tokens in `interruptions`, and `versions` are the oldest and the
+    newest weights that the stack records. With `routing`, it reports each token's id as the expert that took it.
     """
 
     model: str
@@ -74,6 +83,8 @@ class Rollout(Request[list[Episode]]):
     config: Settings
     prompts: list[list[Message]] | None = None
     files: list[StoredRows] | None = None
+    interruptions: list[int] | None = None
+    routing: bool = False
 
     def check(self, answer: list[Episode]) -> None:
         if self.prompts and len(answer) != len(self.prompts):
@@ -87,3 +98,18 @@ class SftDataset(Request[list[Stream]]):
     model: str
     files: list[StoredRows]
     config: Settings
+
+
+class Call(TypedDict):
+    name: str
+    arguments: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParseCalls(Request[list[Call]]):
+    """The calls that the tool loop would run after this sample, by the parser of a `format`."""
+
+    model: str
+    format: str
+    text: str
+    tools: list[ToolSchema]

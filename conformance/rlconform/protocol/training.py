@@ -16,9 +16,17 @@ class _Sample(TypedDict):
     images: list[Any]
 
 
-class Sample(_Sample, total=False):
-    """These have a value for each token whose mask is 1. They take the place of what the step itself computed."""
+class Teacher(TypedDict):
+    """For each token of the prompt and the response but the first: that token, or the teacher's likeliest ones."""
 
+    ids: list[list[int]]
+    log_probs: Rows
+
+
+class Sample(_Sample, total=False):
+    """The lists have a value for each token whose mask is 1. They take the place of what the step itself computed."""
+
+    teacher: Teacher
     old_log_probs: list[float]
     ref_log_probs: list[float]
     advantages: list[float]
@@ -35,6 +43,7 @@ class Updated(_Updated, total=False):
     scores: dict[str, Annotated[Rows, Shape("samples")] | None] | None
     loss: float | None
     reported_norm: float | None
+    metrics: dict[str, float]  # The terms of the loss, as the stack logs them.
     largest_pass: int
     beside_the_weights: Any  # A tensor, which shows where they lie.
 
@@ -44,7 +53,7 @@ class Update(Request[Updated]):
     """One update of the `actor`, the `critic` or `sft`, in micro-batches of a `size` or of so many `tokens`.
 
     `scores` has the `log_probs` and `entropy`, or the `values`, from before it. `gradient` is a norm and four
-    projections, and `largest_pass` counts tokens.
+    projections, and `largest_pass` counts tokens. `config` has further keys, by their whole names.
     """
 
     role: str
@@ -56,6 +65,7 @@ class Update(Request[Updated]):
     packed: bool
     dtype: str
     ranks: int
+    config: Settings | None = None
 
     def check(self, answer: Updated) -> None:
         if len(answer["gradient"]) != 1 + PROJECTIONS:

@@ -18,6 +18,7 @@ CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
 
 Report = dict[str, Any]
 Entry = dict[str, Any]  # Of one case.
+Finding = dict[str, Any]
 
 
 def new_report(options: Options) -> Report:
@@ -29,8 +30,13 @@ def new_report(options: Options) -> Report:
         "tier": options.tier,
         "strict": options.strict,
         "complete": False,
+        "findings": [],
         "cases": [],
     }
+
+
+def has_verdict(case: Entry) -> bool:
+    return case["outcome"] in ("passed", "failed", "known")
 
 
 def fails_the_run(case: Entry, strict: bool) -> bool:
@@ -53,10 +59,13 @@ def exit_status(report: Report) -> int:
 
 
 def as_json(report: Report) -> str:
-    """One case a line, so that grep and diff work on it."""
-    head = json.dumps({key: value for key, value in report.items() if key != "cases"}, indent=1, ensure_ascii=False)
-    cases = ",\n".join(f"  {json.dumps(case, ensure_ascii=False, allow_nan=False)}" for case in report["cases"])
-    return f'{head[:-2]},\n "cases": [\n{cases}\n ]\n}}\n'
+    """One finding or case a line, so that grep and diff work on it."""
+    lists = {key: report[key] for key in ("findings", "cases") if key in report}
+    text = json.dumps({key: report[key] for key in report if key not in lists}, indent=1, ensure_ascii=False)[:-2]
+    for key, items in lists.items():
+        lines = ",\n".join(f"  {json.dumps(item, ensure_ascii=False, allow_nan=False)}" for item in items)
+        text += f',\n "{key}": [\n{lines}\n ]'
+    return f"{text}\n}}\n"
 
 
 def load(path: str) -> Report:

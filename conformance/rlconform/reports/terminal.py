@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -12,15 +12,17 @@ from rich.table import Table
 from rich.text import Text
 
 from rlconform.reports.diff import KINDS
-from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, REGRESSIONS, Entry, Report, exit_status
-from rlconform.reports.text import describe_backend, details, partly_judged, printable, verdict
+from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Entry, Finding, Report, exit_status, has_verdict
+from rlconform.reports.text import describe_backend, details, explain, one_line, partly_judged, printable, tags, verdict
 from rlconform.rules import all_rules
 from rlconform.testing.catalog import Case, Rule
 from rlconform.testing.options import Options
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
 LACK = re.compile(r"the stack has no (?P<thing>[^,;]+)(?P<advice>; .*)?")
+FILES_NAMED, FUNCTIONS_NAMED = 12, 3
 THINGS_NAMED = 8
+IN_FULL, NEW_IN_FULL, IN_SHORT = 5, 12, 60  # Findings.
 
 
 def _state(case: Entry) -> str:
@@ -76,22 +78,51 @@ class Terminal:
             yield advance
 
     def results(self, report: Report, options: Options) -> None:
-        cases = report["cases"]
-        lost = [case for case in cases if case.get("change") == "no longer judged"]
-        shown = ("stale",) if "against" in report else ("stale", "failed", "error")
-        self._failures([case for case in cases if _state(case) in shown], options)
-        self._not_tested([case for case in cases if "change" not in case])
+        """With `--verbose` or `--case`, each failing case too."""
+        cases, verbose = report["cases"], options.verbose or bool(options.case)
+        if verbose:
+            self._cases([case for case in cases if _state(case) in ("stale", "failed", "error")], options)
         if "against" in report:
-            self._against(report, options)
-        elif lost:
             self.line()
-            self.line((f"No longer judged, though the list has a verdict ({len(lost)})", "bold red"))
-            self._reasons(lost, name_rules=True)
-        for case_id in report.get("unmatched", []):
-            self.line(("STALE ", "red"), f"{case_id} is in the list, and matches no case. Remove it.")
-        self._summary(report)
+            changed = any("change" in case for case in cases)
+            self.line((f"Against {report['against']['ref']}", "bold"), ":" if changed else ": no case changed.")
+        self._findings(report, options, verbose)
+        self._changes(report)
+        self._errors([case for case in cases if case["outcome"] == "error"])
+        self._not_tested([case for case in cases if "change" not in case])
+        self._coverage(report, verbose)
+        self._verdict(report)
 
-    def _failures(self, bad: list[Entry], options: Options) -> None:
+    def finding(self, heading: tuple[str, str], finding: Finding, cases: Mapping[str, Entry]) -> None:
+        self.line()
+        self.line(heading, (one_line(finding["title"]), "bold"))
+        for label, text in explain(finding, cases):
+            self.line((f"    {label:<10}", "dim"), text)
+
+    def _findings(self, report: Report, options: Options, verbose: bool) -> None:
+        """The first in full, and the others in a line each. What a base or a list accepts is only counted."""
+        cases = {case["id"]: case for case in report["cases"]}
+        findings = [finding for finding in report["findings"] if cases[finding["cases"][0]]["outcome"] == "failed"]
+        new = sum(finding["new"] for finding in findings)
+        in_full = len(findings) if verbose else max(min(new, NEW_IN_FULL), IN_FULL)
+        last = len(findings) if verbose else in_full + IN_SHORT
+        for number, finding in enumerate(findings[:last], start=1):
+            style = "yellow" if finding["level"] == "should" else "red"
+            heading = (f"{number:>2}. [{tags(finding)}] ", style)
+            if number <= in_full:
+                self.finding(heading, finding, cases)
+                continue
+            if number == in_full + 1:
+                self.line()
+            self.line(heading, one_line(finding["title"]))
+        if findings:
+            self.line()
+            left_out = f", of which {len(findings) - last} are not shown" if len(findings) > last else ""
+            self.line(f"Findings: {len(findings)}{left_out}. New: {new}. --verbose shows each in full, with its cases.")
+        if findings and not verbose:
+            self.line(("Rerun a case with ", "dim"), options.rerun_command(findings[0]["cases"][0]))
+
+    def _cases(self, bad: list[Entry], options: Options) -> None:
         statements = {rule.id: rule.statement for rule in all_rules()}
         for (rule_id, level), group in groupby(bad, key=lambda case: (case["rule"], case["level"])):
             self.line()
@@ -103,31 +134,69 @@ class Terminal:
                 for label, text in [*lines, ("rerun", options.rerun_command(case["id"]))]:
                     self.line((f"    {label:<10}", "dim"), text)
 
-    def _against(self, report: Report, options: Options) -> None:
-        """What changed, by rule. A `must` shows its first case, and the reports have the others."""
-        against, statements = report["against"], {rule.id: rule.statement for rule in all_rules()}
-        changed = [case for case in report["cases"] if "change" in case]
+    def _changes(self, report: Report) -> None:
+        """Those against the base or the list that are no failure."""
+        cases = report["cases"]
+        if lost := [case for case in cases if case.get("change") == "no longer judged"]:
+            self.line()
+            other = "base" if "against" in report else "list"
+            self.line((f"No longer judged, though the {other} has a verdict ({len(lost)})", "bold red"))
+            self._reasons(lost, name_rules=True)
+        self._by_rule("Fixed", "green", [case for case in cases if case.get("change") == "fixed"])
+        stale = [case for case in cases if "stale" in case and case["outcome"] == "passed"]
+        self._by_rule("STALE: in the list, but passing. `rlconform accept` removes them", "red", stale)
+        for case_id in report.get("unmatched", []):
+            self.line(("STALE ", "red"), f"{case_id} is in the list, and matches no case. Remove it.")
+        if "functions" in report.get("against", {}):
+            self._changed_and_not_run(report["against"]["functions"])
+
+    def _by_rule(self, heading: str, style: str, cases: list[Entry]) -> None:
+        if cases:
+            self.line()
+            self.line((f"{heading} ({len(cases)})", f"bold {style}"))
+        for _, group in groupby(cases, key=lambda case: case["rule"]):
+            first, *others = group
+            self.line(f"  {first['id']}", (f" and {len(others)} more" if others else "", "dim"))
+
+    def _errors(self, cases: list[Entry]) -> None:
+        by_reason = defaultdict(list)
+        for case in cases:
+            by_reason[one_line(case["reason"])[:600]].append(case["id"])
+        if cases:
+            self.line()
+            self.line((f"Errors of the adapter, an oracle or a worker ({len(cases)})", "bold magenta"))
+        for reason, (first, *others) in by_reason.items():
+            self.line(f"  {first}", (f" and {len(others)} more" if others else "", "dim"), f": {reason}")
+
+    def _changed_and_not_run(self, functions: dict[str, list[str]]) -> None:
+        """By file, with those first that have the most."""
+        if not (dark := functions["not_run"]):
+            return
+        total, by_file = len(dark) + len(functions["ran"]), defaultdict(list)
+        for name in dark:
+            by_file[name.rpartition(":")[0]].append(name.rpartition(":")[2])
         self.line()
-        self.line((f"Against {against['ref']}", "bold"), ":" if changed else ": no case changed.")
-        for change in (*REGRESSIONS, "fixed"):
-            for level in ("must", "should"):
-                cases = [case for case in changed if (case["change"], case["level"]) == (change, level)]
-                if not cases:
-                    continue
-                style = "green" if change == "fixed" else "red" if level == "must" else "yellow"
-                self.line((f"{change.capitalize()}, {level} ({len(cases)})", f"bold {style}"))
-                if change == "no longer judged":
-                    self._reasons(cases, name_rules=True)
-                    continue
-                for rule_id, group in groupby(cases, key=lambda case: case["rule"]):
-                    first, *others = group
-                    self.line(f"  {first['id']}", (f" and {len(others)} more" if others else "", "dim"))
-                    if style == "red":
-                        lines = [line for line in details(first, limit=200) if line[0] != "input"]
-                        for label, text in [("rule", statements[rule_id]), *lines]:
-                            self.line((f"    {label:<10}", "dim"), text)
-        if first_failure := next((case for case in changed if case["outcome"] in ("failed", "error")), None):
-            self.line(("Rerun a case with ", "dim"), options.rerun_command(first_failure["id"]))
+        self.line((f"Changed, and run by no case ({len(dark)} of {total} changed functions)", "bold yellow"))
+        for file in sorted(by_file, key=lambda file: -len(by_file[file]))[:FILES_NAMED]:
+            names = by_file[file]
+            more = f" and {len(names) - FUNCTIONS_NAMED} more" if len(names) > FUNCTIONS_NAMED else ""
+            self.line(f"  {file}: {', '.join(names[:FUNCTIONS_NAMED])}", (more, "dim"))
+        if len(by_file) > FILES_NAMED:
+            self.line((f"  and {len(by_file) - FILES_NAMED} more files. The JSON report has them all.", "dim"))
+
+    def _coverage(self, report: Report, verbose: bool) -> None:
+        areas = [
+            (area, list(group)) for area, group in groupby(report["cases"], lambda case: case["rule"].split(".")[0])
+        ]
+        self.line()
+        if verbose:
+            self._table([*areas, ("total", report["cases"])])
+        elif areas:
+            counts = (f"{area} {sum(map(has_verdict, cases))}/{len(cases)}" for area, cases in areas)
+            self.line(("Judged: ", "bold"), ", ".join(counts))
+        if functions := report.get("functions"):
+            ran, total = len(functions["ran"]), sum(map(len, functions.values()))
+            self.line(f"The cases ran {ran} of the stack's {total} functions. The JSON report names them.")
 
     def _not_tested(self, cases: list[Entry]) -> None:
         if unsupported := [case for case in cases if case["outcome"] == "unsupported"]:
@@ -151,19 +220,16 @@ class Terminal:
             rules = f" ({', '.join(dict.fromkeys(case['rule'] for case in group))})" if name_rules else ""
             self.line((f"  {len(group):>4} {cause:<15}", "yellow"), " ".join(text.split())[:600], (rules, "dim"))
 
-    def _summary(self, report: Report) -> None:
+    def _table(self, areas: list[tuple[str, list[Entry]]]) -> None:
         table = Table("area", box=None)
         for outcome in OUTCOMES:
             table.add_column(outcome, justify="right")
-        areas = [
-            (area, list(group)) for area, group in groupby(report["cases"], lambda case: case["rule"].split(".")[0])
-        ]
-        for area, cases in [*areas, ("total", report["cases"])]:
+        for area, cases in areas:
             counts = Counter(case["outcome"] for case in cases)
             table.add_row(area, *(Text(str(counts[key]), STYLES[key] if counts[key] else "dim") for key in OUTCOMES))
-        self.line()
         self.console.print(table, soft_wrap=False)
-        self.line()
+
+    def _verdict(self, report: Report) -> None:
         colour = "yellow"
         if report["complete"] and exit_status(report) == DEVIATES:
             colour = "red"

@@ -3,9 +3,10 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
-from rlconform.reports.report import CONFORMS, DEVIATES, Entry, Report, exit_status, fails_the_run
+from rlconform.reports.report import CONFORMS, DEVIATES, Entry, Finding, Report, exit_status, fails_the_run, has_verdict
 
 # Control characters, and those that reorder text. XML cannot hold most of them, and a terminal obeys them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -29,6 +30,8 @@ def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     """The labelled lines that explain a case that did not pass."""
     texts = ((key, case[key]) for key in ("stale", "known", "reason", "cause") if case.get(key))
     lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
+    if "artificial" in case:
+        lines.append(("level", _why_a_should(case["artificial"])))
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
     lines += [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
     if reduced := _reduced(case.get("precision", {})):
@@ -36,6 +39,47 @@ def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     if base := case.get("base"):
         lines.append(("base", shown(base["observed"], limit) if "observed" in base else base["outcome"]))
     return lines
+
+
+def _why_a_should(artificial: str) -> str:
+    return f"a `should`, since no trainer's own pipeline produces {artificial}"
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def tags(finding: Finding) -> str:
+    """What it is ordered by."""
+    if "certain" in finding:
+        return "error" if finding["certain"] else "warning"
+    words = ["new" if finding["new"] else "known", finding["level"], "silent" if finding["silent"] else "loud"]
+    return ", ".join([*words, "artificial input"] if "artificial" in finding else words)
+
+
+def _setting(key: str, value: Any) -> str:
+    if value == "*":
+        return f"{key} is set"
+    values = value if isinstance(value, list) else [value]
+    return f"{key}={' or '.join(each if isinstance(each, str) else json.dumps(each) for each in values)}"
+
+
+def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> list[tuple[str, str]]:
+    """The labelled lines under a finding's title. `cases` has the report's, by id."""
+    conditions = [_setting(*item) for item in finding.get("trigger", {}).items()]
+    if "when" in finding:
+        conditions.append(finding["when"])
+    lines = [(key, finding.get(key)) for key in ("error", "rule", "effect")]
+    lines += [("when", "; ".join(conditions)), ("avoid it", finding.get("workaround"))]
+    if "artificial" in finding:
+        lines.append(("level", _why_a_should(finding["artificial"])))
+    lines += [("source", finding.get("source")), ("suspect", " or ".join(finding.get("suspects", ())))]
+    if finding["cases"]:
+        smallest, *others = finding["cases"]
+        lines.append(("case", f"{smallest}, and {len(others)} more" if others else smallest))
+        if finding["new"] and "raised_at" not in cases[smallest]:
+            lines += [(key, shown(cases[smallest][key], limit)) for key in ("expected", "observed")]
+    return [(label, one_line(text)) for label, text in lines if text]
 
 
 def describe_backend(report: Report) -> list[tuple[str, str]]:
@@ -70,7 +114,7 @@ def partly_judged(report: Report) -> str:
 
 
 def _judged(report: Report) -> str:
-    judged = sum(case["outcome"] in ("passed", "failed", "known") for case in report["cases"])
+    judged = sum(map(has_verdict, report["cases"]))
     return f"{judged} of {len(report['cases']) + report.get('skipped', {}).get('cases', 0)} cases got a verdict"
 
 

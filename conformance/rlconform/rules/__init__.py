@@ -6,7 +6,24 @@ import pkgutil
 
 from rlconform.testing.catalog import RULES, Rule
 
-AREAS = ("config", "wiring", "family", "tokens", "data", "advantage", "loss", "update", "run", "recipe", "device")
+AREAS = (
+    "config",
+    "wiring",
+    "family",
+    "tokens",
+    "data",
+    "advantage",
+    "loss",
+    "update",
+    "reward",
+    "rollout",
+    "sync",
+    "export",
+    "metrics",
+    "run",
+    "recipe",
+    "device",
+)
 
 
 @functools.cache

@@ -1,147 +1,187 @@
-"""Runs a launch script with stand-ins for the programs that it would start, and reads off its final command.
+"""Runs a launch script with stand-ins for the programs that it would start, and reads off what it launches.
 
 `sandbox` keeps the script from changing any file. That guards against accidents, and is no security boundary.
 """
 
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlconform.protocol import Unsupported, WrongEnvironment
 from rlconform.resources import RECIPES
 from rlconform.scripts import sandbox
+from rlconform.scripts.launches import Launch, launch_in
 from rlconform.testing.own import read_text
 
-TIME_LIMIT = 20
-LAUNCHERS = ("python", "python3", "torchrun", "uv", "ray")
+TIME_LIMIT, BACKGROUND_LIMIT = 20, 2
 HARMLESS = (
-    "awk basename bash cat cut date dirname echo env expr grep head hostname id ls mkdir nproc printf pwd readlink "
-    "realpath sed seq sh sort tail tee tr uname wc which"
+    "awk basename bash bc cat cut date dirname echo env expr false find grep head hostname id ls mkdir mktemp nproc "
+    "printf pwd readlink realpath sed seq sort tail tee tr true uname wc which whoami xargs"
 )
-VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+# These run the rest of their command line.
+WRAPPERS = (
+    "apptainer conda docker env micromamba mpiexec mpirun nice nohup nsys numactl ray salloc sbatch setsid sh "
+    "singularity srun ssh stdbuf sudo taskset time timeout tmux uv"
+)
+# Any other program is recorded too. These are also found by `which`, `command -v` and `xargs`.
+ON_THE_PATH = ("python", "python3", "torchrun", "uv", "ray", "sh")
 DEVICE_WORDS = {"cuda": "cuda|gpu", "npu": "npu", "cpu": "cpu"}
 SELECTOR = re.compile(r"\$\{(device_name|DEVICE_NAME|DEVICE|device):?[-=]")
-
-LAUNCHER = """#!/bin/sh
-case "$*" in *"import torch_npu"*) exit "$NO_NPU" ;; esac
-{ printf '%s\\0' "${CUDA_VISIBLE_DEVICES-}" "${ASCEND_RT_VISIBLE_DEVICES-}" "$@"; printf '\\1'; } >> "$CALLS"
-"""
-# Any other program, such as rm or pkill, does nothing.
-PRELUDE = 'enable -n kill\ncommand_not_found_handle() { case $1 in *=*) echo "$1" >> "$CALLS.strays" ;; esac; }\n'
-# For a script that sources a file which only its real host has, such as CANN's set_env.sh.
-SKIP_ABSENT = 'source() { [[ $1 == /* && ! -e $1 ]] || builtin source "$@"; }\n.() { source "$@"; }\n'
+SET_BY_BASH = ("_", "PWD", "OLDPWD", "SHLVL")
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass
+class Capture:
     status: int | None  # None if the script ran out of time.
     errors: str
-    strays: list[str]  # Overrides that ran as commands, as after a broken line continuation.
-    module: str
-    arguments: list[str]
-    visible: dict[str, str]
+    launches: list[Launch] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)  # Overrides that ran as commands, as after a broken continuation.
+    absent: list[str] = field(default_factory=list)  # What it wanted to source or to change into.
+    unanswered: list[str] = field(default_factory=list)  # Programs that did not run, and whose output it read.
+
+    @property
+    def ending(self) -> str:
+        return f"ran for over {TIME_LIMIT} s" if self.status is None else f"exited with status {self.status}"
 
 
 def branches(script: Path) -> list[str]:
     """`default`, and each device that a variable of the script can choose."""
     with suppress(Unsupported):
-        code = re.sub(r"(?m)^\s*#.*", "", read_text(script))
+        code = code_of(script)
         if SELECTOR.search(code):
             return ["default", *(name for name, words in DEVICE_WORDS.items() if re.search(rf"\b({words})\b", code))]
     return ["default"]
+
+
+def code_of(script: Path) -> str:
+    return re.sub(r"(?m)^\s*#.*", "", read_text(script))
 
 
 def selector(script: Path) -> str | None:
     return next(iter(SELECTOR.findall(read_text(script))), None)
 
 
-def capture(script: Path, branch: str, arguments: Sequence[str], scratch: Path) -> Launch:
+def variables_of(script: Path, branch: str) -> dict[str, str]:
+    """Under which the script takes that branch."""
+    if branch == "default" or not (variable := selector(script)):
+        return {}
+    says_cuda = re.search(r"""[-=\s"']cuda\b["')}\s]""", read_text(script))
+    return {variable: "gpu" if branch == "cuda" and not says_cuda else branch}
+
+
+def capture(
+    script: Path, arguments: Sequence[str], variables: Mapping[str, str], scratch: Path, folder: Path | None = None
+) -> Capture:
+    """It starts in `folder`, or in the current one, and has no variables but its own and those given."""
     if not (bash := shutil.which("bash")):
         raise WrongEnvironment("there is no bash to run the script with")
-    private, variable = Path(tempfile.mkdtemp(prefix="recipe-", dir=scratch)).resolve(), selector(script)
-    (root := private / "shared").mkdir()
-    (programs := root / "bin").mkdir()
-    (home := root / "home").mkdir()
-    for name in HARMLESS.split():
-        if found := shutil.which(name):
-            (programs / name).symlink_to(found)
-    for name in LAUNCHERS:
-        (programs / name).write_text(LAUNCHER)
-        (programs / name).chmod(0o755)
-    sourced = re.findall(r"""(?:^|[\s;])(?:source|\.)\s+["']?(/[^\s"';]+)""", read_text(script))
-    prelude = PRELUDE if all(Path(file).exists() for file in sourced) else PRELUDE + SKIP_ABSENT
-    (root / "prelude").write_text(prelude)
-    (calls := root / "calls").touch()
+    private = Path(tempfile.mkdtemp(prefix="recipe-", dir=scratch)).resolve()
+    (calls := private / "shared/calls").mkdir(parents=True)
+    programs = _programs(private / "shared/bin", bash)
     environment = {
-        "PATH": programs,
-        "HOME": home,
-        "TMPDIR": home,
-        "BASH_ENV": root / "prelude",
-        "CALLS": calls,
-        "USER": "user",
+        "PATH": str(programs),
+        "HOME": str(Path.home()),
+        "USER": os.environ.get("USER", "user"),
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # Some interpreters need it to start.
+        "BASH_ENV": str(Path(__file__).with_name("prelude.sh")),
+        "RLCONFORM_PATH": str(programs),
+        "RLCONFORM_CALLS": str(calls),
+        "RLCONFORM_FOLDER": str(script.absolute().parent),
+        "RLCONFORM_HARMLESS": HARMLESS,
+        "RLCONFORM_WRAPPERS": WRAPPERS,
+        "RLCONFORM_NO_NPU": str(int("npu" not in variables.values())),
     }
-    chosen = "gpu" if branch == "cuda" and not re.search(r"""[-=\s"']cuda\b["')}\s]""", read_text(script)) else branch
-    settings = {"NO_NPU": str(int(branch != "npu")), **({variable: chosen} if variable and branch != "default" else {})}
-
     command = [bash, str(script.absolute()), *arguments]
     if not script.resolve().is_relative_to(RECIPES.resolve()):  # Ours write nothing, and must run on any system.
-        command = [sys.executable, "-I", "-S", sandbox.__file__, str(private), str(script.parent.resolve()), *command]
-        environment["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")  # Some interpreters need it to start.
-
-    with (root / "errors").open("w+b") as errors:
-        process = subprocess.Popen(
-            command,
-            cwd=home,
-            env={name: str(value) for name, value in environment.items()} | settings,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(TIME_LIMIT)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
-        said = " | ".join(
-            [line for line in errors.read().decode(errors="replace").split("\n") if line and line[0] != "+"][-2:]
+        command = sandboxed(command, private, script.parent)
+    result = Capture(*_run(command, environment | dict(variables), folder, private / "shared/errors"))
+    require_sandbox(private)
+    if result.status and not any(calls.iterdir()) and "Read-only file system" in result.errors:
+        raise WrongEnvironment(
+            f"the script stops because it may not write outside its own tree and /tmp: {result.errors}"
         )
 
+    for kind, place, words, exported in _calls(calls):
+        own = {name: value for name, value in exported.items() if name not in (*environment, *SET_BY_BASH)}
+        if kind == "absent":
+            result.absent += words
+        elif "=" in words[0]:
+            result.strays.append(words[0])
+        elif launch := launch_in(words, place, own):
+            result.launches.append(launch)
+        elif kind == "read":
+            result.unanswered.append(Path(words[0]).name)
+    return result
+
+
+def sandboxed(command: Sequence[str], private: Path, folder: Path) -> list[str]:
+    """It can change only the folder `shared` in `private`. Writes around `folder` succeed, and are dropped."""
+    return [sys.executable, "-I", "-S", sandbox.__file__, str(private), str(folder.resolve()), *command]
+
+
+def require_sandbox(private: Path) -> None:
     if (private / sandbox.REFUSAL).exists() and (cause := read_text(private / sandbox.REFUSAL)):
         raise WrongEnvironment(
             f"scripts are not run, because this system cannot keep them from changing your files ({cause}). "
             "That takes Linux 5.12 and user namespaces, which Docker allows with `--security-opt seccomp=unconfined`"
         )
-    if status and "Read-only file system" in said:
-        raise WrongEnvironment(f"the script stops because it may not write outside its own tree and /tmp: {said}")
 
-    strays = read_text(root / "calls.strays").split() if (root / "calls.strays").exists() else []
-    for call in reversed(calls.read_bytes().decode(errors="replace").split("\1")):
-        words = call.split("\0")[:-1]
-        places = [
-            place + 1
-            for place, word in enumerate(words[:-1])
-            if word == "-m" and not words[place + 1].startswith(("torch.", "pip"))
-        ]
-        if places:
-            return Launch(
-                status,
-                said,
-                strays,
-                words[places[-1]],
-                words[places[-1] + 1 :],
-                dict(zip(VISIBLE, words, strict=False)),
-            )
-    return Launch(status, said, strays, "", [], {})
+
+def _programs(folder: Path, bash: str) -> Path:
+    folder.mkdir()
+    for name in HARMLESS.split():
+        if found := shutil.which(name):
+            (folder / name).symlink_to(found)
+    for name in ON_THE_PATH:
+        (folder / name).write_text(f'#!{bash}\n_rlconform_stand_in {name} "$@"\n')
+        (folder / name).chmod(0o755)
+    return folder
+
+
+def _run(command: list[str], environment: dict[str, str], folder: Path | None, log: Path) -> tuple[int | None, str]:
+    """Its status and its last words. What it has left in the background gets a moment to finish."""
+    ended, held = os.pipe()  # Each descendant inherits one end.
+    with log.open("a+b") as errors:
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=errors,
+            stderr=errors,
+            pass_fds=[held],
+            start_new_session=True,
+        )
+        os.close(held)
+        try:
+            status = process.wait(TIME_LIMIT)
+            select.select([ended], [], [], BACKGROUND_LIMIT)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            os.close(ended)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
+        lines = errors.read().decode(errors="replace").split("\n")
+    return status, " | ".join([line for line in lines if line][-2:])
+
+
+def _calls(folder: Path) -> Iterator[tuple[str, Path, list[str], dict[str, str]]]:
+    """In their order, as `prelude.sh` records them."""
+    for file in sorted(folder.iterdir(), key=lambda file: (file.stat().st_mtime_ns, file.name)):
+        exported, _, call = os.fsdecode(file.read_bytes()).partition("\0\0")
+        if len(fields := call.split("\0")[:-1]) > 2:  # A script that ran out of time may have left half a record.
+            pairs = (entry.partition("=") for entry in exported.split("\0"))
+            own = {name: value for name, _, value in pairs if not name.startswith("RLCONFORM_")}
+            yield fields[0], Path(fields[1]), fields[2:], own

@@ -1,7 +1,8 @@
 """`sandbox.py SCRATCH FOLDER COMMAND...` runs a command that can change only SCRATCH/shared, and has no network.
 
-It gets namespaces of its own, in which every mount is read-only. The tree around FOLDER and /tmp are overlaid, so that
-a script can write its log beside itself as usual, and the writes are gone when it ends. This needs Linux 5.12.
+It gets namespaces of its own, in which every mount is read-only. /tmp and the trees around FOLDER, the working
+directory and HOME are overlaid, so that a script can write its log as usual, and the writes are gone when it ends. This
+needs Linux 5.12.
 """
 
 import ctypes
@@ -42,7 +43,7 @@ def top_of_tree(folder: Path) -> Path:
 
 
 def enter(scratch: Path, folder: Path) -> None:
-    trees = sorted({top_of_tree(folder), Path("/tmp")})
+    trees = sorted({*(top_of_tree(each) for each in (folder, Path.cwd(), Path.home()) if each.is_dir()), Path("/tmp")})
     user, group = os.getuid(), os.getgid()
     libc("unshare", CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWNET)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
@@ -62,19 +63,23 @@ def enter(scratch: Path, folder: Path) -> None:
         work.mkdir()
         with suppress(OSError):  # Some file systems take no overlay. They stay read-only.
             libc("mount", "overlay", tree, "overlay", 0, f"lowerdir={held(tree)},upperdir={upper},workdir={work}")
+    if not any(path.is_relative_to("/dev/shm") for path in (scratch, *trees)):
+        with suppress(OSError):  # Python's locks between processes live there.
+            libc("mount", "tmpfs", "/dev/shm", "tmpfs", 0, "size=64m")
     libc("mount", real_scratch / "shared", scratch / "shared", None, MS_BIND, None)
     set_mounts(scratch / "shared", 0, remove=MOUNT_ATTR_RDONLY)
 
 
 def main(scratch: Path, folder: Path, command: list[str]) -> None:
-    (scratch / "layers").mkdir()
+    working_directory = Path.cwd()
+    (scratch / "layers").mkdir(exist_ok=True)
     with (scratch / REFUSAL).open("w") as refusal:
         try:
             enter(scratch, folder)
         except (OSError, AttributeError) as error:  # Other systems than Linux lack the functions.
             refusal.write(str(error))
             return
-    os.chdir(os.environ["HOME"])
+    os.chdir(working_directory)  # Into its overlay.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
     os.execv(command[0], command)
 

@@ -32,12 +32,13 @@ class Refusal:
     type: str
     message: str
     line: str = ""
+    place: str = ""  # The file and line of its innermost frame in the stack.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
 
     def deviation(self) -> Deviation:
-        return Deviation(f"it raised {self}", "a result", f"raised {self.type}")
+        return Deviation(f"it raised {self}", "a result", f"raised {self.type}", raised_at=self.place)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Backend:
     @property
     def offers(self) -> Offers:
         return self._connection.describe()["offers"]
+
+    @property
+    def takes_verls_config(self) -> bool:
+        return self._connection.describe().get("config") == "verl"
 
     def has_trait(self, trait: Trait) -> bool:
         return trait in self.offers.get("traits", ())
@@ -128,13 +133,15 @@ class Backend:
             del current_evidence().requests[-1:]
             if not re.search(cause, f"{refusal.message} {refusal.line}", re.IGNORECASE):
                 reason = f"it refuses the input, but does not say what is wrong with it: {refusal}"
-                raise UnclearRefusal(reason, "a refusal that names the cause", f"raised {refusal.type}")
+                expected = "a refusal that names the cause"
+                raise UnclearRefusal(reason, expected, f"raised {refusal.type}", raised_at=refusal.place)
         return reply
 
     def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
         evidence, op, arguments = current_evidence(), request.operation(), request.fields_to_send()
         evidence.requests.append({"op": op, "args": arguments})
         message, output = self._connection.exchange(op, arguments, patience, self._afresh)
+        evidence.ran.update(message.get("ran", ()))
         _raise_unless_answered(message)
         if "raised" in message:
             return Reply(None, Refusal(**message["raised"]), output)

@@ -5,6 +5,7 @@ and the rest says why. It takes the parameters of its cases by name, and any of 
 `files`, `options` and `golden`.
 """
 
+import functools
 import inspect
 import itertools
 import re
@@ -54,15 +55,17 @@ class Case:
     params: dict[str, str]
     tier: str
     level: Level
+    artificial: str = ""  # Its input, if no stack's own pipeline produces that.
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         """Safe in a shell without quotes."""
         return "/".join([self.rule.id, *(re.sub(r"[^\w.+=,/-]", "_", str(value)) for value in self.params.values())])
 
     def entry(self) -> dict[str, Any]:
         """What a report says of it, before any outcome."""
-        return {"id": self.id, "rule": self.rule.id, "level": self.level, "params": self.params}
+        entry = {"id": self.id, "rule": self.rule.id, "level": self.level, "params": self.params}
+        return entry | {"artificial": self.artificial} if self.artificial else entry
 
     def matches(self, glob: str) -> bool:
         """By its id, its rule's or its area's."""
@@ -95,10 +98,10 @@ class Rule:
         """Of both tiers. A case that both have belongs to the quick one."""
         found: dict[str, Case] = {}
         lacking = scope.offers.get("lacks", ())
-        for tier, level, grid in getattr(self.check, "grids", [("quick", None, lambda _: [{}])]):
+        for tier, level, artificial, grid in getattr(self.check, "grids", [("quick", None, "", lambda _: [{}])]):
             for params in grid(scope):
                 unneeded = any(isinstance(value, Spare) and value.usual not in lacking for value in params.values())
-                case = Case(self, params, "full" if unneeded else tier, level or self.level)
+                case = Case(self, params, "full" if unneeded else tier, level or self.level, artificial)
                 if case.tier == "quick" or case.id not in found:
                     found[case.id] = case
         return list(found.values())
@@ -124,11 +127,18 @@ def rule(id: str, *, source: str = "", level: Level = "must") -> Callable[[Check
 
 
 def cases(
-    grid: Grid | None = None, /, *, tier: str = "quick", held_to: Level | None = None, **axes: Axis
+    grid: Grid | None = None,
+    /,
+    *,
+    tier: str = "quick",
+    held_to: Level | None = None,
+    artificial: str = "",
+    **axes: Axis,
 ) -> Callable[[Check], Check]:
     """One case for each combination of the axes' values, after each set of parameters that `grid` yields.
 
-    `held_to` is their level, where that is not the rule's: `should`, for input that no trainer produces.
+    `held_to` is their level, where that is not the rule's. `artificial` names their input if no stack's own pipeline
+    produces it. They are then a `should`, and say why.
     """
 
     def crossed(scope: Scope) -> Iterator[dict[str, str]]:
@@ -138,7 +148,7 @@ def cases(
                 yield {**params, **dict(zip(axes, combination, strict=True))}
 
     def attach(check: Check) -> Check:
-        vars(check).setdefault("grids", []).insert(0, (tier, held_to, crossed))
+        vars(check).setdefault("grids", []).insert(0, (tier, "should" if artificial else held_to, artificial, crossed))
         return check
 
     return attach

@@ -12,6 +12,7 @@ class Evidence:
     tolerance_used: float | None = None  # The largest error, as a share of what its tolerance allows.
     devices: set[str] = field(default_factory=set)  # Where the stack's results lay.
     precision: dict[str, str] | None = None  # Of an accelerator's products and convolutions, after the last request.
+    ran: set[str] = field(default_factory=set)  # The stack's functions.
     kernels: bool = False  # Whether it asked the worker that sees them.
 
 

@@ -27,6 +27,8 @@ class Options:
     oracle_python: str | None = None
     rules: tuple[str, ...] = ()
     jobs: int | None = None
+    coverage: bool = False
+    verbose: bool = False
 
     @property
     def selects_all(self) -> bool:
@@ -37,9 +39,11 @@ class Options:
         words = ["rlconform", "run"]
         for field in fields(self):
             value = getattr(self, field.name)
+            if field.name in ("rule", "case", "skip", "jobs", "coverage", "verbose"):
+                continue
             if value is True:
                 words.append(f"--{field.name}")
-            elif value != field.default and field.name not in ("rule", "case", "skip", "jobs"):
+            elif value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
                     words += [f"--{field.name.replace('_', '-')}", str(item)]
         return shlex.join([*words, "--case", case_id])

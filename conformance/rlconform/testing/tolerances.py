@@ -27,3 +27,5 @@ LOG_PROBS = {"float32": Tolerance(absolute=3e-4), "bfloat16": Tolerance(absolute
 GRADIENT = {"float32": Tolerance(absolute=3e-4, relative=3e-4), "bfloat16": Tolerance(absolute=3 * 2**-6)}
 # Between two whole runs on one machine. AdamW divides by the gradient's size, which magnifies rounding.
 SAME_RUN = Tolerance(absolute=1e-4, relative=2e-3)
+# A mean of 1,000 random draws of 0 or 1, as verl takes for `best@k`: four standard errors.
+SAMPLED_MEAN = Tolerance(absolute=4 * 0.5 / 1000**0.5)

@@ -58,6 +58,14 @@ def _raising_line(error: BaseException) -> str:
     return frames[-1].line or "" if frames and not str(error) else ""
 
 
+def place_in_the_stack(error: BaseException, adapter: Adapter | None) -> str:
+    for frame, line in reversed(_frames(error)):
+        if adapter and _package_of(frame) == adapter.package:
+            depth = frame.f_globals["__name__"].count(".") + 1 + ("__path__" in frame.f_globals)
+            return f"{'/'.join(Path(frame.f_code.co_filename).parts[-depth:])}:{line}"
+    return ""
+
+
 def blame(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     """The answer to a request that ended in `error`."""
     if isinstance(error, Unsupported):
@@ -65,7 +73,8 @@ def blame(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     cause = (error.__cause__ or error) if isinstance(error, StackRaised) else error
     traceback.print_exception(cause)
     if stack_raised(error, adapter):
-        return {"raised": {"type": type(cause).__name__, "message": str(cause)[:2000], "line": _raising_line(cause)}}
+        where = {"line": _raising_line(cause), "place": place_in_the_stack(cause, adapter)}
+        return {"raised": {"type": type(cause).__name__, "message": str(cause)[:2000], **where}}
     if isinstance(error, ModuleNotFoundError):
         advice = "install it there, or name another interpreter with --python"
         return {"unsupported": f"{error} in {sys.executable}; {advice}", "cause": "environment"}

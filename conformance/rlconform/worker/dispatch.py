@@ -22,6 +22,7 @@ from rlconform.resources import FIXTURES
 from rlconform.worker import precision
 from rlconform.worker.accelerator import open_device
 from rlconform.worker.blame import blame
+from rlconform.worker.coverage import record_calls, take_calls
 from rlconform.worker.examination import library_versions
 from rlconform.worker.isolation import isolate
 from rlconform.worker.ranks import RELAYED
@@ -47,6 +48,7 @@ class Dispatcher:
                 value = value.detach().cpu()
             return value.tolist()
 
+        gc.disable()
         modules, switches = len(sys.modules), self.switches
         try:
             dtype = request["args"].get("dtype", "float32")
@@ -55,12 +57,15 @@ class Dispatcher:
                 result = json.dumps(self.perform(request["op"], request["args"]), default=plain)
                 about = {"devices": sorted(devices), "precision": switches and precision.current(switches.device)}
             about |= self.adapter.cache.pop(RELAYED, {}) if self.adapter else {}
+            about["ran"] = take_calls()
             return f'{{"id": {request["id"]}, "result": {result}, {json.dumps(about)[1:]}'
         except (Exception, SystemExit) as error:
-            return json.dumps({"id": request["id"], **blame(error, self.adapter)})
+            return json.dumps({"id": request["id"], **blame(error, self.adapter), "ran": take_calls()})
         finally:
-            if len(sys.modules) > modules + 100:
-                gc.freeze()  # Walking the objects of freshly imported libraries is a third of a typical request's time.
+            # Left to itself, the collector walks the libraries' objects for a third of a typical request's time.
+            if len(sys.modules) <= modules + 100:
+                gc.collect(0)
+            gc.freeze()
 
     def perform(self, op: str, args: dict[str, Any]) -> Any:
         if op == "start":
@@ -82,6 +87,7 @@ class Dispatcher:
         device: str = "cpu",
         kernels: bool = False,
         examine: bool = False,
+        probes: bool = True,
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
@@ -105,6 +111,9 @@ class Dispatcher:
         adapter_class = _adapter_class(adapter)
         if source and adapter_class.package:
             _find_in_subfolder(Path(source), adapter_class.package)
+        spec = importlib.util.find_spec(adapter_class.package) if adapter_class.package else None
+        if spec and spec.origin and probes:
+            record_calls(Path(spec.origin).parent)
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         self.adapter.greeting["kernels"] = kernels

@@ -12,6 +12,7 @@ from rlconform.backends.adapter import Adapter, StackRaised
 from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.unsupported import BY_CAUSE
 from rlconform.worker.accelerator import open_device
+from rlconform.worker.coverage import RAN
 from rlconform.worker.machine import VISIBLE
 
 RELAYED = "relayed"  # In an adapter's cache: where the first rank's results lay, and its precision.
@@ -58,6 +59,7 @@ def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
         return answers[0]
 
     answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
+    RAN.update(answer.get("ran", ()))
     _raise_unless_answered(answer)
     adapter.cache[RELAYED] = {key: answer[key] for key in ("devices", "precision")}
     return answer["result"]

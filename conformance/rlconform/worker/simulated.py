@@ -6,6 +6,7 @@ It rests on a private interface of torch, changes the whole process, and says no
 
 import functools
 import types
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -59,6 +60,13 @@ class SimTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.host.tolist()
 
+    def data_ptr(self) -> int:
+        """With the storage, it is how a saver tells which weights are tied."""
+        return self.host.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.host.untyped_storage()
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, packet = dict(kwargs or {}), function.overloadpacket
@@ -109,6 +117,8 @@ def install(name: str = "sim") -> Any:
     }
     answers |= {"manual_seed_all": None, "set_rng_state": None, "set_device": None, "synchronize": None}  # type: ignore[dict-item]
     answers |= {"get_amp_supported_dtype": [torch.bfloat16], "get_rng_state": torch.zeros(1, dtype=torch.uint8)}  # type: ignore[dict-item]
+    stream = types.SimpleNamespace(synchronize=lambda: None)  # Checkpoints are copied to the host on one.
+    answers |= {"current_stream": stream, "stream": nullcontext()}  # type: ignore[dict-item]
     module = types.SimpleNamespace(**{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
     _setup_privateuseone_for_python_backend(rename=name, backend_module=module)
     library = torch.library.Library("aten", "IMPL")

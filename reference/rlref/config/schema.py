@@ -95,7 +95,6 @@ class OptimizerConfig(Section):
 class MixedPrecision(Section):
     param_dtype: Dtype | None = None  # Takes the place of `dtype`.
     reduce_dtype: Dtype = "fp32"  # Of the gradients that ranks exchange.
-    buffer_dtype: Literal["float32", "fp32"] = "fp32"
 
 
 @dataclass

@@ -21,6 +21,7 @@ aliases:
 # Any other value would change the result, in a way that the reference does not implement. Without `values`, it is off.
 restricted:
   - { in: "*", keys: lora.rank lora.adapter_path mtp.enable qat.enable }
+  - { in: "*mixed_precision", keys: buffer_dtype, values: [float32, fp32] }
   - { in: "*", keys: router_replay.mode, values: [disabled] }
   - { in: "*optim", keys: override_optimizer_config override_optimizer_config.* }
   - { in: "*optim", keys: optimizer, values: [AdamW] }

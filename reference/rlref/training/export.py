@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,10 @@ def export(engine: Engine, folder: Path) -> None:
     model.save_pretrained(folder, state_dict=weights)
     config.get_processor().save_pretrained(folder)
     _carry_over(model, weight_files(config), folder)
+    if config.trust_remote_code and hasattr(config.hf_config, "auto_map"):
+        # transformers saves a checkpoint's own code only if it has none for that model type.
+        for file in weight_files(config)[0].parent.glob("*.py"):
+            shutil.copyfile(file, folder / file.name)
     # FSDP renames the class, and transformers would record that name.
     settings = json.loads((folder / "config.json").read_bytes())
     settings["architectures"] = [type(model).__name__.removeprefix("FSDP")]

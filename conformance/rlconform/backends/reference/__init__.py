@@ -3,15 +3,16 @@
 import importlib.util
 import sys
 
+from rlconform.backends.reference.commands import ReferenceCommands
+from rlconform.backends.reference.jobs import ReferenceJobs
 from rlconform.backends.reference.maths import ReferenceMaths
 from rlconform.backends.reference.tokens import Tokens
-from rlconform.backends.reference.training import ReferenceTraining
 from rlconform.backends.verl_like.speedups import CACHED_CONFIGS
 from rlconform.protocol.offers import Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
 
-class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceTraining):
+class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceJobs, ReferenceCommands):
     name, package = "reference", "rlref"
     stand_ins = (
         "a scripted sampler, scripted tools, and datasets that record what they are given",
@@ -23,11 +24,15 @@ class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceTraining):
 
     def offers(self) -> Offers:
         recipes = self.recipes()
-        return super().offers() | {
-            "recipes": recipes,
-            "pinned_recipes": list(recipes),
-            "traits": ["suppresses placeholders"],
-        }
+        return (
+            super().offers()
+            | self.job_offers()
+            | {
+                "recipes": recipes,
+                "pinned_recipes": list(recipes),
+                "traits": ["suppresses placeholders"],
+            }
+        )
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         super().__init__(device, source)

@@ -6,7 +6,7 @@ from unittest import mock
 
 from rlconform.backends.reference.entrypoints import Entrypoints
 from rlconform.protocol.request import Settings
-from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream, ToolSchema
+from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
 
 
 class Tokens(Entrypoints):
@@ -31,6 +31,14 @@ class Tokens(Entrypoints):
             stop_token_ids=stop_token_ids,
         )
         return walk(builder, **conversation, rewritten=rewritten, later_features=True)
+
+    def parse_calls(self, model: str, format: str, text: str, tools: list[ToolSchema]) -> list[Call]:
+        from rlref.tokens.calls import find_calls
+        from rlref.tokens.tools import FunctionTool
+
+        toolbox = {schema["function"]["name"]: FunctionTool(print, schema) for schema in tools}
+        found = find_calls(text, format, toolbox)
+        return [{"name": call.name, "arguments": call.arguments} for call in found if not call.malformed]
 
     def rollout(
         self,

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -114,17 +113,6 @@ class ReferenceTraining(Entrypoints, Training):
 
         with mock.patch.object(worker, "sample", sample):
             self._run(entrypoint, config, watch)
-
-    def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
-        from omegaconf import OmegaConf
-
-        from rlref.config import PPOConfig, SFTConfig, verl_keys
-
-        self.public("omega_conf_to_dataclass")(config, PPOConfig if "critic" in config else SFTConfig)
-        keys = (argument.lstrip("+").partition("=")[0] for argument in arguments)
-        return [
-            key for key in keys if OmegaConf.select(config, key, default=...) is ... and not verl_keys.alias_of(key)
-        ]
 
     def place(self, entrypoint: str, model: str, host: str, visible: str = ALL_VISIBLE) -> Placement:
         from rlref import cluster, main_ppo, main_sft

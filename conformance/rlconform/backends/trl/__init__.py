@@ -284,9 +284,11 @@ class TRLAdapter(Adapter):
         return {"ids": ids, "mask": []}
 
     def sft_dataset(self, model: str, files: list[StoredRows], config: Settings) -> list[Stream]:
-        (row,) = files[0]["rows"]
         if "data.max_length" not in config:
             raise Unsupported("TRL's columns have fixed names")
+        if len(files[0]["rows"]) > 1:
+            raise NotAdapted("the trl adapter gives SFT one row at a time")
+        (row,) = files[0]["rows"]
         *prompt, reply = row["messages"]
         if "images" in row or any(message["role"] == "assistant" for message in prompt):
             raise NotAdapted(

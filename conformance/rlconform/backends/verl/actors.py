@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import functools
 import inspect
 import socket
@@ -73,6 +74,14 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Result:
     return result
 
 
+def copy_of(data: Any) -> Any:
+    """A batch as another process gets it. Not through pickle, which changes the original in some generations."""
+    if not hasattr(data, "meta_info"):
+        return copy.deepcopy(data)
+    tensors = None if data.batch is None else data.batch.clone()
+    return type(data)(tensors, copy.deepcopy(data.non_tensor_batch), copy.deepcopy(data.meta_info))
+
+
 class Actor:
     """As in Ray, one with an asynchronous method lives in an event loop."""
 
@@ -83,7 +92,12 @@ class Actor:
         self._instance = create(plain, *args, **kwargs or {}).result()
 
     def __getattr__(self, name: str) -> Any:
-        return types.SimpleNamespace(remote=functools.partial(self._run, getattr(self._instance, name)))
+        method = getattr(self._instance, name)
+
+        def remote(*args: Any, **kwargs: Any) -> Result:
+            return self._run(method, *(copy_of(arg) if hasattr(arg, "meta_info") else arg for arg in args), **kwargs)
+
+        return types.SimpleNamespace(remote=remote)
 
 
 def _task(remote_function: Any, args: Any = (), kwargs: Any = None, **options: Any) -> Result:

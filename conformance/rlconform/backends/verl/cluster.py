@@ -10,13 +10,14 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.verl import samplers
-from rlconform.backends.verl.actors import in_process, ray_in_process
+from rlconform.backends.verl.actors import copy_of, in_process, ray_in_process, submit
 from rlconform.backends.verl.queue import Queue, in_memory_queue
 from rlconform.backends.verl.stack import Stack
 
 PASSES_BLAME = True
 
 UPDATES = ("update_actor", "update_critic", "train_mini_batch")
+SYNCS = ("update_weights", "execute_checkpoint_engine")
 
 
 @dataclass
@@ -46,6 +47,10 @@ class WorkerGroup:
             raise AttributeError(f"a worker group has no attribute {name!r}", name=name, obj=self)
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if name == "execute_checkpoint_engine":  # Each argument has a value for each rank.
+                args, kwargs = tuple(arg[self._rank] for arg in args), {key: kwargs[key][self._rank] for key in kwargs}
+            if name in SYNCS:
+                return [submit(method, *args, **kwargs)]
             if args and any(hasattr(args[0], mark) for mark in ("meta_info", "batch_size", "partition_id")):
                 result = self._on_batch(name, args[0])
             else:
@@ -63,7 +68,7 @@ class WorkerGroup:
         if name in UPDATES:
             role = "critic" if "critic" in self._role else "actor"
             self._cluster.before_update(role, data.batch if hasattr(data, "meta_info") else data)
-        output = self._on_all_ranks(getattr(self._worker, name), data if queue else _copy_of(data))
+        output = self._on_all_ranks(getattr(self._worker, name), data if queue else copy_of(data))
         if queue and output.batch_size:
             queue.kv_batch_put(batch.keys, batch.partition_id, output.exclude("metrics"))
             return batch
@@ -82,14 +87,6 @@ class WorkerGroup:
         return public("concat_tensordict")(outputs) if outputs[0].batch_size else outputs[0]
 
 
-def _copy_of(data: Any) -> Any:
-    """Not through pickle, which changes the original in some generations."""
-    if not hasattr(data, "meta_info"):
-        return copy.deepcopy(data)
-    tensors = None if data.batch is None else data.batch.clone()
-    return type(data)(tensors, copy.deepcopy(data.non_tensor_batch), copy.deepcopy(data.meta_info))
-
-
 def _worker_groups(cluster: Cluster) -> Iterator[Any]:
     public = cluster.stack.public
     keep_arguments = public("RayClassWithInitArgs").__init__
@@ -98,8 +95,12 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
         """Workers change their config, and must have a copy of it."""
         keep_arguments(holder, cls, *copy.deepcopy(args), **copy.deepcopy(kwargs))
 
-    def start(group: Any, ray_cls_with_init: Any = None, **_: Any) -> None:
-        group.local = in_process(ray_cls_with_init.cls)()
+    def start(group: Any, ray_cls_with_init: Any = None, worker_handles: Any = None, **_: Any) -> None:
+        if worker_handles:  # Those of a sampler on devices of its own, which are there already.
+            group.__class__ = WorkerGroup
+            group.__init__(cluster, "rollout", *worker_handles)
+        else:
+            group.local = in_process(ray_cls_with_init.cls)()
 
     def spawn(group: Any, prefix_set: Any) -> dict[str, WorkerGroup]:
         spawned = {role: WorkerGroup(cluster, role, group.local.worker_dict[role]) for role in prefix_set}
@@ -111,7 +112,7 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
     yield mock.patch.object(public("ResourcePoolManager"), "_check_resource_available", create=True)
 
 
-def _inference(stack: Stack) -> Iterator[Any]:
+def _inference(stack: Stack, syncs: bool) -> Iterator[Any]:
     if stack.has("_ROLLOUT_REGISTRY"):
         engines = stack.public("_ROLLOUT_REGISTRY")
         yield mock.patch.dict(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))
@@ -124,7 +125,7 @@ def _inference(stack: Stack) -> Iterator[Any]:
         yield mock.patch.object(worker, stack.member(worker, "_build_rollout"), build)
     if stack.has("RolloutReplicaRegistry"):
         yield mock.patch.object(stack.public("RolloutReplicaRegistry"), "get", return_value=samplers.Server)
-    if stack.has("CheckpointEngineManager"):
+    if stack.has("CheckpointEngineManager") and not syncs:
         weights = stack.public("CheckpointEngineManager")
         names = [name for name in vars(weights) if name == "__init__" or name[0] != "_"]
         yield mock.patch.multiple(weights, **{name: mock.Mock(return_value=None) for name in names})
@@ -134,13 +135,13 @@ def _inference(stack: Stack) -> Iterator[Any]:
 
 
 @contextmanager
-def local_cluster(stack: Stack, entrypoint: str, dtype: str) -> Iterator[Cluster]:
+def local_cluster(stack: Stack, entrypoint: str, dtype: str, syncs: bool = False) -> Iterator[Cluster]:
     from rlconform.backends.verl.hardware import training_hardware
 
     cluster = Cluster(stack)
     with ExitStack() as patches:
         hardware = training_hardware(dtype, stack.sees_kernels)
-        for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack)):
+        for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack, syncs)):
             patches.enter_context(patch)
         patches.enter_context(mock.patch("gc.collect"))  # verl calls it to free device memory, for a second each time.
         if entrypoint == "v1":

@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -161,13 +161,19 @@ def training_hardware(dtype: str, kernels: bool = False) -> Iterator[None]:
         asked = kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", None)
         if str(asked).startswith("flash_attention") and not has_flash_attention:
             kwargs["attn_implementation"] = "sdpa"
-        return load(cls, *args, **kwargs)
+        loaded = load(cls, *args, **kwargs)
+        # The stack patches the model's classes, and in its own process no later run would meet that.
+        for kind in {type(module) for module in loaded.modules()} if isinstance(loaded, PreTrainedModel) else ():
+            if kind.__module__.startswith("transformers.models."):
+                patches.enter_context(mock.patch.object(kind, "forward", kind.forward))
+        return loaded
 
     def precision(arguments: dict[str, Any]) -> None:
         if dtype == "float32":
             arguments["enabled"] = False
 
     with (
+        ExitStack() as patches,
         mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(from_pretrained)),
         mock.patch.object(DataLoader, "num_workers", property(lambda _: 0, lambda *_: None), create=True),
         _with_arguments(torch.autocast, precision),

@@ -20,6 +20,7 @@ PASSES_BLAME = True
 
 # The adapter never starts these, and importing them takes a device and many seconds.
 ENGINES = ("cupy", "flag_gems", "megatron", "mindspeed", "sglang", "tensorrt_llm", "vllm", "vllm_ascend")
+STAND_INS: dict[str, Any] = {}  # For an engine, while an operation records what is asked of it.
 
 
 class Absent(type):
@@ -101,6 +102,8 @@ def stand_in_for_packages(package: str) -> None:
         top = "vllm" if name.startswith(f"{package}.third_party.vllm") else name.partition(".")[0]
         if level or _package_of(globals) != package or (top not in HIDDEN and _is_installed(top)):
             return original(name, globals, locals, fromlist, level)
+        if top in STAND_INS:
+            return STAND_INS[top]
         importers = list(_importers(sys._getframe(1), package))
         if name == "flash_attn.bert_padding" and fromlist and not _is_guarded(importers[0]):
             return _padding_helpers()

@@ -12,6 +12,9 @@ from rlconform.protocol.request import Settings
 # For a checkout that lacks a key: a part of it, and what older generations have there.
 OLDER_SPELLINGS = (
     (r"^reward\.custom_reward_function", "custom_reward_function"),
+    (r"^reward\.reward_manager\.name", "reward_model.reward_manager"),
+    (r"^reward\.reward_kwargs", "reward_model.reward_kwargs"),
+    (r"checkpoint\.save_contents$", "checkpoint.contents"),
     (r"^critic\.fsdp\.", "critic.model.fsdp_config."),
     (r"micro_batch_size_per_gpu$", "micro_batch_size"),
     (r"lr_scheduler_type$", "warmup_style"),
@@ -22,6 +25,7 @@ WITHOUT_THE_KEY: dict[str, Any] = {
     "loss_agg_mode": "token-mean",
     "loss_mode": "vanilla",
     "n": 1,
+    "name": "naive",
     "shuffle": False,
     "tokenizer_path": None,
     "truncation": "error",
@@ -33,7 +37,7 @@ WITHOUT_THE_KEY: dict[str, Any] = {
     "ppo_epochs": 1,
     "apply_chat_template_kwargs": {},
 }
-FREE_MAPPINGS = ("override_config", "apply_chat_template_kwargs")
+FREE_MAPPINGS = ("override_config", "apply_chat_template_kwargs", "reward_kwargs", "engine_kwargs")
 
 
 class Keys:
@@ -50,6 +54,8 @@ class Keys:
             if parent in FREE_MAPPINGS:
                 return True
             if not isinstance(node, dict) or name not in node:
+                if name in FREE_MAPPINGS:
+                    return self.source.mentions(rf"\.get\(\s*[\"']{name}[\"']")
                 return name == key.rpartition(".")[2] and self._is_read(node, parent, name)
             node, parent = node[name], name
         return True

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, get_args
 
 from rlconform.backends.intercept import arguments_for, recording_entry, takes
 from rlconform.backends.verl.dispatcher import Dispatcher
@@ -13,7 +13,7 @@ from rlconform.oracles.advantages import ADVANTAGES
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Advantages, Divergence, LossWithMetrics
-from rlconform.protocol.offers import Offers, Trait
+from rlconform.protocol.offers import Names, Offers, Trait
 from rlconform.protocol.request import Settings
 from rlconform.worker.blame import located
 
@@ -59,7 +59,7 @@ class VerlMaths(Dispatcher, Maths):
     def offers(self) -> Offers:
         """A part that does not import offers no names. The cases that ask for one are told why."""
         offers: Any = {"unreachable": {}}
-        for kind in ("estimators", "losses", "modes", "options", "traits", "lacks"):
+        for kind in (*get_args(Names), "features", "options", "traits", "lacks"):
             try:
                 offers[kind] = getattr(self, kind)()
             except Exception as error:
@@ -174,6 +174,16 @@ class VerlMaths(Dispatcher, Maths):
         return super().kl_controller(options, updates)
 
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        if isinstance(config.rollout_is_threshold, str) and not self.code.mentions("rollout_is_threshold: str"):
+            raise Unsupported("the stack has no lower bound for importance weights")
+        return self._corrected(config, old_log_probs, rollout_log_probs, mask)["rollout_is_weights"]
+
+    def kept_by(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        if not self.code.mentions("seq_mean_k1"):
+            raise Unsupported("the stack has no rejection by a named divergence")
+        return self._corrected(config, old_log_probs, rollout_log_probs, mask)["response_mask"]
+
+    def _corrected(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         add = self.public("compute_rollout_correction_and_add_to_batch")
         tensors = {"old_log_probs": old_log_probs, "rollout_log_probs": rollout_log_probs, "response_mask": mask}
-        return add(self.public("DataProto").from_dict(tensors), config)[0].batch["rollout_is_weights"]
+        return add(self.public("DataProto").from_dict(tensors), config)[0].batch

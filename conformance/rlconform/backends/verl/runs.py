@@ -65,7 +65,13 @@ class Runs(Entrypoints):
 
     @contextmanager
     def cluster(
-        self, entrypoint: str, config: Any, sample: Any, dtype: str, log: Callable[[int, Mapping[str, Any]], None]
+        self,
+        entrypoint: str,
+        config: Any,
+        sample: Any,
+        dtype: str,
+        log: Callable[[int, Mapping[str, Any]], None],
+        syncs: bool = False,
     ) -> Iterator[Cluster]:
         """`log` gets the metrics that the stack reports."""
         tracking = self.public("Tracking")
@@ -77,7 +83,7 @@ class Runs(Entrypoints):
             gives_masks=self.has("AgentLoopOutput"),
         )
         with (
-            local_cluster(self, entrypoint, dtype) as cluster,
+            local_cluster(self, entrypoint, dtype, syncs) as cluster,
             mock.patch.object(tracking, self.member(tracking, "log"), lambda _, data, step, **__: log(step, data)),
         ):
             yield cluster

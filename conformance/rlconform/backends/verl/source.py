@@ -20,9 +20,11 @@ USUAL_MODULES = (
 class Source:
     def __init__(self, folder: Path) -> None:
         self.texts: dict[str, str] = {}
+        self.files: dict[str, Path] = {}
         self._definitions: dict[str, list[str]] = {}
         for file in sorted(folder.rglob("*.py"), key=lambda file: (len(file.parts), file)):
             module = ".".join(file.relative_to(folder.parent).with_suffix("").parts).removesuffix(".__init__")
+            self.files[module] = file
             self.texts[module] = file.read_text("utf-8", errors="replace")
             for names in DEFINITION.findall(self.texts[module]):
                 self._definitions.setdefault("".join(names), []).append(module)

@@ -25,6 +25,7 @@ REFUSES_A_LIBRARY = re.compile(r"\b(transformers|torch) [<>=]*\d\S* is not suppo
 FEATURES = {
     "AgentLoopWorker": "agent_loop",
     "RewardLoopWorker": "reward_loop",
+    "function_tool": "function_tool",
     "agg_loss": "loss_agg_mode",
     "compute_rollout_correction_and_add_to_batch": "rollout_correction",
     "create_continuous_token_builder": "(?i)continuous_?token",
@@ -109,7 +110,11 @@ class Stack(VerlLike):
 
         if not folder and not (self.config_folder / f"{name.removesuffix('.yaml')}.yaml").is_file():
             raise Unsupported(f"the stack has no config {name}.yaml")
-        search = [f"hydra.searchpath=['file://{self.config_folder}']"] if folder else []
+        search = (
+            [f"hydra.searchpath=['file://{self.config_folder}']"]
+            if folder not in (None, str(self.config_folder))
+            else []
+        )
         with hydra.initialize_config_dir(folder or str(self.config_folder), version_base=None):
             return hydra.compose(name, [*search, *command])
 

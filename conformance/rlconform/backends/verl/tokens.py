@@ -1,20 +1,21 @@
 """verl's builder, agent loops and datasets."""
 
+import asyncio
 import json
-import sys
-import types
-import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from rlconform.backends.intercept import arguments_for, takes
-from rlconform.backends.verl.actors import in_process, ray_in_process, submit
+from rlconform.backends.verl.actors import Actor, in_process, ray_in_process, submit
 from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, LLAMA, Entrypoints
+from rlconform.backends.verl.servers import ScriptedServer
 from rlconform.backends.verl_like import model_keys, under
 from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.offers import Feature
 from rlconform.protocol.request import Settings
-from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream, ToolSchema
+from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
 
 # verl 0.9.0 is told a family, not a model_type.
 FAMILIES = {
@@ -25,20 +26,8 @@ FAMILIES = {
     "gpt_oss": "gptoss",
     "gemma4": "gemma4",
 }
-
-
-class ScriptedSampler:
-    """In place of the client of the inference servers."""
-
-    def __init__(self, samples: list[Sampled], token_output: Any) -> None:
-        self.samples, self.token_output, self.seen = samples, token_output, list[list[int]]()
-
-    async def generate(self, request_id: str, *, prompt_ids: list[int], **_: Any) -> Any:
-        self.seen.append(list(prompt_ids))
-        sample = self.samples[len(self.seen) - 1]
-        if self.token_output is None:  # As in verl 0.5.
-            return list(sample["ids"])
-        return self.token_output(token_ids=sample["ids"], log_probs=sample["log_probs"])
+VERSIONS = ("min_global_steps", "max_global_steps")
+RESUMING_CLIENT = "FullyAsyncLLMServerClient"
 
 
 class Tokens(Entrypoints):
@@ -49,6 +38,42 @@ class Tokens(Entrypoints):
         if size not in (None, 14):
             return self.asked("v0", {"data.image_patch_size": size})
         return {}
+
+    def tool_formats(self) -> list[str]:
+        return list(self.public("ToolParser")._registry) if self.has("ToolParser") else []
+
+    def features(self) -> list[Feature]:
+        found: dict[Feature, bool] = {
+            "resumes rollouts": self.has("LLMServerClient") and self.has(RESUMING_CLIENT),
+            "expert routing": self.has("AgentLoopOutput") and self.code.mentions(r"output\.routed_experts"),
+            "distillation": self.has("MultiTeacherModelManager"),
+            "reward model": self.has("RewardModelManager") and self.keys("v0").has("reward.reward_model"),
+            "agent loops": self.has("TokenOutput") and self.samples_in_an_agent_loop,
+            "asynchronous trainer": self.has("PPOTrainerColocateAsync"),
+        }
+        return [feature for feature in found if found[feature]]
+
+    def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
+        from rlconform.backends.scripted import tool_config
+
+        file = tool_config("rlconform.backends.verl.tools.ScriptedTool", tools)
+        keys = under("actor_rollout_ref.rollout.multi_turn", {"enable": True, "tool_config_path": file})
+        return keys | self.present(entrypoint, {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"})
+
+    def parse_calls(self, model: str, format: str, text: str, tools: list[ToolSchema]) -> list[Call]:
+        tokenizer = self.model_config(model).tokenizer
+        extract = self.public("ToolParser").get_tool_parser(format, tokenizer).extract_tool_calls
+        try:
+            schemas = [self.public("OpenAIFunctionToolSchema").model_validate(schema) for schema in tools]
+        except ValueError:
+            raise Unsupported("the stack refuses a tool with such a schema") from None
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        _, calls = submit(extract, ids, *([schemas] if takes(extract, "tools") else [])).result()
+        found: list[Call] = []
+        for call in calls:
+            with suppress(ValueError):  # The loop answers such a call with an error.
+                found.append({"name": call.name, "arguments": json.loads(call.arguments)})
+        return found
 
     def build_tokens(
         self,
@@ -79,6 +104,8 @@ class Tokens(Entrypoints):
         config: Settings,
         prompts: list[Any] | None = None,
         files: list[StoredRows] | None = None,
+        interruptions: list[int] | None = None,
+        routing: bool = False,
     ) -> list[Episode]:
         def plain_rollout() -> None:
             question = [{"role": "user", "content": "?"}]
@@ -87,9 +114,12 @@ class Tokens(Entrypoints):
             self.rollout(LLAMA, [], [{"ids": [48], "log_probs": [-1.0]}], {}, **given)
 
         with self.blamed_only_if(f"a rollout of {'stored rows' if files else 'a prompt'}", plain_rollout):
-            return self._rollout(model, tools, samples, config, prompts, files)
+            server = ScriptedServer(samples, interruptions, routing)
+            return self._rollout(model, tools, server, config, prompts, files)
 
-    def _rollout(self, model: str, tools: Any, samples: Any, config: Any, prompts: Any, files: Any) -> list[Any]:
+    def _rollout(
+        self, model: str, tools: Any, server: ScriptedServer, config: Any, prompts: Any, files: Any
+    ) -> list[Any]:
         from rlconform.backends.scripted import write_files
         from rlconform.oracles.media import with_pictures
 
@@ -100,10 +130,7 @@ class Tokens(Entrypoints):
         own = under("reward.custom_reward_function", reward) | {"actor_rollout_ref.rollout.calculate_log_probs": True}
         values = self.present("v0", own) | self.media_keys(model) | model_keys("v0", {"path": model})
         if tools:
-            values |= under(
-                "actor_rollout_ref.rollout.multi_turn", {"enable": True, "tool_config_path": _file_of(tools)}
-            )
-            values |= self.present("v0", {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"})
+            values |= self.tool_keys("v0", tools)
         if files:
             if any(file["format"] == "jsonl" for file in files) and not self._reads_json():
                 raise Unsupported("the stack has no reader of JSON Lines")
@@ -120,9 +147,9 @@ class Tokens(Entrypoints):
             composed = self.config("v0", values | config)
             items = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts]
         named = {"agent_name": "tool_agent"} if tools else {}
-        sampler = ScriptedSampler(samples, self.public("TokenOutput") if self.has("TokenOutput") else None)
-        with ray_in_process():
-            return submit(self._episodes, composed, [ABOUT_A_ROW | named | item for item in items], sampler).result()
+        server.token_output = self.public("TokenOutput") if self.has("TokenOutput") else None
+        with ray_in_process(), mock.patch.object(asyncio, "sleep", mock.AsyncMock()):  # A client waits to resume.
+            return submit(self._episodes, composed, [ABOUT_A_ROW | named | item for item in items], server).result()
 
     def _reads_json(self) -> bool:
         return "jsonl" in self.code.texts[self.public("RLHFDataset").__module__]
@@ -133,48 +160,60 @@ class Tokens(Entrypoints):
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
         return [{"prompt": item["input_ids"][item["attention_mask"].bool()].tolist()} for item in items]
 
-    def _agent_loop_worker(self, config: Any, sampler: ScriptedSampler) -> Any:
+    def _agent_loop_worker(self, config: Any, server: ScriptedServer) -> Any:
+        """With verl's own client and load balancer above the server."""
+        from omegaconf import OmegaConf
+
         worker_class = in_process(self.public("AgentLoopWorker"))
-        loops = sys.modules[worker_class.__module__]
         for loop in self.public("AgentLoopBase").__subclasses__():
             if hasattr(loop, "_class_initialized"):  # Up to verl 0.6, a loop keeps the first config that it sees.
                 loop._class_initialized = False
-        available = {"config": config, "llm_client": sampler, "load_balancer_handle": types.SimpleNamespace()}
-        available |= {"servers": [], "server_handles": []}
-        with mock.patch.object(loops, "AsyncLLMServerManager", return_value=sampler, create=True):
-            return worker_class(**arguments_for(worker_class, available, "rollout"))
+        available = {"config": config, "servers": [("scripted", server)], "server_handles": [server]}
+        if self.has("GlobalRequestLoadBalancer"):
+            balancer = in_process(self.public("GlobalRequestLoadBalancer"))
+            servers = {"servers": {"scripted": server}, "server_actor_ids": ["scripted"]}
+            available["load_balancer_handle"] = Actor(balancer, (), arguments_for(balancer, servers, "rollout"))
+        if server.interruptions is not None:  # Some clients ask the config of the asynchronous trainer.
+            OmegaConf.update(config, "async_training.partial_rollout", True, force_add=True)
+        if self.has("LLMServerClient"):
+            client = self.public("LLMServerClient" if server.interruptions is None else RESUMING_CLIENT)
+            named = available | {"servers": {"scripted": server}}
+            available["llm_client"] = client(**arguments_for(client, named, "rollout"))
+        return worker_class(**arguments_for(worker_class, available, "rollout"))
 
-    async def _episodes(
-        self, config: Any, items: list[dict[str, Any]], sampler: ScriptedSampler
-    ) -> list[dict[str, Any]]:
+    async def _episodes(self, config: Any, items: list[dict[str, Any]], server: ScriptedServer) -> list[dict[str, Any]]:
         import torch
 
         from rlconform.oracles.media import summarise
 
-        worker, episodes = self._agent_loop_worker(config, sampler), []
+        worker, episodes = self._agent_loop_worker(config, server), []
         for item in items:
-            sampler.seen = []
+            server.restart()
             columns = self.public("collate_fn")([{"dummy_tensor": torch.zeros(1), **item}])
             output = await worker.generate_sequences(self.public("DataProto").from_single_dict(columns))
             tensors, width = output.batch[0], output.batch["prompts"].shape[1]
             in_prompt = tensors["attention_mask"][:width].bool()
             in_response = tensors["attention_mask"][width:].bool()
             log_probs = tensors.get("rollout_log_probs", torch.zeros(len(in_response)))
+            routing = tensors.get("routed_experts", None)
+            own_forms = [
+                key for key in [*tensors.keys(), *output.non_tensor_batch] if key.startswith("routed_experts_")
+            ]
+            if server.routing and routing is None and own_forms:
+                raise NotAdapted(
+                    f"the stack keeps its experts in a form of its own, `{own_forms[0]}`: override `rollout`"
+                )
             episodes.append(
                 {
                     "prompt": tensors["prompts"][in_prompt].tolist(),
                     "response": tensors["responses"][in_response].tolist(),
                     "mask": tensors["response_mask"][in_response | tensors["response_mask"].bool()].tolist(),
-                    "log_probs": log_probs[in_response].tolist() if sampler.token_output else None,
+                    "log_probs": log_probs[in_response].tolist() if server.token_output else None,
                     "features": summarise(output.non_tensor_batch.get("multi_modal_inputs", [{}])[0] or {}),
-                    "sampler_saw": sampler.seen,
+                    "sampler_saw": server.seen,
+                    "tokens_sampled": server.total,
+                    "routing": None if routing is None else routing[tensors["attention_mask"].bool(), 0, 0].tolist(),
+                    "versions": [output.non_tensor_batch.get(key, [None])[0] for key in VERSIONS],
                 }
             )
         return episodes
-
-
-def _file_of(schemas: list[ToolSchema]) -> str:
-    tool = {"class_name": "rlconform.backends.verl.tools.ScriptedTool", "config": {"type": "native"}}
-    text = json.dumps({"tools": [{**tool, "tool_schema": schema} for schema in schemas]})
-    (file := Path(f"tools-{zlib.crc32(text.encode())}.yaml").absolute()).write_text(text)
-    return str(file)

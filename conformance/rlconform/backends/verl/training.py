@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -12,6 +12,7 @@ from rlconform.backends.verl.dispatcher import Dispatcher
 from rlconform.backends.verl.entrypoints import LLAMA
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
 from rlconform.backends.verl.samplers import Episode, padded
+from rlconform.backends.verl.teachers import scripted_teacher, teacher_keys
 from rlconform.backends.verl_like import under
 from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.watch import Watch
@@ -54,6 +55,16 @@ class VerlTraining(Dispatcher, Training):
                 raise NotAdapted(obstacle)
         with self.blamed_only_if(route, control):
             return super().update(role, entrypoint, **request)
+
+    def launch_config(self, entrypoint: str, values: Settings) -> Any:
+        """With LoRA, verl's validation asks vLLM which ranks it serves. It asks SGLang nothing."""
+        if values.get("actor_rollout_ref.model.lora_rank"):
+            values = values | {"actor_rollout_ref.rollout.name": "sglang"}
+        if values.get("distillation.enabled"):
+            if self.code.mentions("does not support temperature for prompt_logprobs"):
+                raise Unsupported("the stack distils only at a temperature of 1")
+            values = values | teacher_keys(values["actor_rollout_ref.model.path"])
+        return super().launch_config(entrypoint, values)
 
     def _require_architecture(self, role: str, path: str) -> None:
         from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig
@@ -99,6 +110,7 @@ class VerlTraining(Dispatcher, Training):
             suppress(Stop),
             self.cluster(entrypoint, config, sample, self.dtype, log) as cluster,
             self.after_each_merge(cluster, keep),
+            scripted_teacher(self, samples) if "teacher" in samples[0] else nullcontext(),
         ):
             cluster.before_update = swap
             if self.through_fit:

@@ -77,7 +77,7 @@ class VerlLike(Adapter):
 
     def describe(self) -> Description:
         speed_up_configs()
-        return super().describe()
+        return super().describe() | {"config": "verl"}
 
     def unset(self, entrypoint: str) -> Any:
         """The entrypoint's config with no key set."""

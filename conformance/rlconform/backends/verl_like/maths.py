@@ -209,6 +209,13 @@ class Maths(VerlLike):
         )
         return {"weights": weights, "requires_grad": weights.requires_grad}
 
+    def rejection_mask(self, options: Settings, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
+        return self.kept_by(config, *map(self.tensor, (old_log_probs, rollout_log_probs, mask))).int()
+
+    def kept_by(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
+        return self.public("compute_rollout_rejection_mask")(old_log_probs, rollout_log_probs, mask, config)
+
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""The update, run and recipe operations of any stack with verl's config, up to where its own code must be called."""
+"""The update and run operations of any stack with verl's config, up to where its own code must be called."""
 
 import os
 import re
@@ -6,12 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import stack_call
 from rlconform.backends.verl_like import DATASETS, VerlLike, model_keys, under
 from rlconform.backends.watch import SAMPLING, Watch
-from rlconform.protocol import NotAdapted
 from rlconform.protocol.request import Settings
-from rlconform.protocol.startup import Composed
 from rlconform.protocol.training import Trained, Updated
 from rlconform.worker.ranks import on_two_ranks
 
@@ -32,9 +29,6 @@ class Training(VerlLike):
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         """`respond` takes a prompt's ids and the sampler's settings, and gives a sample's ids and log-probabilities."""
-        raise NotImplementedError
-
-    def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
         raise NotImplementedError
 
     @property
@@ -72,6 +66,7 @@ class Training(VerlLike):
         packed: bool,
         dtype: str,
         ranks: int,
+        config: Settings | None = None,
     ) -> Updated:
         if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
             return on_two_ranks(self, "update", {key: value for key, value in locals().items() if key != "self"})
@@ -91,8 +86,9 @@ class Training(VerlLike):
             sizes = {key if key == "use_dynamic_bsz" else f"ppo_{key}": value for key, value in sizes.items()}
             keys |= under(ROLES[role], {**sizes, **settings, "optim.clip_grad": 1e9})
         ROWS[:] = samples
+        composed = self.launch_config(entrypoint, keys | config) if config else self.config(entrypoint, keys)
         with Watch() as watch:
-            scores = self.one_update(role, entrypoint, self.config(entrypoint, keys), samples, packed, watch)
+            scores = self.one_update(role, entrypoint, composed, samples, packed, watch)
         if os.environ.get("RLCONFORM_RANK") == "1":  # Only the first rank's answer is read.
             return {"gradient": []}
         return watch.update_result(role, scores)
@@ -138,30 +134,6 @@ class Training(VerlLike):
 
     def launch_config(self, entrypoint: str, values: Settings) -> Any:
         return self.config(entrypoint, values)
-
-    def config_name(self, module: str) -> str | None:
-        return "sft_trainer_engine" if "sft" in module else "ppo_trainer" if "main_ppo" in module else None
-
-    def compose_command(self, module: str, arguments: list[str], keys: list[str]) -> Composed:
-        """Compose a launch script's command line, and read `keys` from the result."""
-        import argparse
-
-        from omegaconf import OmegaConf
-
-        name = self.config_name(module)
-        if name is None or not module.startswith((f"{self.package}.main_", "verl.trainer.")):
-            raise NotAdapted(f"the script starts {module}, which is no trainer that the adapter knows")
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument("--config-path", "--config-dir", "-cp", "-cd")
-        parser.add_argument("--config-name", "-cn", default=name)
-        flags, overrides = parser.parse_known_args(arguments)
-        folder = flags.config_path if flags.config_path and Path(flags.config_path).is_absolute() else None
-        if folder and not Path(folder).is_dir():
-            raise NotAdapted("the script's config folder depends on the working directory")
-        with stack_call():
-            config = self.compose(flags.config_name, overrides, folder)
-        unread = self.unread_keys(overrides, config)
-        return {"values": {key: OmegaConf.select(config, key) for key in keys}, "unread": unread}
 
 
 def live_values(samples: Sequence[dict[str, Any]], rows: Any) -> list[list[float]]:

@@ -1,5 +1,6 @@
 """Advantage estimators against their papers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,8 @@ from rlconform.rules.shared.batches import (
     spread,
     with_defaults,
 )
-from rlconform.testing import Backend, Tolerance, agrees, cases, expect, for_all, require, rule
+from rlconform.rules.shared.offered import NEWEST
+from rlconform.testing import Backend, Scope, Tolerance, agrees, cases, expect, for_all, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
 
@@ -63,7 +65,7 @@ def expect_formula(seen: Rows, name: str, batch: list[Response], options: dict[s
 
 @rule("advantage.formula", source=PAPERS)
 @cases(with_options(ADVANTAGES), input=[name for name in INPUTS if name not in DTYPES])
-@cases(with_options(ADVANTAGES), input=DTYPES, held_to="should")
+@cases(with_options(ADVANTAGES), input=DTYPES, artificial="bfloat16 rewards")
 def formula(backend: Backend, golden: Golden, estimator: str, option: str, input: str) -> None:
     """Advantages and returns are those of the paper's formula in float64, on each class of input that training meets.
 
@@ -156,8 +158,18 @@ def rollout_for(backend: Backend) -> list[Response]:
     return ROLLOUT
 
 
+def _one_of_each_kind(scope: Scope) -> Iterator[dict[str, str]]:
+    """Those that need an option, a critic or a greedy sample, and those that we have no formula for."""
+    usual = [("grpo", "no-std"), ("grpo_vectorized", "no-std"), ("gae", "discounted"), ("remax", "default")]
+    for name, option in [*usual, *((name, "default") for name in ESTIMATORS(scope) if name not in ADVANTAGES)]:
+        yield {"estimator": name, "option": option}
+
+
 @rule("advantage.dispatch", source="The trainer's own call must reach the estimator with all of its inputs and options")
-@cases(with_options(ESTIMATORS), entrypoint=("v0", "v1"))
+@cases(_one_of_each_kind, entrypoint=NEWEST)
+@cases(estimator=["grpo"], option=["no-std"], entrypoint=["v0"])
+@cases(estimator=["gae"], option=["discounted"], entrypoint=["v0"])
+@cases(with_options(ESTIMATORS), entrypoint=("v0", "v1"), tier="full")
 def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> None:
     """Every registered name gives the same through the trainer as it does when called directly.
 
@@ -171,7 +183,9 @@ def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> 
 
 
 @rule("advantage.kl-in-reward", source="Ziegler et al., arXiv:1909.08593")
-@cases(entrypoint=("v0", "v1"), kl=("kl", "low_var_kl"), controller=("fixed", "adaptive"))
+@cases(entrypoint=["v0"], kl=["kl"], controller=["adaptive"])
+@cases(entrypoint=["v1"], kl=["low_var_kl"], controller=["adaptive"])
+@cases(entrypoint=("v0", "v1"), kl=("kl", "low_var_kl"), controller=("fixed", "adaptive"), tier="full")
 def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) -> None:
     """With `use_kl_in_reward`, each live token's reward loses β times its KL, and β adapts only afterwards.
 
@@ -214,9 +228,9 @@ BAD_INPUTS: dict[str, dict[str, Any]] = {
 
 
 @rule("advantage.bad-input", level="should", source="A wrong input must not become a wrong number")
-@cases(estimator=("rloo", "grpo"), input=("nan-reward", "wrong-shape", "missing-group"))
-@cases(estimator=("gae", "remax"), input=("nan-reward", "wrong-shape"))
-@cases(estimator=["remax"], input=("nan-baseline", "missing-baseline"))
+@cases(estimator=("rloo", "grpo"), input=("nan-reward", "wrong-shape", "missing-group"), artificial="a malformed batch")
+@cases(estimator=("gae", "remax"), input=("nan-reward", "wrong-shape"), artificial="a malformed batch")
+@cases(estimator=["remax"], input=("nan-baseline", "missing-baseline"), artificial="a malformed batch")
 def bad_input(backend: Backend, estimator: str, input: str) -> None:
     """A reward that is not finite, or a tensor of the wrong shape, is refused.
 

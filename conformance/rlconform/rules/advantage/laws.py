@@ -82,7 +82,7 @@ SPELLINGS: dict[str, list[Any]] = {
 
 @rule("advantage.group-ids", source=INVARIANCE)
 @cases(estimator=ESTIMATORS, spelling=("uuids", "integers"))
-@cases(estimator=ESTIMATORS, spelling=("negative", "numerals"), held_to="should")
+@cases(estimator=ESTIMATORS, spelling=("negative", "numerals"), artificial="such group ids")
 def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
     """Group ids are only labels: any distinct values do.
 
@@ -101,7 +101,11 @@ def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
 
 
 @rule("advantage.id-containers", level="should", source=INVARIANCE)
-@cases(estimator=("rloo", "grpo", *known.TWINS), container=("list", "tensor", "tensors"))
+@cases(
+    estimator=("rloo", "grpo", *known.TWINS),
+    container=("list", "tensor", "tensors"),
+    artificial="group ids in a list or a tensor",
+)
 def id_containers(backend: Backend, estimator: str, container: str) -> None:
     """Group ids in a list, in a tensor or in a list of tensors give what they give in an array, or are refused.
 
@@ -178,7 +182,7 @@ def with_masked_tokens(backend: Backend) -> list[Response]:
 
 @rule("advantage.masked", source=INVARIANCE)
 @cases(estimator=ESTIMATORS, junk=["finite"])
-@cases(estimator=ESTIMATORS, junk=["nan"], held_to="should")
+@cases(estimator=ESTIMATORS, junk=["nan"], artificial="a NaN at a masked position")
 def masked(backend: Backend, estimator: str, junk: str) -> None:
     """What the masked positions hold does not matter, even if it is NaN.
 
@@ -253,7 +257,7 @@ def stays_finite(backend: Backend, estimator: str, input: str) -> None:
 
 
 @rule("advantage.mask-dtype", level="should", source=INVARIANCE)
-@cases(estimator=ESTIMATORS, mask=("bool", "float32"))
+@cases(estimator=ESTIMATORS, mask=("bool", "float32"), artificial="a mask that is not of integers")
 def mask_dtype(backend: Backend, estimator: str, mask: str) -> None:
     """A mask of booleans or of floats gives what one of integers gives.
 

@@ -6,7 +6,7 @@ from typing import Any
 from rlconform.protocol.tokens import Rollout, Sampled, SftDataset, StoredRows
 from rlconform.rules.data.rows import answered, parquet, sft_row
 from rlconform.rules.shared.checkpoints import OLDER_VISION
-from rlconform.rules.tokens.conversations import TOOLS, image
+from rlconform.rules.tokens.conversations import TOOLS, image, sized_for
 from rlconform.rules.tokens.streams import expect_ids
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
 from rlconform.testing.catalog import Spare
@@ -104,6 +104,70 @@ def storage_form(backend: Backend, files: Workspace, form: str, **other: str) ->
     seen, plain = prompts(backend, path, STORAGE[form](rows))[:2], prompts(backend, path, [parquet(*rows)])
     expect("number of distinct prompts from two rows", len(set(map(tuple, plain))), 2)
     expect("prompts", seen, plain)
+
+
+@rule("data.image-form", source="The forms that verl's datasets document")
+@cases(dataset=("rl", "sft"), form=("bytes", "path", "image-key"), model_type=("qwen3_5", OLDER_VISION), tier="full")
+def image_form(backend: Backend, files: Workspace, dataset: str, form: Any, model_type: str) -> None:
+    """An image gives the same tokens and pixels as bytes, as a path or in a mapping, or its form is refused.
+
+    Each tool that writes a dataset has its own.
+    """
+    path, pictures = files.checkpoint(model_type), [sized_for(model_type, image(shade))["image"] for shade in (1, 2)]
+    stored = row("<image>or<image>?", images=pictures)
+    stored["messages"] = [*stored["prompt"], {"role": "assistant", "content": "Both."}]
+
+    def reading(file: StoredRows) -> Any:
+        return request(path, [file]) if dataset == "rl" else SftDataset(model=path, files=[file], config={})
+
+    usual = reading(parquet(stored))
+    reply = backend.attempt(reading(parquet(stored) | {"images_as": form}), control=usual, cause="image")
+    if not reply.refusal:
+        expect("tokens and pixels", reply.answer, backend.call(usual))
+
+
+def _asking(text: str, **others: Any) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}], **others}
+
+
+def _calling(**arguments: Any) -> dict[str, Any]:
+    made = {"type": "function", "function": {"name": "echo", "arguments": arguments}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [made]}, {"role": "tool", "content": "on"}]
+    question, answer = _asking("Is it on?")["messages"]
+    return {"messages": [question, *turns, answer]}
+
+
+# A checkpoint, and two rows that differ in their fields.
+NEIGHBOURS: dict[str, tuple[str, list[dict[str, Any]]]] = {
+    "list-arguments": ("llama", [_calling(texts=["a", "b"]), _calling(texts=["c"])]),
+    "other-arguments": ("llama", [_calling(text="a"), _calling(count=2)]),
+    "no-call": ("llama", [_calling(text="a"), _asking("Is it?")]),
+    "no-image": ("qwen3_5", [_asking("<image>Is it?", images=[image(1)["image"]]), _asking("Is it?", images=[])]),
+}
+
+
+@rule("data.sft-neighbours", source="The chat template's own render of each row")
+@cases(rows=NEIGHBOURS)
+def sft_neighbours(backend: Backend, oracle: Oracle, files: Workspace, rows: str) -> None:
+    """SFT rows that differ in their calls, arguments or images each have their own text, from one file.
+
+    Parquet gives a call its neighbours' arguments as nulls, and the model is then taught to write those.
+    """
+    model_type, stored = NEIGHBOURS[rows]
+    path = files.checkpoint(model_type)
+    items = backend.call(SftDataset(model=path, files=[parquet(*stored)], config={}))
+    expect("number of rows", len(items), 2)
+    for item, given in zip(items, stored, strict=True):
+        question, *others = given["messages"]
+        if given.get("images"):
+            parts = [{"type": "image", "image": given["images"][0]}, {"type": "text", "text": "Is it?"}]
+            question = {**question, "content": parts}
+        whole = {"path": path, "vision": model_type != "llama", "options": {}, "prompt": False}
+        right = oracle.call("template.whole", messages=[question, *others], **whole)["ids"]
+        seen, wanted = (
+            "".join(oracle.call("template.spell", path=path, ids=ids)).rstrip("\n") for ids in (item["ids"], right)
+        )
+        expect("text", seen, wanted)
 
 
 @rule("data.column-keys", source=DATA_DOCS)

@@ -211,7 +211,7 @@ def batch_independent(scope: Scope) -> list[str]:
 
 @rule("loss.masked", source="A masked token is not the policy's")
 @cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["finite"])
-@cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["nan"], held_to="should")
+@cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["nan"], artificial="a NaN at a masked position")
 def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
     """What the masked positions hold changes neither the loss nor the gradient, which is zero there.
 
@@ -228,7 +228,7 @@ def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
 
 
 @rule("loss.masked-gradient", level="should", source="A NaN in the gradient of any position reaches the weights")
-@cases(loss=LOSSES)
+@cases(loss=LOSSES, artificial="a NaN at a masked position")
 def masked_gradient(backend: Backend, loss: str) -> None:
     """The gradient is zero at a masked position that holds NaN.
 
@@ -296,7 +296,7 @@ def on_policy(backend: Backend, loss: str) -> None:
 
 
 @rule("loss.extreme-ratio", level="should", source="exp(89) overflows float32")
-@cases(loss=LOSSES)
+@cases(loss=LOSSES, artificial="a ratio that overflows float32")
 def extreme_ratio(backend: Backend, loss: str) -> None:
     """A token whose log-probability has moved by 100 leaves the loss and the gradient finite.
 

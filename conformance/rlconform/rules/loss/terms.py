@@ -30,7 +30,7 @@ AGGREGATES: dict[str, tuple[list[str], Rows, float, dict[str, Any]]] = {
 
 @rule("loss.aggregation", source="verl's `agg_loss`; Yu et al., arXiv:2503.14476; Liu et al., arXiv:2503.20783")
 @cases(mode=MODES, input=[name for name in AGGREGATES if name != "masked-nan"])
-@cases(mode=MODES, input=["masked-nan"], held_to="should")
+@cases(mode=MODES, input=["masked-nan"], artificial="a NaN at a masked position")
 def aggregation(backend: Backend, mode: str, input: str) -> None:
     """Each mode gives its formula over the live tokens, divided by the sizes of the whole batch.
 
@@ -58,7 +58,11 @@ def aggregation(backend: Backend, mode: str, input: str) -> None:
 
 
 @rule("loss.aggregation-edges", level="should", source="A wrong input must not become a wrong number")
-@cases(mode=("token-mean", "seq-mean-token-mean"), input=("nothing-live", "no-global-size", "wrong-shape"))
+@cases(
+    mode=("token-mean", "seq-mean-token-mean"),
+    input=("nothing-live", "no-global-size", "wrong-shape"),
+    artificial="a malformed batch",
+)
 @cases(mode=["token-meen"], input=["unknown-mode"])
 def aggregation_edges(backend: Backend, mode: str, input: str) -> None:
     """A batch with no live token has a loss of zero. A call that cannot be right is refused.
@@ -85,7 +89,7 @@ KL_NAMES = [name + plus for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl
 
 @rule("loss.kl", source="Schulman, Approximating KL Divergence (2020)")
 @cases(name=KL_NAMES, input=["ordinary"])
-@cases(name=KL_NAMES, input=["far-apart"], held_to="should")
+@cases(name=KL_NAMES, input=["far-apart"], artificial="a log-ratio beyond any clamp")
 def kl(backend: Backend, name: str, input: str) -> None:
     """Every KL name gives its estimator. A `+` form has its base's value, and the gradient of k2.
 
@@ -121,7 +125,7 @@ def kl_controller(backend: Backend, controller: str) -> None:
 
 @rule("loss.value", source="Engstrom et al., arXiv:2005.12729")
 @cases(mode=MODES, junk=["finite"])
-@cases(mode=["token-mean"], junk=["nan"], held_to="should")
+@cases(mode=["token-mean"], junk=["nan"], artificial="a NaN at a masked position")
 def value(backend: Backend, mode: str, junk: str) -> None:
     """The value loss is half the larger of the clipped and the unclipped squared error.
 
@@ -149,6 +153,7 @@ def value(backend: Backend, mode: str, junk: str) -> None:
 
 
 @rule("loss.value-masked-gradient", level="should", source="A NaN in the gradient of any position reaches the weights")
+@cases(artificial="a NaN at a masked position")
 def value_masked_gradient(backend: Backend) -> None:
     """The value loss has a gradient of zero at a masked position that holds NaN.
 

@@ -6,8 +6,10 @@ from typing import Any
 from rlconform.protocol.training import Move, Step
 from rlconform.rules.data.rows import sft_row
 from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
-from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.tolerances import FLOAT32, SAME_RUN
+from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.policies import log_probs_under, two_steps
+from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, expect, require, rule
+from rlconform.testing.tolerances import FLOAT32, LOG_PROBS, SAME_RUN
 
 PLAIN_LOOP = "A plain loop over the same samples, with AdamW and the papers' formulas"
 COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.25}
@@ -94,6 +96,7 @@ def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
 
 
 @rule("run.resume", source="A checkpoint holds all that later steps depend on")
+@cases(entrypoint=["sft"], variant=["sft"], stop=["epoch-end"])
 @cases(entrypoint=("v0", "v1"), variant=["ppo"], stop=("mid-epoch", "epoch-end"), tier="full")
 @cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["mid-epoch"], tier="full")
 @cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["epoch-end"], tier="full", held_to="should")
@@ -102,13 +105,31 @@ def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
 def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, stop: str) -> None:
     """A run that is killed and started again takes the steps of one that was never stopped.
 
-    That needs the optimizer's moments, the schedule, the place in the data, the critic and the KL's coefficient.
-    After an epoch's end, another order of the rows still trains on each of them once: that case is a `should`.
+    That needs the optimizer's moments, the schedule, the place in the data, the critic, and the KL's reference and
+    coefficient. After an epoch's end, another order of the rows still trains on each once: that is a `should`.
     """
     config, done = VARIANTS.get(variant, {}), 2 if stop == "epoch-end" else 1
+    if stop == "mid-epoch" and variant in ("ppo", "sft"):
+        done = 3  # The first step's learning rate is 0, and the weights must have left those that the run began with.
     straight, interrupted = (Run(backend, files, entrypoint, name, **config) for name in ("", stop))
     interrupted.go(killed_after=done)
     expect("steps after resuming", interrupted.steps(), straight.all_steps()[done:], SAME_RUN)
+
+
+@rule("run.resumed-reference", source="Ziegler et al., arXiv:1909.08593")
+@cases(entrypoint=NEWEST, policy=["dense"])
+@cases(entrypoint=("v0", "v1"), policy=("dense", "lora"), tier="full")
+def resumed_reference(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, policy: str) -> None:
+    """After a resume, the policy is the trained one, and the KL is still measured against the first weights.
+
+    Against the resumed policy, each restart sets the KL to zero, and a run that is restarted often has no anchor.
+    """
+    plan = two_steps(files, entrypoint, policy).with_keys({f"{ACTOR}.use_kl_loss": True})
+    rows = plan.run_resumed(backend, files).rows(2)
+    first = log_probs_under(backend, oracle, plan.model, rows)
+    expect("log-probabilities of the reference", [row["ref_log_probs"] for row in rows], first, LOG_PROBS["float32"])
+    untrained = agrees([row["old_log_probs"] for row in rows], first, LOG_PROBS["float32"])
+    require(not untrained, "the run goes on from the first weights", expected="the trained policy", observed="those")
 
 
 @rule("run.failed-save", source="Disks fill up, and jobs are killed while they write")

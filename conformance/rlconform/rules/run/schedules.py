@@ -1,10 +1,12 @@
 """What happens at which step of a whole run, and how often."""
 
+from dataclasses import replace
 from statistics import fmean
 
 from rlconform.errors import UnclearRefusal
 from rlconform.protocol import NotAdapted
 from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLES, VARIANTS, Run, score
+from rlconform.rules.shared.jobs import Plan
 from rlconform.testing import Backend, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import FLOAT32
 
@@ -107,3 +109,19 @@ def sampling(backend: Backend, files: Workspace, entrypoint: str) -> None:
     expect("settings that the sampler got, with the number of samples", result["sampling"], right)
     mean = fmean(score(prompt, SAMPLES[prompt][0]) for prompt in PROMPTS)
     expect("validation score", result["validation_score"], mean, FLOAT32)
+
+
+@rule("run.retention", source=TRAINER_DOCS)
+@cases(entrypoint=("v0", "v1"), run=["straight"], tier="full")
+@cases(entrypoint=("v0", "v1"), run=["resumed"], tier="full", held_to="should")
+def retention(backend: Backend, files: Workspace, entrypoint: str, run: str) -> None:
+    """With `max_actor_ckpt_to_keep`, the newest so many checkpoints of the actor are kept, and no other.
+
+    One too few loses the way back, and each that is forgotten at a restart stays on the disk for good.
+    """
+    plan = Plan(entrypoint, {"trainer.max_actor_ckpt_to_keep": 2, "trainer.save_freq": 1}, steps=3)
+    record = (
+        plan.run(backend, files) if run == "straight" else replace(plan, validates=True).run_resumed(backend, files)
+    )
+    kept = [step["step"] for step in record.steps if any(record.folder.glob(f"global_step_{step['step']}/actor/*"))]
+    expect("steps whose checkpoint is kept", kept, [2, 3])

@@ -42,6 +42,27 @@ def custom_config(folder: Path) -> None:
     update(folder / "config.json", model_type="rlconform_custom", auto_map=auto_map)
 
 
+def custom_model(folder: Path) -> None:
+    """Code of its own for a type that transformers has too, as DeepSeek's and Phi's checkpoints have."""
+    _add_code(folder, "modeling_custom")
+    _add_code(folder, "configuration_custom")
+    auto_map = {"AutoModelForCausalLM": "modeling_custom.CustomForCausalLM"}
+    update(folder / "config.json", architectures=["CustomForCausalLM"], auto_map=auto_map)
+
+
+def new_architecture(folder: Path) -> None:
+    custom_model(folder)
+    auto_map = {
+        "AutoConfig": "configuration_custom.CustomConfig",
+        "AutoModelForCausalLM": "modeling_custom.NewForCausalLM",
+    }
+    update(folder / "config.json", model_type="rlconform_custom", architectures=["NewForCausalLM"], auto_map=auto_map)
+
+
+def no_generation_config(folder: Path) -> None:
+    (folder / "generation_config.json").unlink()
+
+
 def as_qwen2(folder: Path) -> None:
     """A text model with Qwen2.5's template. Its weights no longer fit."""
     update(folder / "config.json", model_type="qwen2", architectures=["Qwen2ForCausalLM"])
@@ -108,15 +129,41 @@ def small_weights(folder: Path) -> None:
     _write_weights(folder, header, words.tobytes())
 
 
-def value_head(folder: Path) -> None:
-    """A token classifier with one label, so that a critic has fixed weights too."""
+def _add_weights(folder: Path, tensors: list[tuple[str, list[int], list[float]]]) -> None:
     header, body = _read_weights(folder)
-    for name, shape, values in (
-        ("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)]),
-        ("score.bias", [1], [0.25]),
-    ):
+    for name, shape, values in tensors:
         packed = b"".join(struct.pack("<f", value)[2:] for value in values)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [len(body), len(body) + len(packed)]}
         body += packed
     _write_weights(folder, header, body)
+
+
+def tied(folder: Path) -> None:
+    """The head is the embedding, and the file has only that."""
+    header, body = _read_weights(folder)
+    start, end = header.pop("lm_head.weight")["data_offsets"]
+    for tensor in (tensor for tensor in header.values() if tensor.get("data_offsets", [0])[0] >= end):
+        tensor["data_offsets"] = [offset - (end - start) for offset in tensor["data_offsets"]]
+    _write_weights(folder, header, body[:start] + body[end:])
+    update(folder / "config.json", tie_word_embeddings=True)
+
+
+def soft_cap(folder: Path) -> None:
+    """Llama as a Gemma 2, which has two more norms in each layer and bounds its logits."""
+    names = [f"model.layers.{n}.{side}_feedforward_layernorm.weight" for n in range(2) for side in ("pre", "post")]
+    _add_weights(folder, [(name, [64], [0.0] * 64) for name in names])
+    caps = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None, "query_pre_attn_scalar": 16}
+    update(folder / "config.json", model_type="gemma2", architectures=["Gemma2ForCausalLM"], **caps)
+
+
+def scaled_logits(folder: Path) -> None:
+    """Llama as a Granite, which divides its logits."""
+    scales = {"logits_scaling": 4.0, "attention_multiplier": 0.25}
+    update(folder / "config.json", model_type="granite", architectures=["GraniteForCausalLM"], **scales)
+
+
+def value_head(folder: Path) -> None:
+    """A token classifier with one label, so that a critic has fixed weights too."""
+    weight = [(7 * i % 31 - 15) / 128 for i in range(64)]
+    _add_weights(folder, [("score.weight", [1, 64], weight), ("score.bias", [1], [0.25])])
     update(folder / "config.json", id2label={"0": "value"})

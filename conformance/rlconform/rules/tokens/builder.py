@@ -56,7 +56,8 @@ def stream(
 
 
 @rule("tokens.generated", source=FULL_RENDER)
-@cases(template=("qwen3_5", "named"))
+@cases(template=["named"])
+@cases(template=["qwen3_5"], tier="full")
 def generated(backend: Backend, oracle: Oracle, files: Workspace, options: Options, template: str) -> None:
     """The stream equals the full render for any order of turns, and any text in them.
 

@@ -43,7 +43,7 @@ class Script:
             [i for ids in oracle.call("template.encode", path=self.path, texts=p) for i in ids] for p in pieces
         ]
 
-    def run(self, backend: Backend, config: dict[str, Any] | None = None, tools: bool = True) -> Episode:
+    def request(self, config: dict[str, Any] | None = None, tools: bool = True) -> Rollout:
         samples = [sampled(number, ids) for number, ids in enumerate(self.samples)]
         config = {
             "data.max_prompt_length": 2048,
@@ -52,9 +52,10 @@ class Script:
             **(config or {}),
         }
         schemas = TOOLS if tools else []
-        return backend.call(
-            Rollout(model=self.path, prompts=[self.prompt], tools=schemas, samples=samples, config=config)
-        )[0]
+        return Rollout(model=self.path, prompts=[self.prompt], tools=schemas, samples=samples, config=config)
+
+    def run(self, backend: Backend, config: dict[str, Any] | None = None, tools: bool = True) -> Episode:
+        return backend.call(self.request(config, tools))[0]
 
     def render(self, messages: list[Message], **options: Any) -> dict[str, Any]:
         return self.oracle.call(

@@ -1,5 +1,7 @@
 """The ids and the loss mask of an SFT row."""
 
+import copy
+import json
 from typing import Any
 
 from rlconform.protocol.tokens import Message
@@ -16,6 +18,9 @@ SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
     "one-turn": ("llama", answered([]), {}),
     "three-turns": ("llama", answered(["user", "user"], "system user"), {}),
     "tools": ("llama", answered(["tool"]), {"tools": TOOLS}),
+    "several-calls": ("llama", answered(["tool tool"]), {"tools": TOOLS}),
+    "arguments-as-text": ("llama", answered(["tool"]), {"tools": TOOLS}),
+    "reasoning": ("qwen3_5", [*answered([])[:-1], answered([])[-1] | {"reasoning_content": "Well."}], {}),
     "template-arguments": ("llama", answered(["user"]), {"style": "terse"}),
     "thinking": ("qwen3_5", answered([]), {}),
     "image": ("qwen3_5", answered([], "image"), {}),
@@ -24,6 +29,14 @@ SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
 
 
 LETTERS = {"assistant": "w", "tool": "r"}  # With which the word of a message starts.
+
+
+def _as_the_api_writes_it(message: Message) -> Message:
+    """OpenAI's has a call's arguments as JSON text."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return message
 
 
 @rule("tokens.sft", source=FULL_RENDER)
@@ -40,7 +53,8 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, co
         path, vision = checkpoint.path, checkpoint.vision
     else:
         path, vision = files.checkpoint(model_type), model_type != "llama"
-    (item,) = backend.call(sft_row(path, messages, arguments))
+    stored = list(map(_as_the_api_writes_it, messages)) if conversation == "arguments-as-text" else messages
+    (item,) = backend.call(sft_row(path, stored, arguments))
     parts = [
         {**m, "content": [{"type": "text", "text": m["content"]}]} if vision and isinstance(m["content"], str) else m
         for m in messages

@@ -1,10 +1,13 @@
 """One update on fixed weights and a fixed batch, as the stack computes it and as the oracle does."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from rlconform.protocol.training import Sample, Update, Updated
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.request import Settings
+from rlconform.protocol.training import Sample, Teacher, Update, Updated
 from rlconform.rules.loss.policy import LOG_RATIOS, options_for
 from rlconform.rules.shared.batches import options_of, with_defaults
 from rlconform.rules.shared.checkpoints import small_weights, value_head
@@ -36,6 +39,14 @@ def samples_of(model_type: str, media: str, observation: bool) -> list[Sample]:
     ]
 
 
+def _teacher(sample: Sample, loss: Settings) -> Teacher:
+    """No two neighbours have the same answer."""
+    count = loss["topk"] if loss["loss_mode"] == "forward_kl_topk" else 1
+    tokens = (sample["prompt"] + sample["response"])[1:]
+    ids = [[(token + 5 * rank) % 304 for rank in range(count)] for token in tokens]
+    return {"ids": ids, "log_probs": [[-1 - rank - token % 7 / 4 for rank in range(count)] for token in tokens]}
+
+
 @dataclass(frozen=True)
 class Setup:
     role: str = "actor"
@@ -49,21 +60,24 @@ class Setup:
     dtype: str = "float32"
     ranks: str = "1"
     terms: str = "all"
+    edits: tuple[Callable[[Path], None], ...] = ()  # Of the checkpoint.
+    config: Settings | None = None
+    distillation: Settings | None = None  # The keys of its loss.
 
 
 class Experiment:
     """One setup, as the stack computes it and as the oracle does."""
 
     def __init__(self, backend: Backend, oracle: Oracle, files: Workspace, setup: Setup) -> None:
-        self.backend, self.oracle, self.setup = backend, oracle, setup
-        edits = [value_head] if setup.role == "critic" else []
+        self.backend, self.oracle, self.files, self.setup = backend, oracle, files, setup
+        edits = [*setup.edits, value_head] if setup.role == "critic" else [*setup.edits]
         if setup.dtype == "bfloat16":
             edits.append(small_weights)
         self.path = files.checkpoint(setup.model_type, *edits)
         # A stack may take the media placeholders out of the distribution, if it samples without them too.
         self.suppress = backend.has_trait("suppresses placeholders")
         self.observation = setup.role == "sft" or not backend.has_trait("no observations")
-        self.weighted = not backend.has_trait("no importance weights")
+        self.weighted = not backend.has_trait("no importance weights") and not setup.distillation
         entropy_bonus = setup.terms == "all" and not backend.has_trait("no entropy bonus")
         self.entropy_mode = "token-mean" if backend.has_trait("entropy bonus by token") else setup.mode
         self.as_in_the_goldens = (
@@ -119,11 +133,18 @@ class Experiment:
                 }
                 if self.weighted:
                     sample["weights"] = [(0.5, 1.5, 1.0)[(row + t) % 3] for t in range(len(old))]
+                if self.setup.distillation:
+                    sample["teacher"] = _teacher(sample, self.setup.distillation)
         return samples
 
-    def observe(self) -> Updated:
-        setup = self.setup
-        asked = Update(
+    def request(self) -> Update:
+        setup, config = self.setup, self.setup.config
+        if setup.distillation:
+            loss = {f"distillation.distillation_loss.{key}": value for key, value in setup.distillation.items()}
+            config = {**(config or {}), "distillation.enabled": True, **loss}
+        if config and not self.backend.takes_verls_config:
+            raise NotAdapted("the adapter does not say that its stack takes verl's config keys")
+        return Update(
             role=setup.role,
             entrypoint=setup.entrypoint,
             model=self.path,
@@ -133,12 +154,15 @@ class Experiment:
             packed=setup.layout == "packed",
             dtype=setup.dtype,
             ranks=int(setup.ranks),
+            config=config,
         )
-        return self.backend.call(asked, patience=3 if asked.ranks > 1 else 1)
+
+    def observe(self) -> Updated:
+        return self.backend.call(self.request(), patience=1 if self.setup.ranks == "1" else 3)
 
     def right(self, suppress: bool) -> dict[str, Any]:
         settings = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
-        settings["entropy_agg_mode"] = self.entropy_mode
+        settings |= {"entropy_agg_mode": self.entropy_mode, "distillation": self.setup.distillation}
         arguments = {"path": self.path, "role": self.setup.role, "settings": settings, "suppress": suppress}
         return self.oracle.call("model.update", samples=self.samples(), **arguments)
 

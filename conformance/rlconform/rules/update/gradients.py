@@ -1,6 +1,7 @@
 """Fixed weights and a fixed batch, through the stack's real engine."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.rules.loss.policy import PER_RESPONSE
@@ -10,7 +11,7 @@ from rlconform.rules.update.experiment import SPLITS, Experiment, Setup, check_g
 from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
 from rlconform.testing.golden import Golden
-from rlconform.testing.tolerances import LOG_PROBS
+from rlconform.testing.tolerances import GRADIENT, LOG_PROBS
 
 PLAIN_PASS = "A plain forward and backward pass over each sample alone"
 
@@ -26,13 +27,13 @@ ACTORS = [
     _row("v0 llama text vanilla token-mean whole padded"),
     _row("v1 llama text vanilla token-mean budget packed"),
     _row("v0 llama text cispo seq-mean-token-sum-norm pairs packed"),
-    _row("v1 llama text gpg token-sum singles padded"),
     _row("v1 llama text geo_mean seq-mean-token-mean pairs padded"),
     _row("v0 qwen3_5 image gspo seq-mean-token-mean pairs padded"),
     _row("v1 qwen3_5 text sapo seq-mean-token-mean singles padded"),
     _row("v1 qwen3_5_moe image vanilla seq-mean-token-sum pairs padded"),
-    _row("v0 qwen3_5_moe text vanilla token-mean whole padded"),
+    _row("v1 llama text gpg token-sum singles padded"),
 ]
+PACKED_LINEAR_ATTENTION = _row("v1 qwen3_5 text vanilla token-mean whole packed")
 # For a stack that has no v1, or no Qwen3.5. The modes that average by response hide no fault behind one of the split.
 SPARE_ACTORS = [
     _row("v0 llama text vanilla token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
@@ -60,9 +61,9 @@ def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
 
 
 @rule("update.log-probs", source=PLAIN_PASS)
-@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
+@cases(lambda _: [*ACTORS, *SPARE_ACTORS, PACKED_LINEAR_ATTENTION])
 @cases(_all_actors, tier="full")
-def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """A sample has the log-probabilities and the entropy of a plain pass at the sampling temperature.
 
     That holds whether it is alone, padded or packed. Otherwise the first ratio is not 1, and clipping starts at once.
@@ -79,7 +80,7 @@ def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden
 @rule("update.actor", source=PLAIN_PASS)
 @cases(lambda _: [*ACTORS, *SPARE_ACTORS])
 @cases(_all_actors, tier="full")
-def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """The actor's gradient and its reported loss are those of the whole mini-batch, however that is split.
 
     The loss has all its terms here: clipping, importance weights, the entropy bonus and the KL.
@@ -105,7 +106,7 @@ def policy_term(backend: Backend, oracle: Oracle, files: Workspace, mode: str) -
 @cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], mode=["token-mean"], split=["whole"])
 @cases(entrypoint=("v0", "v1"), model_type=["llama"], mode=MODES, split=["singles"], tier="full")
 @cases(entrypoint=["v1"], model_type=MODELS, mode=["token-mean"], split=["pairs"], tier="full")
-def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """The critic's values, gradient and reported loss are those of a plain pass, however the mini-batch is split.
 
     A token's value is that of the state before it. Taken one place later, it has seen the action that it judges.
@@ -119,7 +120,7 @@ def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, *
 @cases(entrypoint=["sft"], model_type=["llama"], split=["budget"], layout=["packed"])
 @cases(entrypoint=["sft"], model_type=["qwen3_5"], split=["singles"], layout=["padded"])
 @cases(entrypoint=["sft"], model_type=MODELS, split=("whole", "pairs"), layout=["padded"], tier="full")
-def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: str) -> None:
+def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """The SFT loss is the mean over the batch's trained tokens, and its gradient does not depend on the split.
 
     A mean of the micro-batches' means weighs a short answer's tokens more.
@@ -129,14 +130,13 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **pa
 
 @rule("update.token-budget", source="verl's `use_dynamic_bsz`")
 @cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"))
-def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
+@cases(entrypoint=("v0", "v1"), role=["critic"], tier="full")
+def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, role: str = "actor") -> None:
     """No pass through the model has more tokens than the budget.
 
     The budget is what keeps a run within the device's memory.
     """
-    setup = Setup(
-        role="sft" if entrypoint == "sft" else "actor", entrypoint=entrypoint, split="budget", layout="packed"
-    )
+    setup = Setup(role="sft" if entrypoint == "sft" else role, entrypoint=entrypoint, split="budget", layout="packed")
     largest, budget = Experiment(backend, oracle, files, setup).observe()["largest_pass"], SPLITS["budget"]["tokens"]
     require(0 < largest <= budget, "a pass is over the budget", expected=f"at most {budget} tokens", observed=largest)
 
@@ -145,7 +145,7 @@ def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint:
 @cases(entrypoint=["v1"], model_type=["llama"])
 @cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], loss=["vanilla"], split=["whole"])
 @cases(entrypoint=["v0"], model_type=["qwen3_5"], tier="full")
-def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: Any) -> None:
     """In bfloat16 the log-probabilities and the gradient are those of float32, within that format's rounding.
 
     Real runs use no other precision, and its code path is another one.
@@ -167,9 +167,13 @@ def _on_two_devices(scope: Scope) -> Iterator[dict[str, str]]:
 @cases(role=("actor", "critic"), entrypoint=["v0"], model_type=["llama"], mode=MODES, tier="full")
 @cases(role=["actor"], entrypoint=["v0"], model_type=["qwen3_5_moe"], mode=["token-mean"], tier="full")
 @cases(role=["sft"], entrypoint=["sft"], model_type=["llama"], mode=["token-mean"], tier="full")
-def ranks(backend: Backend, oracle: Oracle, files: Workspace, **params: str) -> None:
+def ranks(backend: Backend, oracle: Oracle, files: Workspace, **params: Any) -> None:
     """Two ranks with unequal numbers of tokens give the gradient and the reported loss of one.
 
     Data parallelism averages the ranks' gradients, so that each must divide by the whole batch's size, not its own.
     """
-    check_gradient(Experiment(backend, oracle, files, Setup(split="singles", ranks="2", **params)))
+    two = Experiment(backend, oracle, files, Setup(split="singles", ranks="2", **params))
+    check_gradient(two)
+    if terms := two.observe().get("metrics"):
+        one = Experiment(backend, oracle, files, Setup(split="singles", **params))
+        expect("reported terms of the loss, against one rank", terms, one.observe()["metrics"], GRADIENT["float32"])

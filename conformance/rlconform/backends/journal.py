@@ -1,0 +1,116 @@
+"""What the adapters of `run_job` share: the script that the sampler follows, and the record of the run."""
+
+import json
+import numbers
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.watch import SAMPLING, Watch
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.jobs import MARK, Logged, Sampling
+from rlconform.protocol.tokens import Sampled
+
+# A trained row's fields, under verl's names.
+ROW_FIELDS = {
+    "scores": ("token_level_scores", "rm_scores"),
+    "rewards": ("token_level_rewards", "rm_scores"),
+    "advantages": ("advantages",),
+    "returns": ("returns",),
+    "values": ("values",),
+    "old_log_probs": ("old_log_probs",),
+    "ref_log_probs": ("ref_log_prob",),
+    "rollout_log_probs": ("rollout_log_probs",),
+}
+LORA_SETTINGS = ("r", "lora_alpha", "target_modules", "exclude_modules", "peft_type")
+
+
+class HeldWeights:
+    """The memory of an inference engine, which loads tensors by their names."""
+
+    def __init__(self, model: str) -> None:
+        self.model, self.awake = Path(model), True
+        self.tensors, self.adapter, self.lora = dict[str, Any](), dict[str, Any](), dict[str, Any]()
+        self._saved: str | None = None
+
+    def load_checkpoint(self) -> None:
+        from safetensors.torch import load_file
+
+        self.load(load_file(self.model / "model.safetensors").items())
+
+    def load(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        self.tensors |= {name.replace(".base_layer.", "."): _copied(tensor) for name, tensor in tensors}
+        self._saved = None
+
+    def load_adapter(self, tensors: Iterable[tuple[str, Any]], settings: Any) -> None:
+        given = settings if isinstance(settings, Mapping) else vars(settings)
+        self.adapter = {name: _copied(tensor) for name, tensor in tensors}
+        self.lora, self._saved = {key: given[key] for key in LORA_SETTINGS if key in given}, None
+
+    def checkpoint(self) -> str | None:
+        from safetensors.torch import save_file
+
+        if self._saved is None:
+            folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+            shutil.copyfile(self.model / "config.json", folder / "config.json")
+            save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
+            if self.adapter:
+                (folder / "lora_adapter").mkdir()
+                save_file(self.adapter, folder / "lora_adapter/adapter_model.safetensors")
+                (folder / "lora_adapter/adapter_config.json").write_text(json.dumps(self.lora, default=sorted))
+            self._saved = str(folder)
+        return self._saved if self.awake else None
+
+
+def _copied(tensor: Any) -> Any:
+    return tensor.detach().cpu().contiguous().clone()
+
+
+class Journal(Watch):
+    def __init__(self, samples: list[list[list[Sampled]]] | None, held: HeldWeights | None) -> None:
+        super().__init__()
+        self.samples, self.held, self.started = samples or [], held, Counter[int]()
+        self.logged, self.samplings, self.rows = list[Logged](), list[Sampling](), list[Any]()
+
+    def respond(self, ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
+        """The next turn of the episode that `ids` are in."""
+        text = _spelled(ids)
+        if not (marks := re.findall(MARK, text)):
+            raise NotAdapted("the stack's sampler is given a prompt without the row's text")
+        prompt = int(marks[-1])
+        updates = sum(len(entry["actor"]) for entry in self.logged) + len(self.current["actor"])
+        weights = self.held.checkpoint() if self.held else None
+        asked = {key: settings.get(key) for key in SAMPLING}
+        self.samplings.append({"prompt": prompt, "settings": asked, "updates": updates, "weights": weights})
+        episodes, said = self.samples[prompt], text.rpartition(f"@{prompt}@")[2]
+        for turns in episodes:
+            if done := sum(_spelled(turn["ids"]) in said for turn in turns[:-1]):
+                return list(turns[done]["ids"]), list(turns[done]["log_probs"])
+        first = episodes[self.started[prompt] % len(episodes)][0]
+        self.started[prompt] += 1
+        return list(first["ids"]), list(first["log_probs"])
+
+    def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any]) -> None:
+        """`columns` are the row's tensors over its response, which may be padded on the right."""
+        row = {"prompt": prompt, "response": response, "mask": columns["response_mask"].int().tolist()[: len(response)]}
+        for field, names in ROW_FIELDS.items():
+            if name := next((name for name in names if name in columns), None):
+                row[field] = columns[name].float().tolist()[: len(response)]
+        self.rows.append(row)
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        plain = {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
+        values = {key: float(value) for key, value in plain.items() if isinstance(value, numbers.Real)}
+        actor, critic = self.current["actor"], self.current["critic"]
+        self.logged.append({"step": step, "metrics": values, "rows": self.rows, "actor": actor, "critic": critic})
+        self.rows = []
+        super().log(step, metrics)
+
+
+def _spelled(ids: list[int]) -> str:
+    """The fixtures' first 256 tokens are bytes."""
+    return bytes(min(token, 255) for token in ids).decode("latin-1")

@@ -1,0 +1,67 @@
+"""The reference under a launch script's command line."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.intercept import run_until
+from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.backends.verl_like.commands import Program
+from rlconform.backends.verl_like.rehearsal import Rehearsing, Started
+
+CONFIGS = {
+    **dict.fromkeys(("rlref.main_ppo", "verl.trainer.main_ppo", "verl.trainer.main_ppo_sync"), "ppo_trainer"),
+    **dict.fromkeys(
+        ("rlref.main_sft", "verl.trainer.sft_trainer", "verl.trainer.sft_trainer_ray"), "sft_trainer_engine"
+    ),
+}
+
+
+class ReferenceCommands(Entrypoints, Rehearsing):
+    def modules(self) -> dict[str, Path]:
+        import rlref
+
+        root = Path(rlref.__file__).parents[1]
+        return {".".join(file.relative_to(root).with_suffix("").parts): file for file in root.glob("rlref/**/*.py")}
+
+    def config_name(self, module: str) -> str | None:
+        return CONFIGS.get(module)
+
+    def entrypoint_of(self, program: Program, config: Any) -> str | None:
+        return super().entrypoint_of(program, config) or "sft"
+
+    def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
+        from omegaconf import OmegaConf
+
+        from rlref.config import PPOConfig, SFTConfig, verl_keys
+
+        self.public("omega_conf_to_dataclass")(config, PPOConfig if "critic" in config else SFTConfig)
+        keys = (argument.lstrip("+").partition("=")[0] for argument in arguments)
+        return [
+            key for key in keys if OmegaConf.select(config, key, default=...) is ... and not verl_keys.alias_of(key)
+        ]
+
+    def rounds_batches(self) -> bool:
+        return True
+
+    def start_program(self, program: Program, entrypoint: str, config: Any) -> Started:
+        from rlref import main_ppo, main_sft
+
+        if entrypoint == "sft":
+            _, model, *datasets = run_until(main_sft, "SFTLoop", lambda: main_sft.run_rank(config))["args"]
+            return Started(model.tokenizer, model.processor, datasets)
+        _, _, tokenizer, processor, *datasets = run_until(main_ppo, "train", lambda: main_ppo.run_rank(config))["args"]
+        return Started(tokenizer, processor, datasets)
+
+    def reward_function(self, config: Any) -> Callable[..., Any]:
+        from rlref.config import PPOConfig
+        from rlref.training import reward
+
+        manager = reward.RewardManager(self.public("omega_conf_to_dataclass")(config, PPOConfig), None)
+
+        def score(**arguments: Any) -> Any:
+            if function := manager.custom or reward._built_in(arguments["data_source"]):
+                return function(**arguments | manager.options)
+            raise NotImplementedError(f"there is no built-in reward for {arguments['data_source']!r}")
+
+        return score

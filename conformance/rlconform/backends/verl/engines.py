@@ -1,0 +1,151 @@
+"""What verl's server classes ask of vLLM and SGLang, up to a stand-in that only records it."""
+
+import asyncio
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import os
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+from unittest import mock
+
+from rlconform.backends.intercept import Stop, arguments_for
+from rlconform.backends.verl import imports
+from rlconform.backends.verl.actors import in_process, ray_in_process
+from rlconform.backends.verl.entrypoints import LLAMA, Entrypoints
+from rlconform.backends.verl_like import model_keys
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.jobs import EngineCalls
+from rlconform.protocol.request import Settings
+
+PASSES_BLAME = True
+
+SERVERS = {"vllm": "vLLMHttpServer", "sglang": "SGLangHttpServer"}
+VERSIONS = {"vllm": "0.22.0", "sglang": "0.5.12"}  # That the stand-ins claim.
+# vLLM's switches that are on, or that it decides itself, unless it is told otherwise.
+ON_BY_DEFAULT = ("enable_prefix_caching", "enable_chunked_prefill")
+
+
+def _record(**arguments: Any) -> None:
+    raise Stop(arguments)
+
+
+def _parse(args: list[str]) -> None:
+    """vLLM's command line: `serve`, the model, and flags."""
+    arguments: dict[str, Any] = {"model": args[1]}
+    for word, following in itertools.pairwise([*args[2:], "--"]):
+        name = word.removeprefix("--").replace("-", "_")
+        if word.startswith("--no-"):
+            arguments[name.removeprefix("no_")] = False
+        elif word.startswith("--"):
+            arguments[name] = True if following.startswith("--") else following
+            with suppress(ValueError, TypeError):
+                arguments[name] = json.loads(arguments[name])
+    raise Stop(arguments)
+
+
+class Package(types.ModuleType):
+    """Any module of an engine. Whatever is not named here can be imported, subclassed and patched."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        switches = [(switch, bool | None, None) for switch in ON_BY_DEFAULT]
+        parser = type("Parser", (mock.MagicMock,), {"parse_args": staticmethod(_parse)})
+        vars(self).update(
+            __version__=VERSIONS[name],
+            SamplingParams=_record,
+            GenerateReqInput=_record,
+            ServerArgs=dataclasses.make_dataclass(
+                "ServerArgs", [], namespace={"__init__": staticmethod(_record)}, init=False
+            ),
+            AsyncEngineArgs=dataclasses.make_dataclass("AsyncEngineArgs", switches),
+            FlexibleArgumentParser=parser,
+            MaxLoRARanks=Literal[1, 8, 16, 32, 64, 128, 256, 320, 512],
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Anything(name, (), {})
+
+
+class _Anything(type):
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Anything(name, (), {})
+
+    def __call__(cls, *_: Any, **__: Any) -> Any:
+        return mock.MagicMock()
+
+
+@contextmanager
+def installed(engine: str) -> Iterator[None]:
+    version = importlib.metadata.version
+    with (
+        mock.patch.dict(imports.STAND_INS, {engine: Package(engine)}),
+        mock.patch.object(importlib.metadata, "version", lambda name: VERSIONS.get(name) or version(name)),
+        mock.patch.dict(os.environ),
+    ):
+        yield
+
+
+class Engines(Entrypoints):
+    def inference_engines(self) -> list[str]:
+        return [engine for engine, server in SERVERS.items() if self.has(server)]
+
+    def call_engine(
+        self, engine: str, model: str, config: Settings, prompt_length: int, sampling: Settings
+    ) -> EngineCalls:
+        def plain() -> None:
+            self.call_engine(engine, LLAMA, {}, 1, {})
+
+        with self.blamed_only_if(f"the start of its {engine} server", plain), installed(engine), ray_in_process():
+            server = self._server(engine, model_keys("v0", {"path": model}) | config)
+            generate = {"prompt_ids": [48] * prompt_length, "sampling_params": dict(sampling), "request_id": "0"}
+            launch, request = _asked(server.launch_server()), _asked(server.generate(**generate))
+        return {
+            "launch": json.loads(json.dumps(launch, default=str)),
+            "request": request.get("sampling_params", request),
+        }
+
+    def _server(self, engine: str, values: Settings) -> Any:
+        import ray
+
+        server_class = self.once(SERVERS[engine], lambda: self._import_server(engine))
+        config = self.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
+        place: Settings = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
+        place |= {"workers": [], "cuda_visible_devices": "0", "rollout_mode": self.public("RolloutMode").HYBRID}
+        arguments = arguments_for(
+            server_class, {"config": config.rollout, "model_config": config.model, **place}, "_server"
+        )
+        with (
+            mock.patch.object(ray.util, "get_node_ip_address", return_value="127.0.0.1"),
+            mock.patch.object(ray, "get_runtime_context", return_value=mock.Mock(get_job_id=lambda: "0")),
+            mock.patch.dict(server_class.__init__.__globals__, get_free_port=mock.Mock(return_value=(0, None))),
+        ):
+            return server_class(**arguments)
+
+    def _import_server(self, engine: str) -> Any:
+        """No other operation may find the modules that were imported with the stand-in."""
+        before = set(sys.modules)
+        try:
+            return in_process(self.public(SERVERS[engine]))
+        except Exception as error:
+            raise NotAdapted(f"the stack needs more of {engine} than its stand-in has: {error!r}") from error
+        finally:
+            for name in set(sys.modules) - before:
+                if name.startswith(f"{self.package}.") and engine in name:
+                    del sys.modules[name]
+
+
+def _asked(call: Any) -> Settings:
+    try:
+        asyncio.run(call)
+    except Stop as stop:
+        return stop.args[0]
+    raise NotAdapted("the stack's server does not call its engine where the stand-in waits")

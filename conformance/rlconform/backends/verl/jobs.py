@@ -1,0 +1,145 @@
+"""verl's whole jobs, its model merger and its scorers."""
+
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rlconform.backends.journal import Journal
+from rlconform.backends.verl.samplers import Episode
+from rlconform.backends.verl.tokens import Tokens
+from rlconform.backends.verl.training import PLAIN_UPDATE, VerlTraining
+from rlconform.backends.verl_like import under
+from rlconform.backends.verl_like.jobs import Jobs
+from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol.jobs import Job
+from rlconform.protocol.request import Settings
+
+MERGER = "verl.model_merger.__main__"
+
+
+class VerlJobs(Tokens, VerlTraining, Jobs):
+    def reward_managers(self) -> list[str]:
+        """Of the newer interface, if the stack has it. Of the older one, `batch` and `prime` call another signature."""
+        if self.has("RewardManagerBase") and self.keys("v0").has("reward.reward_manager"):
+            return list(self.public("REWARD_MANAGER"))
+        return [name for name in ("naive", "dapo") if self.has(f"verl.workers.reward_manager.{name}")]
+
+    def data_sources(self) -> list[str]:
+        """The names in the function that chooses a scorer."""
+        texts = (self.code.texts.get(module, "") for module in ("verl.utils.reward_score", "verl.trainer.main_ppo"))
+        tests = re.findall(r"data_source(?: == | in |\.startswith)(\[[^\]]*\]|[^:\n]*)", "".join(texts))
+        return list(dict.fromkeys(re.findall(r"""["']([\w/.-]+)["']""", "".join(tests))))
+
+    def sync_routes(self) -> list[str]:
+        return ["colocated", "apart"] if self.has("CheckpointEngineManager") else ["colocated"]
+
+    def exporters(self) -> list[str]:
+        return ["saver", "merger"] if self.has(MERGER) else ["saver"]
+
+    def job_keys(self, entrypoint: str, model: str, sync: str | None, exporter: str | None) -> Settings:
+        keys = self.present(entrypoint, {"actor_rollout_ref.rollout.calculate_log_probs": True})
+        if Path(model, "preprocessor_config.json").exists():
+            self._require_architecture("actor", model)
+            keys |= self.media_keys(model)
+        if sync and not self.has("CheckpointEngineManager"):
+            raise NotAdapted(
+                "the stack has no `CheckpointEngineManager`, through which the adapter follows its weights"
+            )
+        if sync == "apart":
+            from rlconform.backends.verl.sync import WIRE
+
+            keys["actor_rollout_ref.rollout.checkpoint_engine.backend"] = WIRE
+        if exporter == "saver":
+            keys |= self.present(
+                entrypoint, {"actor_rollout_ref.actor.checkpoint.save_contents": ["model", "hf_model"]}
+            )
+        return keys
+
+    def function_tool_keys(self, entrypoint: str, source: str) -> Settings:
+        loop = {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"}
+        return super().function_tool_keys(entrypoint, source) | loop
+
+    def agent_loop_keys(self, entrypoint: str, name: str) -> Settings:
+        file = Path(f"loop-{name}.yaml").absolute()
+        file.write_text(f"- {{name: {name}, _target_: rlconform.backends.verl.agent_loops.{name.title()}}}")
+        keys = {"agent.agent_loop_config_path": str(file), "agent.default_agent_loop": name}
+        return under("actor_rollout_ref.rollout", keys | {"calculate_log_probs": name != "smallest"})
+
+    def run_job(self, entrypoint: str, **request: Any) -> Job:  # type: ignore[override]
+        if "samples" not in request:
+            raise Unsupported("the stack has no sampler of its own")
+        if request.get("tools") and not self.samples_in_an_agent_loop:
+            raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
+        with self.blamed_only_if(
+            f"a run of its {entrypoint} trainer", lambda: self.update("actor", entrypoint, **PLAIN_UPDATE, ranks=1)
+        ):
+            return super().run_job(entrypoint, **request)
+
+    def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
+        from rlconform.backends.verl.sync import syncing
+
+        def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:
+            response, log_probs = journal.respond(prompt, settings)
+            return Episode(prompt, response, [1] * len(response), log_probs=log_probs)
+
+        def record(role: str, tensors: Any) -> None:
+            if role == "actor":
+                _record_rows(journal, tensors)
+
+        with (
+            self.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync)) as cluster,
+            syncing(self, sync, journal.held) if sync and journal.held else nullcontext(),
+            self._no_reward_model(),
+        ):
+            cluster.before_update = record
+            self.run_main(entrypoint, config)
+
+    def _no_reward_model(self) -> Any:
+        """Its servers are not started, and a user's function scores in its place."""
+        if not self.has("RewardModelManager"):
+            return nullcontext()
+        manager = self.public("RewardModelManager")
+        names = [name for name in vars(manager) if name == "__init__" or name[0] != "_"]
+        return mock.patch.multiple(manager, **{name: mock.Mock(return_value=None) for name in names})
+
+    def export(self, exporter: str, checkpoint: Path, trusted: bool) -> Path:
+        if exporter == "saver":
+            if not self.code.mentions("hf_model"):  # The first releases save nothing else.
+                return checkpoint.parent / "actor" / checkpoint.name
+            return super().export(exporter, checkpoint, trusted)
+        target = checkpoint.with_name("merged")
+        command = ["merge", "--backend", "fsdp", "--local_dir", str(checkpoint / "actor"), "--target_dir", str(target)]
+        if trusted:
+            command.append("--trust-remote-code")
+        with mock.patch.object(sys, "argv", ["model_merger", *command]):
+            self.public(MERGER).main()
+        return target
+
+    def score_answer(self, data_source: str, response: str, ground_truth: Any) -> float:
+        if self.has("default_compute_score") or self.has("_default_compute_score"):
+            name = "default_compute_score" if self.has("default_compute_score") else "_default_compute_score"
+            result = self.public(name)(data_source, response, ground_truth)
+        else:
+            result = self.public("_select_rm_score_fn")(data_source)(response, ground_truth)
+        return float(result["score"] if isinstance(result, dict) else result)
+
+
+def _record_rows(journal: Journal, tensors: Any) -> None:
+    """The batch is padded, or nested."""
+    import torch
+
+    columns = {key: value.unbind() for key, value in tensors.items() if isinstance(value, torch.Tensor) and value.ndim}
+    for row in range(len(columns["responses"])):
+        own = {key: column[row] for key, column in columns.items()}
+        response = own["responses"]
+        if tensors["responses"].is_nested:
+            prompt = own["prompts"]
+        else:
+            in_prompt, in_response = own["attention_mask"].bool().split([len(own["prompts"]), len(response)])
+            prompt, response = own["prompts"][in_prompt], response[in_response]
+            own.setdefault("response_mask", in_response)
+        journal.trains_on(prompt.tolist(), response.tolist(), own)

@@ -1,0 +1,122 @@
+"""Whole jobs on stored rows, for any stack with verl's config."""
+
+import importlib
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.journal import HeldWeights, Journal
+from rlconform.backends.verl_like import under
+from rlconform.backends.verl_like.training import Training
+from rlconform.protocol import Unsupported
+from rlconform.protocol.jobs import Job
+from rlconform.protocol.request import Settings
+from rlconform.protocol.tokens import Sampled, ToolSchema
+
+
+class Jobs(Training):
+    def job_keys(self, entrypoint: str, model: str, sync: str | None, exporter: str | None) -> Settings:
+        """Those that choose the sync route and the exporter, and any that this model needs."""
+        return {}
+
+    def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
+        """Those that give the rollout the scripted tools."""
+        raise NotImplementedError
+
+    def function_tool_keys(self, entrypoint: str, source: str) -> Settings:
+        module = self.public("function_tool").__module__
+        file = Path(f"tools_{zlib.crc32(source.encode())}.py").absolute()
+        file.write_text(f"from {module} import function_tool\n{source}", encoding="utf-8")
+        return {"actor_rollout_ref.rollout.multi_turn.function_tool_path": str(file)}
+
+    def agent_loop_keys(self, entrypoint: str, name: str) -> Settings:
+        raise Unsupported("the stack has no agent loops of a user's own")
+
+    def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
+        raise NotImplementedError
+
+    def export(self, exporter: str, checkpoint: Path, trusted: bool) -> Path:
+        """`trusted` says whether the run was allowed to execute the code in its checkpoint."""
+        return checkpoint / "actor/huggingface"
+
+    def run_job(
+        self,
+        entrypoint: str,
+        model: str,
+        folder: str,
+        config: Settings,
+        rows: list[dict[str, Any]],
+        samples: list[list[list[Sampled]]] | None = None,
+        tools: list[ToolSchema] | None = None,
+        function_tools: str | None = None,
+        agent_loop: str | None = None,
+        sync: str | None = None,
+        exporter: str | None = None,
+    ) -> Job:
+        import transformers
+
+        from rlconform.backends.scripted import write_files
+
+        (file,) = self.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
+        keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys |= under("data", {"train_files": file, "val_files": file})
+        keys |= self.job_keys(entrypoint, model, sync, exporter) | self.present(entrypoint, _one_pass(config))
+        if tools:
+            keys |= self.tool_keys(entrypoint, tools)
+        if function_tools:
+            keys |= self.function_tool_keys(entrypoint, function_tools)
+        if agent_loop:
+            keys |= self.agent_loop_keys(entrypoint, agent_loop)
+        transformers.set_seed(0)  # For the first weights of a LoRA adapter.
+        journal = Journal(samples, HeldWeights(model) if sync else None)
+        with journal:
+            self.journaled_run(entrypoint, self.launch_config(entrypoint, keys | config), journal, sync)
+        job: Job = {"logged": journal.logged, "samplings": journal.samplings}
+        if exporter:
+            trusted = config.get("actor_rollout_ref.model.trust_remote_code", False)
+            job["export"] = str(self.export(exporter, Path(folder, "global_step_1"), trusted))
+        return job
+
+    def unread_schema_keys(self, entrypoint: str, section: str) -> list[str]:
+        from omegaconf import OmegaConf
+
+        node = OmegaConf.select(self.unset(entrypoint), section)
+        names = self.once("names read", lambda: _names_read(self.package))
+        keys = _leaves(section, OmegaConf.to_container(node)) if OmegaConf.is_dict(node) else ()
+        return sorted(key for key in keys if key.rpartition(".")[2] not in names)
+
+
+def _one_pass(config: Settings) -> Settings:
+    """Micro-batch sizes with which a mini-batch goes through each model at once, which is fastest."""
+    size = config["actor_rollout_ref.actor.ppo_mini_batch_size"] * config["actor_rollout_ref.rollout.n"]
+    passes = ("actor.ppo", "rollout.log_prob", "ref.log_prob")
+    return {f"actor_rollout_ref.{name}_micro_batch_size_per_gpu": size for name in passes}
+
+
+# Their keys are handed to another program as they are, or are another engine's.
+PASSED_ON = re.compile(r"_target_|.*kwargs|override_.*|.*profiler|.*_nsight_options|lora|megatron|turbo_config|veomni")
+NO_READING = re.compile(r'"""(?s:.*?)"""|#.*|^    \w+: ', re.MULTILINE)
+
+
+def _leaves(prefix: str, node: Any) -> Iterator[str]:
+    for name, value in node.items():
+        if PASSED_ON.fullmatch(name):
+            continue
+        if isinstance(value, dict):
+            yield from _leaves(f"{prefix}.{name}", value)
+        else:
+            yield f"{prefix}.{name}"
+
+
+def _names_read(package: str) -> set[str]:
+    """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
+    folder, names = Path(str(importlib.import_module(package).__file__)).parent, set[str]()
+    for file in folder.rglob("*.py"):
+        code = re.sub(NO_READING, "", file.read_text("utf-8", errors="replace"))
+        names.update(re.findall(r"\w+", code))
+    for file in folder.rglob("*.yaml"):
+        for reference in re.findall(r"\$\{[^\n]*\}", file.read_text("utf-8", errors="replace")):
+            names.update(re.findall(r"\w+", reference))
+    return names

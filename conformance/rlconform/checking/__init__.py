@@ -1,0 +1,149 @@
+"""`rlconform check`: from a launch script to the findings that its jobs would meet."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlconform.checking import job as jobs
+from rlconform.checking.job import Job
+from rlconform.checking.problems import of_the_rehearsal, of_the_script, problem
+from rlconform.checking.selection import cases_of, own_model
+from rlconform.checking.sizes import of_the_sizes
+from rlconform.engine.client import BackendClient
+from rlconform.engine.judging import describe_backend
+from rlconform.engine.selection import all_cases
+from rlconform.engine.session import Session, open_session
+from rlconform.errors import BackendError, Deviation, NothingJudged
+from rlconform.findings import findings_in, known_faults, settings
+from rlconform.findings.faults import Fault
+from rlconform.protocol import Unsupported
+from rlconform.protocol.rehearsal import Rehearse
+from rlconform.reports.report import Entry, Finding, Report, has_verdict
+from rlconform.scripts.capture import Capture, sandboxed
+from rlconform.scripts.launches import Launch
+from rlconform.testing import Backend
+from rlconform.testing.options import Options
+
+MOST_LAUNCHES = 50
+
+
+class RehearsalClient(BackendClient):
+    """A worker for the user's own code. As a script does, it has no network and can change no file."""
+
+    def __init__(self, options: Options, private: Path) -> None:
+        super().__init__(replace(options, device="cpu"), private / "shared")
+
+    def command(self) -> list[str]:
+        return sandboxed(super().command(), self.folder.parent, Path.cwd())
+
+    def greeting(self) -> dict[str, Any]:
+        return super().greeting() | {"probes": False}
+
+    def environment(self) -> dict[str, str]:
+        return super().environment() | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(self.folder)}
+
+
+def check(options: Options, script: Path, capture: Capture, scratch: Path, report: Report) -> None:
+    """Fills in the report's `launches`, `findings` and `cases`."""
+    found = list(of_the_script(script, capture))
+    with closing(RehearsalClient(options, scratch / "rehearsal")) as rehearser:
+        rehearser.launch()
+        with open_session(options) as session:
+            describe_backend(session, report)
+            faults = known_faults(report)
+            for number, launch in enumerate(capture.launches, start=1):
+                entry: Entry = {"module": launch.module, "arguments": launch.arguments, "checked": False, "skipped": []}
+                report["launches"].append(entry)
+                if number > MOST_LAUNCHES:
+                    entry["skipped"].append(f"Only a script's first {MOST_LAUNCHES} launches are checked.")
+                    continue
+                for finding in _check_launch(session, Backend(rehearser, options), launch, faults, entry, report):
+                    found.append(_allowing_for(capture, launch, finding) | {"launches": [number]})
+    report["findings"], report["complete"] = _merged(found), True
+
+
+def _check_launch(
+    session: Session, rehearser: Backend, launch: Launch, faults: dict[str, Fault], entry: Entry, report: Report
+) -> Iterator[Finding]:
+    keys = {*jobs.KEYS, *settings.KEYS.values(), *(key for fault in faults.values() for key in fault.trigger)}
+    keys |= {key for key, _ in settings.SWITCHES.values()}
+    try:
+        composed = rehearser.call(request := launch.request(sorted(keys)))
+        entry["checked"] = True
+        if not composed.get("entrypoint"):
+            entry["skipped"].append("All but its config: it is no PPO or SFT trainer that the adapter can start.")
+            return
+        rehearsal = Rehearse(
+            module=request.module,
+            arguments=request.arguments,
+            file=request.file,
+            folder=str(launch.folder),
+            environment=launch.environment,
+        )
+        job = Job(launch, composed, rehearser.call(rehearsal))
+    except Deviation as deviation:
+        entry["checked"] = True
+        error = deviation.reason.removeprefix("it raised ")
+        yield problem(True, f"{launch.module} does not take its command line", "The job fails at once.", error=error)
+        return
+    except (Unsupported, BackendError) as error:
+        entry["skipped"].append(f"{'All but its config' if entry['checked'] else 'All of it'}: {error}")
+        return
+    entry |= {"entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
+    entry["skipped"] += job.rehearsed["skipped"]
+    yield from of_the_rehearsal(job)
+    yield from of_the_sizes(job)
+    yield from _of_the_cases(session, job, faults, entry, report)
+
+
+def _of_the_cases(
+    session: Session, job: Job, faults: dict[str, Fault], entry: Entry, report: Report
+) -> Iterator[Finding]:
+    session.client.options = replace(session.client.options, model=own_model(job))
+    cases, sure = cases_of(job, all_cases(session.scope), faults.values())
+    results: list[Entry] = []
+    session.run(cases, results.append)
+    runs = {result["id"]: result.pop("ran") for result in results}
+    report["cases"] = list({case["id"]: case for case in [*report["cases"], *results]}.values())
+    entry["cases"] = sum(map(has_verdict, results))
+    unjudged = [case for case in results if not has_verdict(case) and case.get("cause") != "not-applicable"]
+    entry["skipped"] += dict.fromkeys(f"{case['rule']}: {case['reason']}" for case in unjudged)
+    for finding in findings_in(report | {"cases": results}, runs):
+        fault = faults.get(finding.get("fault", ""))
+        if fault is None or (fault.check and job.meets(fault)):
+            certain = fault.check == "error" if fault else not sure.isdisjoint(finding["cases"])
+            yield finding | {"certain": certain}
+
+
+def _allowing_for(capture: Capture, launch: Launch, finding: Finding) -> Finding:
+    """An empty value, or a count of 0, may come from a program or a file that the script went without."""
+    sizes = (text for key, text in launch.given.items() if key.endswith(("per_node", "nnodes", "batch_size")))
+    wanted, has_gaps = [*capture.unanswered, *capture.absent], "" in launch.given.values() or "0" in sizes
+    if wanted and has_gaps and finding["certain"] and not finding["cases"]:
+        return finding | {"certain": False, "level": "should", "when": f"it is so with the real {wanted[0]} too"}
+    return finding
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    """Each once, with those that are certain first."""
+    by_title: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = by_title.setdefault((finding["title"], finding.get("error", "")), finding)
+        if first is not finding and "launches" in first:
+            first["launches"] = sorted({*first["launches"], *finding["launches"]})
+            first["certain"] |= finding["certain"]
+    return sorted(by_title.values(), key=lambda finding: (not finding["certain"], not finding["cases"]))
+
+
+def require_a_launch(script: Path, capture: Capture) -> None:
+    if capture.launches:
+        return
+    why = f"it {capture.ending}" + (f" ({capture.errors})" if capture.errors else "")
+    if b"\r\n" in script.read_bytes():
+        why += ". It has Windows line endings, which bash misreads: save it with LF"
+    elif wanted := [*capture.absent, *capture.unanswered]:
+        why += f", and went without {', '.join(dict.fromkeys(wanted))}"
+    advice = "Give it its variables with --env, and its arguments after its name."
+    raise NothingJudged(f"{script} launched no Python program: {why}. {advice}")

@@ -1,0 +1,17 @@
+"""How both sides name a function of the stack: its file, a colon, and its name after those of its classes."""
+
+import ast
+from collections.abc import Iterator
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Function]]:
+    """A function inside another one counts as a part of it."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, Function):
+            yield prefix + child.name, child
+        elif isinstance(child, ast.ClassDef):
+            yield from functions_in(child, f"{prefix}{child.name}.")
+        elif not isinstance(child, ast.expr):
+            yield from functions_in(child, prefix)

@@ -1,0 +1,127 @@
+"""Operations that follow a row from its file to the exported model."""
+
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from rlconform.protocol.request import Request, Settings
+from rlconform.protocol.tokens import Sampled, ToolSchema
+from rlconform.protocol.training import Move
+
+MARK = r"@(\d+)@"  # A prompt's text has one, and the script knows the prompt by its number.
+
+
+class _TrainedRow(TypedDict):
+    prompt: list[int]
+    response: list[int]
+    mask: list[int]
+
+
+class TrainedRow(_TrainedRow, total=False):
+    """A row of the batch that the actor is updated on, without padding. These have a value for each response token."""
+
+    scores: list[float]
+    rewards: list[float]
+    advantages: list[float]
+    returns: list[float]
+    values: list[float]
+    old_log_probs: list[float]
+    ref_log_probs: list[float]
+    rollout_log_probs: list[float]
+
+
+class Logged(TypedDict):
+    """One call of the stack's logger, with what happened since the last."""
+
+    step: int
+    metrics: dict[str, float]
+    rows: list[TrainedRow]
+    actor: list[Move]
+    critic: list[Move]
+
+
+class Sampling(TypedDict):
+    """One request to the sampler, after so many `updates` of the actor."""
+
+    prompt: int
+    settings: Settings
+    updates: int
+    weights: str | None
+
+
+class _Job(TypedDict):
+    logged: list[Logged]
+
+
+class Job(_Job, total=False):
+    samplings: list[Sampling]
+    export: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob(Request[Job]):
+    """A whole RL run in `folder`, which trains and validates on `rows`, and resumes from what is there.
+
+    The sampler gives prompt k the episodes of `samples[k]` in rotation, each a list of turns. Without `samples`, the
+    stack's own sampler runs. With a `sync` route, each sampling names a checkpoint of the weights that the sampler then
+    held, or null if it could not have sampled. An `exporter` writes the policy of step 1 to a checkpoint. Either may
+    have a `lora_adapter` folder in it. `function_tools` is a user's file of tools, without its import of the decorator
+    `function_tool`. An `agent_loop` is a user's too: the `smallest`, or one that is `scoring` a response by its length.
+    """
+
+    entrypoint: str
+    model: str
+    folder: str
+    config: Settings
+    rows: list[dict[str, Any]]
+    samples: list[list[list[Sampled]]] | None = None
+    tools: list[ToolSchema] | None = None
+    function_tools: str | None = None
+    agent_loop: str | None = None
+    sync: str | None = None
+    exporter: str | None = None
+
+
+class EngineCalls(TypedDict):
+    launch: Settings
+    request: Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallEngine(Request[EngineCalls]):
+    """Start the stack's server for an inference engine, and ask it for a sample with these `sampling` settings.
+
+    The answer has the arguments that the engine is started with, and those of the request, under the engine's names.
+    """
+
+    engine: str
+    model: str
+    config: Settings
+    prompt_length: int
+    sampling: Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreAnswer(Request[float]):
+    """What the built-in scorer of a data source pays."""
+
+    data_source: str
+    response: str
+    ground_truth: Any
+
+
+class Rearranged(TypedDict):
+    batches: list[list[dict[str, Any]]]
+    input_afterwards: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rearrange(Request[Rearranged]):
+    """Put `rows` into one of the stack's batch types, apply an operation with its `argument`, and read the rows back.
+
+    A row's `tokens` and `positions` are tensors, with the tokens on their last axis. Its other fields are objects.
+    """
+
+    container: str
+    name: str
+    argument: Any
+    rows: list[dict[str, Any]]

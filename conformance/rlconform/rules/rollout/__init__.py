@@ -1,0 +1,1 @@
+"""Between the trainer, the sampler and the tools."""

@@ -1,0 +1,118 @@
+"""What passes between a row, the sampler and the tools in a whole job."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from rlconform.rules.shared.checkpoints import OLDER_VISION, small_weights, update
+from rlconform.rules.shared.jobs import (
+    STOP,
+    TEMPERATURE,
+    TEXTS,
+    Plan,
+    each_sample,
+    prompt_of,
+    said,
+    score_of,
+    stored_row,
+    text_of,
+)
+from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
+from rlconform.rules.tokens.conversations import image, sized_for
+from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
+from rlconform.testing.tolerances import FLOAT32, LOG_PROBS
+
+STOP_IDS = [STOP, *range(0, 256, 3)]
+
+
+def many_stop_ids(folder: Path) -> None:
+    update(folder / "generation_config.json", eos_token_id=STOP_IDS)
+
+
+@rule("rollout.stops", source="The checkpoint's `generation_config.json`")
+@cases(with_feature("own sampler"), entrypoint=NEWEST)
+def stops(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """A sample ends at the first of any of the checkpoint's stop ids, or else at its budget.
+
+    A chat model has several. A sampler that knows only one writes on into the user's turn.
+    """
+    plan = Plan(entrypoint, texts=None, model=files.checkpoint("llama", small_weights, many_stop_ids))
+    responses = [row["response"] for row in plan.with_keys({"data.max_response_length": 16}).run(backend, files).rows()]
+    ends = [next((place + 1 for place, token in enumerate(ids) if token in STOP_IDS), 16) for ids in responses]
+    expect("length of each response", list(map(len, responses)), ends)
+    require(min(ends) < 16, "no sample stops", expected="a stop id in one of three tokens", observed=responses[0])
+
+
+@rule("rollout.log-probs", source="verl's `calculate_log_probs`")
+@cases(entrypoint=BOTH)
+def log_probs(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """The trainer's batch has the sampler's own tokens and log-probabilities, each in its row and place.
+
+    Importance weights and the metrics of mismatch are computed from them.
+    """
+    rows = Plan(entrypoint).run(backend, files).rows()
+    seen = [{"ids": row["response"], "log_probs": row["rollout_log_probs"]} for row in rows]
+    expect("samples in the batch", seen, [said(text) for _, text in each_sample()])
+
+
+@rule("rollout.mixed-media", source="A plain forward pass over each sample alone")
+@cases(entrypoint=NEWEST, model_type=("qwen3_5", OLDER_VISION), pictured=["second"], tier="full")
+@cases(entrypoint=BOTH, model_type=["qwen3_5"], pictured=("first", "second", "none"), tier="full")
+def mixed_media(
+    backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, pictured: str
+) -> None:
+    """Rows with and without images go from one file through one batch, and each is scored with its own images.
+
+    Code that takes a batch's fields from its first row works until the data is shuffled.
+    """
+    rows = [stored_row(prompt) for prompt in range(3)]
+    if pictured != "none":
+        rows = [row | {"images": []} for row in rows]
+        row = rows[["first", "second"].index(pictured)]
+        row["images"].append(sized_for(model_type, image(3))["image"])
+        row["prompt"][0]["content"] = "<image>" + row["prompt"][0]["content"]
+    model = files.checkpoint(model_type)
+    trained = Plan(entrypoint, {"data.max_prompt_length": 48}, rows=rows, model=model).run(backend, files).rows()
+    samples = [
+        {**row, "images": rows[prompt].get("images")} for (prompt, _), row in zip(each_sample(), trained, strict=False)
+    ]
+    suppress = backend.has_trait("suppresses placeholders")
+    right = oracle.call("model.forward", path=model, samples=samples, temperature=TEMPERATURE, suppress=suppress)
+    expect("log-probabilities", [row["old_log_probs"] for row in trained], right["log_probs"], LOG_PROBS["float32"])
+
+
+@rule("rollout.aborted", source="An inference server answers an aborted request with no token")
+@cases(entrypoint=BOTH, tier="full")
+def aborted(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """A sample with no token costs a job at most its own prompt. Others keep their scores, and the update is finite.
+
+    Among millions of requests, some are aborted.
+    """
+    record = Plan(entrypoint, texts=[TEXTS[0], ["", "jk"], TEXTS[2]]).run(backend, files)
+    seen = {text_of(row["response"]): sum(row["scores"]) for row in record.steps[0]["rows"]}
+    right = {text: score_of(prompt, text) for prompt, text in each_sample() if prompt != 1}
+    expect("scores of the other prompts", {text: seen.get(text) for text in right}, right, FLOAT32)
+    moves = [update["move"] for update in record.steps[0]["actor"]]
+    require(moves and all(map(math.isfinite, moves)), "no finite update is made", expected="one", observed=moves)
+
+
+@rule("rollout.asynchronous", source="verl's asynchronous trainers")
+@cases(with_feature("asynchronous trainer"), mode=["colocate_async"], tier="full")
+def asynchronous(backend: Backend, files: Workspace, mode: str) -> None:
+    """A trainer that samples ahead trains on whole groups, each with its own tokens, log-probabilities and scores.
+
+    Its samples pass through a buffer, and through a client that can resume them.
+    """
+    record = Plan("v1", {"trainer.v1.trainer_mode": mode}, steps=2).run(backend, files)
+    for step in (1, 2):
+        rows = record.rows(step)
+        groups = Counter(map(prompt_of, rows))
+        expect(
+            "number of samples, and of those outside of a whole group",
+            [len(rows), sum(n % 2 for n in groups.values())],
+            [6, 0],
+        )
+        for row in rows:
+            text = text_of(row["response"])
+            expect("log-probabilities of the sampler", row["rollout_log_probs"], said(text)["log_probs"])
+            expect("score", sum(row["scores"]), score_of(prompt_of(row), text), FLOAT32)
