@@ -9,6 +9,14 @@ nox.options.sessions = []
 nox.options.reuse_existing_virtualenvs = True
 
 VERL = ("-r", "tests/stacks/verl.txt")
+# The releases that have a list, and what each needs. With no name, releases.py takes verl's.
+STACKS = {
+    "verl": ((), VERL),
+    "trl": (("trl-1.20",), ("trl==1.20.*",)),
+    "openrlhf": (("openrlhf-0.11.2",), ("-r", "tests/stacks/others.txt")),
+    "skyrl": (("skyrl-0.5.0",), ("-r", "tests/stacks/others.txt")),
+}
+PYTHONS = [nox.param("3.12" if stack == "skyrl" else "3.11", stack, id=stack) for stack in STACKS]
 
 
 def _install(session: nox.Session, *more: str) -> None:
@@ -36,7 +44,7 @@ def goldens(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Write the generated pages anew."""
     session.install("-e", ".")
-    for page in ("rules", "protocol", "faults", "reproductions"):
+    for page in ("rules", "protocol", "faults", "differences", "reproductions"):
         with Path("docs", f"{page}.md").open("w", encoding="utf-8") as file:
             session.run("python", "tools/generate_docs.py", page, stdout=file, stderr=None)
 
@@ -49,11 +57,20 @@ def curves(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("stack", ["verl", "trl"])
+@nox.parametrize("python,stack", PYTHONS)
 def releases(session: nox.Session, stack: str) -> None:
     """Judge each release anew, and write its shipped list."""
-    _install(session, *(VERL if stack == "verl" else ["trl==1.20.*"]))
-    session.run("python", "tests/stacks/releases.py", *(["trl-1.20"] if stack == "trl" else []))
+    names, needs = STACKS[stack]
+    _install(session, *needs)
+    session.run("python", "tests/stacks/releases.py", *names)
+
+
+@nox.session
+@nox.parametrize("python,stack", PYTHONS[1:])
+def stacks(session: nox.Session, stack: str) -> None:
+    """The full tier on a stack other than verl is as its list says, and faults that are planted in it are caught."""
+    _install(session, *STACKS[stack][1])
+    session.run("pytest", "tests/stacks/test_others.py", "-k", stack, *session.posargs)
 
 
 @nox.session

@@ -71,6 +71,13 @@ FAULTS = [
         "live(returns - reward_baselines[:, None], response_mask)",
         "returns - reward_baselines[:, None]",
     ),
+    Fault(
+        "advantage.declared",
+        "another ε",
+        ADVANTAGES,
+        "(outcomes.scores) + epsilon",
+        "(outcomes.scores) + epsilon / 100",
+    ),
     Fault("advantage.precision", "a rounded mean", GROUPS, "scores - scores[self.first_row]", "scores"),
     Fault("loss.per-response", "the mode decides", POLICY, '"sapo", per_response=True', '"sapo"'),
     Fault("loss.masked-gradient", "only the result is masked", POLICY, "log_prob = live(log_prob, mask)", "pass"),

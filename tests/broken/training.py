@@ -33,6 +33,22 @@ FAULTS = [
     ),
     Fault("update.actor", "a mean of means", *OWN_SIZES),
     Fault("update.policy-term", "a mean of means", *OWN_SIZES),
+    Fault("update.split", "a mean of means", *OWN_SIZES),
+    Fault(
+        "update.terms",
+        "the bonus is always a mean over tokens",
+        "algorithms/losses.py",
+        'agg_loss(output["entropy"], mask, mode,',
+        'agg_loss(output["entropy"], mask, "token-mean",',
+        cases="entropy/.*/whole",
+    ),
+    Fault(
+        "run.old-policy",
+        "the sampler's log-probabilities stand in for the old policy's",
+        "training/ppo.py",
+        'self.worker.actor.infer(batch)["log_probs"]',
+        'batch["rollout_log_probs"]',
+    ),
     Fault(
         "update.critic",
         "values are one place late",

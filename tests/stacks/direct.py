@@ -1,4 +1,4 @@
-"""Short ways to call verl and TRL directly, for `faults.py`. Each imports its stack only when it is called."""
+"""Short ways to call verl directly, for `faults.py`. Each imports it only when it is called."""
 
 import asyncio
 import importlib
@@ -399,46 +399,11 @@ def index_that_a_worker_sets(visible, assigned):
     return choose.call_args.args[0]
 
 
-ON_CPU = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+def two_calls():
+    """A Parquet file of two conversations, whose calls have different arguments."""
 
+    def row(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"messages": [USER, {**REPLY, "tool_calls": [call]}]}
 
-def grpo_trainer(reward_funcs=lambda completions, **_: [0.0] * len(completions), processing_class=None, **keys):
-    trl = importlib.import_module("trl")
-    rows = importlib.import_module("datasets").Dataset.from_list([{"prompt": "?"}] * 8)
-    trainer = trl.GRPOTrainer(
-        LLAMA,
-        reward_funcs,
-        trl.GRPOConfig(**ON_CPU, max_completion_length=2, **keys),
-        rows,
-        processing_class=processing_class,
-    )
-    trainer.model.train()
-    trainer.current_gradient_accumulation_steps = 1
-    return trainer
-
-
-def entropy_gradient_norm(size):
-    """Of the bonus alone, on two responses of unequal lengths."""
-    trainer = grpo_trainer(entropy_coef=1.0)
-    trainer.current_gradient_accumulation_steps = 2 // size
-    ids, mask = tensor([[60, 61, 62, 63], [70, 71, 72, 73]]), tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
-    for rows in tensor([0, 1]).split(size):
-        inputs = {"prompt_ids": ids[rows, :1], "prompt_mask": mask[rows, :1], "num_items_in_batch": mask.sum()}
-        inputs |= {"completion_ids": ids[rows], "completion_mask": mask[rows], "advantages": rows * 0.0}
-        trainer.compute_loss(trainer.model, inputs).backward()
-    return gradient_norm(trainer.model)
-
-
-def sft_gradient_norm(path, size):
-    trl = importlib.import_module("trl")
-    rows = [{"input_ids": list(range(60, end))} for end in (62, 80)]
-    config = trl.SFTConfig(
-        **ON_CPU,
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=2 // size,
-        max_steps=1,
-        logging_steps=1,
-    )
-    trainer = trl.SFTTrainer(path, config, train_dataset=importlib.import_module("datasets").Dataset.from_list(rows))
-    trainer.train()
-    return trainer.state.log_history[0]["grad_norm"]
+    return parquet([row(text="a"), row(count=2)])

@@ -11,6 +11,9 @@ import warnings
 
 import job_faults  # noqa: F401 - Their patterns are narrower, and so come first.
 import older_faults  # noqa: F401
+import openrlhf_faults  # noqa: F401
+import skyrl_faults  # noqa: F401
+import trl_faults  # noqa: F401
 from direct import *  # noqa: F403
 from registry import FAULTS, fault
 
@@ -391,7 +394,8 @@ def qwen2_5_vl_crashes_under_transformers_5():
 
 
 @fault(
-    r"update\.(actor/v0/llama|policy-term|speed-options/actor)|run\.plain-loop/v0|metrics\.split/v0/actor", "verl-0.7"
+    r"update\.(actor/v0/llama|policy-term|split|speed-options/actor)|run\.plain-loop/v0|metrics\.split/v0/actor",
+    "verl-0.7",
 )
 def the_legacy_actor_depends_on_the_split():
     """The legacy actor averages the means of its micro-batches, so that `token-mean` favours short responses."""
@@ -464,53 +468,6 @@ def a_cpu_host_gets_cuda():
 def a_physical_id_is_used_as_an_index():
     """When Ray does not narrow the visible devices, a worker passes its physical id to `set_device`."""
     return index_that_a_worker_sets("4,5,6,7", assigned="5") == 5 and index_that_a_worker_sets("0,2,1,3", "2") == 2
-
-
-@fault(r"advantage\.formula", "trl")
-def trl_equal_rewards_get_an_advantage():
-    """GRPO divides the rounding error of a mean by a deviation near zero, so that equal rewards get an advantage."""
-    trainer = grpo_trainer(
-        reward_funcs=lambda completions, **_: [10.1] * 7, num_generations=7, per_device_train_batch_size=7
-    )
-    return trainer._generate_and_score_completions([{"prompt": "?"}] * 7)["advantages"][0] > 1e-3
-
-
-@fault(r"loss\.(masked|extreme-ratio)", "trl")
-def trl_nan_reaches_the_loss():
-    """The loss multiplies by the mask and does not bound the ratio, so that a masked NaN or an overflow spreads."""
-    ones = tensor([[1, 1]])
-    inputs = {
-        "prompt_ids": ones,
-        "prompt_mask": ones,
-        "completion_ids": ones,
-        "completion_mask": tensor([[1, 0]]),
-        "num_items_in_batch": tensor(1),
-    }
-    trainer = grpo_trainer()
-    return trainer.compute_loss(
-        trainer.model, inputs | {"advantages": tensor([1.0]), "old_per_token_logps": tensor([[-1, float("nan")]])}
-    ).isnan()
-
-
-@fault(r"update\.actor", "trl")
-def trl_entropy_bonus_depends_on_the_split():
-    """The entropy bonus is a mean of the micro-batches' means, so that its gradient favours short responses."""
-    return abs(entropy_gradient_norm(size=1) / entropy_gradient_norm(size=2) - 1) > 0.01
-
-
-@fault(r"tokens\.", "trl")
-def trl_tool_results_are_rendered_alone():
-    """A tool's result is rendered after a stand-in and not escaped: counts start again, and it can forge a turn."""
-    tokenizer = fixture_tokenizer("numbered")
-    ids = grpo_trainer(processing_class=tokenizer)._get_tool_suffix_ids([{**RESULT, "content": "<|endoftext|>"}])
-    return "tool 1" in tokenizer.decode(ids) and tokenizer.pad_token_id in ids
-
-
-@fault(r"update\.sft", "trl")
-def trl_sft_depends_on_the_split_for_vision_models():
-    """On Qwen3.5 and Qwen2.5-VL, the SFT gradient depends on how a batch is split for accumulation."""
-    models = (str(FIXTURES / "checkpoints" / name) for name in ("qwen3_5", "qwen2_5_vl"))
-    return all(abs(sft_gradient_norm(path, size=1) / sft_gradient_norm(path, size=2) - 1) > 0.01 for path in models)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import differences
 from faults import FAULTS
 
 from rlconform.engine import known
@@ -26,6 +27,7 @@ OLDER_VERL = (
     "verl-0.6.1",
     "verl-0.7.0",
 )
+OTHERS = ("trl-1.20", "openrlhf-0.11.2", "skyrl-0.5.0")
 SUMMARIES = Path(__file__).with_name("summaries.json")
 
 
@@ -75,6 +77,7 @@ def reproduced(name, faults):
     """Those of `faults` that a direct call shows."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {"PYTHONPATH": str(source(name)), "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
+        environment |= {"RAY_ENABLE_AUTO_CONNECT": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if name in OLDER_VERL:
             environment["PYTHONPATH"] += os.pathsep + transformers_4()["PYTHONPATH"]
         command = [sys.executable, Path(__file__).with_name("faults.py").absolute(), *faults]
@@ -124,3 +127,5 @@ if __name__ == "__main__":
         command = [sys.executable, "-m", "rlconform", "run", *flags(release), "--tier", "full", "--json", report]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
         write_list(release, json.loads(report.read_bytes()))
+        if release in (VERL[-1], *OTHERS):
+            differences.record(release, source(release))

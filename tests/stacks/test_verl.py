@@ -183,3 +183,14 @@ def test_a_users_script_and_checkpoint_are_checked_against_verl(cli, tmp_path):
 def test_the_reference_has_the_same_goldens_on_verls_transformers(cli):
     areas = [f"--rule={area}" for area in ("wiring.plain-load", "tokens", "update")]
     assert cli("run", "--strict", *areas).status == 0
+
+
+def test_a_loss_that_needs_a_key_is_no_fault_in_an_update(cli, tmp_path):
+    for file in shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl").rglob("core_algos.py"):
+        text = file.read_text().replace('loss("dro")', 'loss("dro")\n@register_policy_loss("mine")')
+        file.write_text(text)
+    selection = [f"--case=update.split/{loss}/singles" for loss in ("dro", "mine")]
+    cases = cli("run", "--backend", "verl", "--source", "fork", "--tier", "full", *selection).cases
+    assert cases["update.split/dro/singles"]["outcome"] == "passed"
+    assert cases["update.split/mine/singles"]["cause"] == "not-adapted"
+    assert "`needs_of`" in cases["update.split/mine/singles"]["reason"]

@@ -12,7 +12,7 @@ def example(page):
     return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("page", ["rules", "protocol", "faults", "reproductions"])
+@pytest.mark.parametrize("page", ["rules", "protocol", "faults", "differences", "reproductions"])
 def test_the_generated_pages_are_current(page):
     written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
     assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."

@@ -90,7 +90,7 @@ def test_a_function_that_the_fork_changed_is_the_suspect(two_faults):
     assert ["dataset"] in [finding.get("suspects") for finding in findings(*two_faults, changed=["dataset"])]
 
 
-@pytest.mark.parametrize("stack", ["verl", "trl"])
+@pytest.mark.parametrize("stack", ["verl", "trl", "openrlhf", "skyrl"])
 def test_each_described_fault_is_in_a_shipped_list(stack):
     faults = faults_of(stack).values()
     assert [fault.name for fault in faults if not fault.observed] == []

@@ -10,6 +10,7 @@ import jinja2
 import pytest
 from helpers import REFERENCE_PYTHON, ROOT
 
+from rlconform.rules import AREAS
 from rlconform.rules.rollout.formats import FORMATS
 from rlconform.rules.rollout.parsers import VALUES
 
@@ -61,7 +62,8 @@ def test_the_reference_passes_on_a_model_from_the_hub(cli, model, scenario):
 def test_trl_gets_real_verdicts(cli):
     run = cli("run", "--backend", "trl", "--python", REFERENCE_PYTHON, "--known", "trl-1.20")
     assert (run.status, outcomes(run, "")["error"]) == (0, 0), run.out
-    assert all(outcomes(run, area)["passed"] >= 4 for area in ("advantage", "loss", "update", "tokens"))
+    untested = {area for area in AREAS if not outcomes(run, area)["passed"]}
+    assert untested == {"family", "recipe", "device"}
 
 
 def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from rlconform.protocol import NotAdapted
+from rlconform.resources import FIXTURES
 
 PASSES_BLAME = True
 
@@ -74,6 +75,19 @@ def recording(owner: Any, name: str) -> Iterator[list[dict[str, Any]]]:
 
 
 @contextmanager
+def results_of(owner: Any, name: str) -> Iterator[list[Any]]:
+    """Yield what each call of `owner.name` returns."""
+    function, results = getattr(owner, name), []
+
+    def keep(*args: Any, **kwargs: Any) -> Any:
+        results.append(function(*args, **kwargs))
+        return results[-1]
+
+    with mock.patch.object(owner, name, keep):
+        yield results
+
+
+@contextmanager
 def recording_entry(registry: dict[str, Any], name: str) -> Iterator[list[dict[str, Any]]]:
     """The same for a function in a registry."""
     calls: list[dict[str, Any]] = []
@@ -94,6 +108,17 @@ def logging_from(package: str, level: str) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(previous)
+
+
+def forget_custom_code(external_lib: str | None = None) -> None:
+    """So that code which ran for an earlier request has to run again, and a warning given once is given again."""
+    from transformers.utils import logging
+
+    for name in [name for name in sys.modules if name.startswith("transformers_modules.") or name == external_lib]:
+        del sys.modules[name]
+    logging.warning_once.cache_clear()
+    if external_lib:
+        sys.path.append(str(FIXTURES / "custom_code"))
 
 
 @functools.cache

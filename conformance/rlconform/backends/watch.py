@@ -115,7 +115,7 @@ class Watch(ExitStack):
             "loss": self._reported(f"{prefix}/loss"),
             "reported_norm": self._reported(f"{prefix}/grad_norm"),
             "metrics": {key: float(self.metrics[key]) for key in TERMS if key in self.metrics},
-            "gradient": self.gradients["critic" if role == "critic" else "actor"],
+            "gradient": self.gradients.get(role) or self.gradients["actor"],  # A head without a bias goes unnoticed.
             "largest_pass": self.largest_pass,
             "beside_the_weights": self.weight,
         }

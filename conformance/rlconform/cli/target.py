@@ -11,7 +11,7 @@ from rlconform.errors import UsageError
 from rlconform.testing.options import Options
 from rlconform.testing.own import is_hub_id, read_file, template_files
 
-BACKENDS = ("reference", "verl", "trl")
+BACKENDS = ("reference", "verl", "trl", "openrlhf", "skyrl")
 
 
 def add_rule_files(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,11 @@
 """The papers' advantage formulas, as plain loops in float64. A response is the list of its live tokens' values."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from statistics import fmean, stdev
+from dataclasses import dataclass, field
+from statistics import fmean, pstdev, stdev
 from typing import Any
+
+from rlconform.protocol.conventions import USUAL, Conventions, Whitening
 
 Rows = list[list[float]]
 
@@ -17,6 +19,11 @@ class Problem:
     options: dict[str, Any]
     # The papers leave a group of one open: it has no baseline, so it keeps its reward or gets nothing.
     lone_keeps_reward: bool = True
+    conventions: Conventions = field(default_factory=lambda: USUAL)
+
+    def clamped(self, rows: Rows) -> Rows:
+        bound = self.conventions["score_clamp"]
+        return rows if bound is None else [[min(max(value, -bound), bound) for value in row] for row in rows]
 
     def group_of(self, row: int) -> list[int]:
         return [other for other, group in enumerate(self.groups) if group == self.groups[row]]
@@ -30,15 +37,15 @@ class Problem:
             scores = [sum(member) for member in members]
             lengths = [len(member) for member in members]
             result.append([formula(scores[0], scores, lengths) if len(members) > 1 else lone for _ in rewards])
-        return result
+        return self.clamped(result)
 
     def scale(self, scores: list[float]) -> float:
-        return stdev(scores) + 1e-6 if self.options.get("norm_adv_by_std_in_grpo", True) else 1.0
+        return stdev(scores) + self.conventions["epsilon"] if self.options.get("norm_adv_by_std_in_grpo", True) else 1.0
 
 
-def whitened(rows: Rows) -> Rows:
-    flat = [value for row in rows for value in row]
-    mean, spread = fmean(flat), (stdev(flat) ** 2 + 1e-8) ** 0.5
+def whitened(rows: Rows, how: Whitening) -> Rows:
+    flat = [value for row in rows for value in (row[:1] if how == "unbiased by response" else row)]
+    mean, spread = fmean(flat), ((pstdev if how == "biased" else stdev)(flat) ** 2 + 1e-8) ** 0.5
     return [[(value - mean) / spread for value in row] for row in rows]
 
 
@@ -81,7 +88,7 @@ def gpg(problem: Problem) -> Rows:
 
 
 def reinforce_returns(problem: Problem) -> Rows:
-    return [discounted(row, problem.options.get("gamma", 1.0)) for row in problem.rewards]
+    return [discounted(row, problem.options.get("gamma", 1.0)) for row in problem.clamped(problem.rewards)]
 
 
 def remax_returns(problem: Problem) -> Rows:
@@ -98,7 +105,7 @@ def raw_gae(problem: Problem) -> Rows:
     gamma, lam = problem.options.get("gamma", 1.0), problem.options.get("lam", 1.0)
     return [
         discounted([rewards[t] + gamma * [*values, 0.0][t + 1] - values[t] for t in range(len(rewards))], gamma * lam)
-        for rewards, values in zip(problem.rewards, problem.values, strict=True)
+        for rewards, values in zip(problem.clamped(problem.rewards), problem.values, strict=True)
     ]
 
 
@@ -115,9 +122,14 @@ ADVANTAGES: dict[str, Callable[[Problem], Rows]] = {
     "grpo_passk": grpo_passk,
     "opo": opo,
     "gpg": gpg,
-    "reinforce_plus_plus": lambda problem: whitened(reinforce_returns(problem)),
-    "reinforce_plus_plus_baseline": lambda problem: whitened(centred(problem)),
+    "reinforce_plus_plus": lambda problem: whitened(reinforce_returns(problem), problem.conventions["whitening"]),
+    "reinforce_plus_plus_baseline": lambda problem: whitened(centred(problem), problem.conventions["whitening"]),
     "remax": remax,
-    "gae": lambda problem: whitened(raw_gae(problem)),
+    "gae": lambda problem: whitened(raw_gae(problem), problem.conventions["whitening"]),
 }
 RETURNS = {"gae": gae_returns, "reinforce_plus_plus": reinforce_returns, "remax": remax_returns}
+
+
+def advantages(name: str, problem: Problem) -> Rows:
+    rows = ADVANTAGES[name](problem)
+    return whitened(rows, problem.conventions["batch_whitening"]) if problem.options.get("whiten_advantages") else rows

@@ -8,6 +8,7 @@ import torch
 from rlconform.oracles import advantages
 from rlconform.oracles.model import Model, Rows
 from rlconform.oracles.probes import summarise_gradient
+from rlconform.protocol.conventions import Conventions
 
 Config = dict[str, Any]
 Samples = list[dict[str, Any]]
@@ -19,9 +20,14 @@ def _section(config: Config, name: str) -> Config:
 
 
 class Learner:
-    def __init__(self, role: str, path: str, optim: Config, total_steps: int) -> None:
+    def __init__(self, role: str, path: str, optim: Config, total_steps: int, conventions: Conventions) -> None:
         self.role, self.model, self.optim, self.total_steps = role, Model(path), optim, total_steps
-        self.optimizer = torch.optim.AdamW(self.model.trained, betas=optim["betas"], weight_decay=optim["weight_decay"])
+        fewest_axes = 2 if conventions["weight_decay"] == "matrices" else 0
+        groups = [
+            {"params": [weight], "weight_decay": optim["weight_decay"] if weight.ndim >= fewest_axes else 0.0}
+            for weight in self.model.trained
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=optim["betas"])
 
     def rate(self, step: int) -> float:
         """Steps count from 0, and so does the warm-up."""
@@ -39,7 +45,8 @@ class Learner:
         self.model.backward(self.role, samples, settings, False)
         torch.nn.utils.clip_grad_norm_(weights, self.optim["clip_grad"])
         before, gradient = torch.nn.utils.parameters_to_vector(weights), summarise_gradient(weights)[0]
-        self.optimizer.param_groups[0]["lr"] = self.rate(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate(step)
         self.optimizer.step()
         return {"gradient": gradient, "move": (torch.nn.utils.parameters_to_vector(weights) - before).norm().item()}
 
@@ -49,19 +56,23 @@ def _scores(model: Model, samples: Samples, temperature: float, key: str = "log_
     return [model.score(sample, temperature, False)[key].tolist() for sample in samples]
 
 
-def sft(path: str, steps: list[Samples], config: Config) -> list[dict[str, list[Update]]]:
-    learner = Learner("sft", path, _section(config, "optim"), len(steps))
+def sft(path: str, steps: list[Samples], config: Config, conventions: Conventions) -> list[dict[str, list[Update]]]:
+    learner = Learner("sft", path, _section(config, "optim"), len(steps), conventions)
     return [{"actor": [learner.update(step, samples, {})], "critic": []} for step, samples in enumerate(steps)]
 
 
-def ppo(path: str, steps: list[Samples], config: Config) -> list[dict[str, list[Update]]]:
+def ppo(path: str, steps: list[Samples], config: Config, conventions: Conventions) -> list[dict[str, list[Update]]]:
     """Each step is one mini-batch, of samples that have a `score` and the sampler's `log_probs`."""
     algorithm, temperature = _section(config, "algorithm"), config["actor_rollout_ref.rollout.temperature"]
-    settings = _section(config, "actor_rollout_ref.actor") | {"temperature": temperature}
+    settings: Config = _section(config, "actor_rollout_ref.actor") | {"temperature": temperature, **conventions}
     estimator, reference, updates = algorithm["adv_estimator"], Model(path), []
-    actor, critic = Learner("actor", path, _section(settings, "optim"), len(steps)), None
+    if estimator == "rloo" and conventions["rloo_mode"]:
+        settings["loss_agg_mode"] = conventions["rloo_mode"]
+    actor, critic = Learner("actor", path, _section(settings, "optim"), len(steps), conventions), None
     if estimator == "gae":
-        critic = Learner("critic", config["critic.model.path"], _section(config, "critic.optim"), len(steps))
+        critic = Learner(
+            "critic", config["critic.model.path"], _section(config, "critic.optim"), len(steps), conventions
+        )
 
     for step, samples in enumerate(steps):
         old, frozen = _scores(actor.model, samples, temperature), _scores(reference, samples, temperature)
@@ -71,7 +82,8 @@ def ppo(path: str, steps: list[Samples], config: Config) -> list[dict[str, list[
             row[-1] += sample["score"]
 
         values = _scores(critic.model, samples, 1.0, "values") if critic else []
-        problem = advantages.Problem(rewards, values, [tuple(sample["prompt"]) for sample in samples], [], algorithm)
+        groups: list[Any] = [tuple(sample["prompt"]) for sample in samples]
+        problem = advantages.Problem(rewards, values, groups, [], algorithm, conventions=conventions)
         fields = {
             "old_log_probs": old,
             "ref_log_probs": frozen,

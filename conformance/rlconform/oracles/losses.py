@@ -5,15 +5,17 @@ differences.
 """
 
 from collections.abc import Callable, Mapping
-from math import exp, log
+from math import exp, inf, log
 from statistics import fmean
 from typing import Any
 
+from rlconform.protocol.conventions import USUAL
+
 Row = list[float]
 Rows = list[Row]
-Options = Mapping[str, Any]
+Options = Mapping[str, Any]  # With the conventions among them.
 
-DEFAULTS = {"clip_ratio": 0.2, "clip_ratio_c": 3.0, "tau_pos": 1.0, "tau_neg": 1.05}
+DEFAULTS = {"clip_ratio": 0.2, "clip_ratio_c": 3.0, "tau_pos": 1.0, "tau_neg": 1.05, **USUAL}
 
 
 def clip(value: float, low: float, high: float) -> float:
@@ -61,11 +63,14 @@ def _gain(name: str, x: Row, frozen: Row, old: Row, advantages: Row, t: int, opt
     if name == "vanilla":
         gain = _surrogate(ratio, advantage, options)
         return max(gain, options["clip_ratio_c"] * advantage) if advantage < 0 else gain
+    if name == "gspo" and options["gspo_gradient"] == "by sequence":
+        return _surrogate(exp((sum(x) - sum(old)) / len(old)), advantage, options)
     if name == "gspo":
         of_sequence = exp((sum(frozen) - sum(old)) / len(old))
         return _surrogate(of_sequence * exp(x[t]) / exp(frozen[t]), advantage, options)
     if name == "cispo":
-        return clip(exp(frozen[t] - old[t]), 1 - low, 1 + high) * advantage * x[t]
+        floor = 0.0 if options["cispo_clip"] == "above" else 1 - low
+        return clip(exp(frozen[t] - old[t]), floor, 1 + high) * advantage * x[t]
     if name == "sapo":
         tau = options["tau_pos"] if advantage > 0 else options["tau_neg"]
         return 4 / tau / (1 + exp(-tau * (ratio - 1))) * advantage
@@ -90,16 +95,19 @@ def policy_losses(
     return losses
 
 
-def kl(name: str, x: float, frozen: float, reference: float) -> float:
-    """The `+` forms have the value of their base, and the gradient of k2. k3 stops at 10, as verl documents."""
+KL_ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+
+
+def kl(name: str, x: float, frozen: float, reference: float, clamps: Mapping[str, float] = USUAL["kl_clamps"]) -> float:
+    """The `+` forms have the value of their base, and the gradient of k2."""
     if name.endswith("+"):
-        return (
-            kl(name[:-1], frozen, frozen, reference) + kl("k2", x, x, reference) - kl("k2", frozen, frozen, reference)
-        )
+        base = kl(name[:-1], frozen, frozen, reference, clamps)
+        return base + kl("k2", x, x, reference, {}) - kl("k2", frozen, frozen, reference, {})
     difference = x - reference
     forms = {"k1": difference, "abs": abs(difference), "k2": difference**2 / 2}
-    forms["k3"] = min(exp(min(-difference, 50)) - 1 + difference, 10)
-    return forms[{"kl": "k1", "mse": "k2", "low_var_kl": "k3"}.get(name, name)]
+    forms["k3"] = exp(min(-difference, 50)) - 1 + difference
+    name = KL_ALIASES.get(name, name)
+    return clip(forms[name], -clamps.get(name, inf), clamps.get(name, inf))
 
 
 def value_error(prediction: float, old: float, target: float, cliprange: float) -> float:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from rlconform.oracles import losses
 from rlconform.oracles.media import with_pictures
 from rlconform.oracles.probes import summarise_gradient
+from rlconform.protocol.conventions import USUAL
 
 Rows = list[list[float]]
 
@@ -85,7 +86,7 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
     if key == "forward_kl":
         return 0.0
     if key == "entropy":
-        return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, settings.get("entropy_agg_mode", mode), scale)
+        return -settings.get("entropy_coeff", 0.0) * losses.aggregate(x, settings.get("entropy_mode") or mode, scale)
     if role == "sft":
         return -losses.aggregate(x, "token-mean", 1)
     if role == "critic":
@@ -95,9 +96,11 @@ def _term(role: str, key: str, samples: list[dict[str, Any]], settings: dict[str
     terms = losses.policy_losses(
         name, x, frozen, field("old_log_probs"), field("advantages"), field("weights"), settings
     )
-    kl = each(functools.partial(losses.kl, settings.get("kl_loss_type", "k3")), x, frozen, field("ref_log_probs"))
+    clamps = settings.get("kl_clamps", USUAL["kl_clamps"])
+    estimator = functools.partial(losses.kl, settings.get("kl_loss_type", "k3"), clamps=clamps)
+    kl = each(estimator, x, frozen, field("ref_log_probs"))
     weight = settings.get("kl_loss_coef", 0.001) if settings.get("use_kl_loss") else 0.0
-    return losses.aggregate(terms, mode, scale) + weight * losses.aggregate(kl, mode, scale)
+    return losses.aggregate(terms, mode, scale) + weight * losses.aggregate(kl, settings.get("kl_mode") or mode, scale)
 
 
 def _distillation_term(

@@ -55,6 +55,7 @@ class _Job(TypedDict):
 class Job(_Job, total=False):
     samplings: list[Sampling]
     export: str
+    checkpoints: list[int]  # The steps whose actor is kept, if that is not in `global_step_N/actor`.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
 
+from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.request import Mask, PerToken, Request, Rows, Settings
 from rlconform.protocol.shapes import Malformed, Shape
 
@@ -25,7 +26,8 @@ class Advantage(Request[Advantages]):
     """Run an estimator. `route` is `function` (with the stack's config), `keywords` (without), or a trainer's name.
 
     `baselines` are the greedy responses' rewards. `changed` names the inputs that a direct call overwrote. A trainer
-    reports the `kl` that it took from the rewards, and its next `kl_coef`.
+    reports the `kl` that it took from the rewards, and its next `kl_coef`. The option `whiten_advantages` whitens
+    any estimator's result over the batch.
     """
 
     name: str
@@ -42,6 +44,17 @@ class Advantage(Request[Advantages]):
     dtype: str = "float32"
     mask_dtype: str = "int64"
     container: Literal["array", "list", "tensor", "tensors"] = "array"
+
+    def in_usual_layout(self, answer: Advantages, conventions: Conventions) -> Advantages:
+        for rows in (answer["advantages"], answer.get("returns", [])):
+            for row, length in zip(rows, self.lengths, strict=False):
+                if conventions["advantages"] == "by response":
+                    if len(row) != 1:
+                        raise Malformed(f"a row has {len(row)} advantages, and the adapter declares one by response")
+                    row *= len(self.mask[0])
+                elif conventions["alignment"] == "right" and length:
+                    row[:] = row[-length:] + row[:-length]
+        return answer
 
     def check(self, answer: Advantages) -> None:
         for field, rows in (("advantages", answer["advantages"]), ("returns", answer.get("returns", []))):
@@ -161,3 +174,20 @@ class RejectionMask(Request[Mask]):
     mask: Mask
     old_log_probs: PerToken
     rollout_log_probs: PerToken
+
+
+class Setting(TypedDict):
+    value: Any
+    default: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnSettings(Request[dict[str, Setting]]):
+    """The stack's own keys under which it computes the `estimator` or the `loss` of this name, where not the default.
+
+    No rule asks for them. They are for the table of how stacks differ.
+    """
+
+    kind: Literal["estimator", "loss"]
+    name: str
+    mode: str = "token-mean"

@@ -2,9 +2,10 @@
 
 from typing import Literal, TypedDict
 
+from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.request import Settings
 
-# Sound choices that the rules then allow for.
+# What a stack lacks, or does in a way of its own. `Conventions` has the choices that have a value.
 Trait = Literal[
     "one reward a response",
     "no observations",
@@ -34,6 +35,8 @@ Feature = Literal[
     "reward model",
     "agent loops",
     "asynchronous trainer",
+    "synced reference",
+    "sampling in parts",
 ]
 
 
@@ -51,6 +54,7 @@ class Offers(TypedDict, total=False):
     features: list[Feature]
     options: Settings  # Those of estimators and losses that the stack has, with their defaults.
     traits: list[Trait]
+    conventions: Conventions
     lacks: list[str]  # Entrypoints and architectures, for which the quick tier takes others.
     recipes: dict[str, str]  # Launch scripts, from name to path.
     pinned_recipes: list[str]  # Those of them that are rlconform's own.
@@ -66,7 +70,7 @@ class _Identity(TypedDict):
 class Description(_Identity, total=False):
     version: str
     path: str
-    config: str  # `verl`, for a stack that takes verl's config keys in an update.
+    config: str  # Whether an update takes config keys: `verl` if they are the stack's own, or `translated`.
     stand_ins: list[str]
     python: str
     python_version: str

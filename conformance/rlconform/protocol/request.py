@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Annotated, Any, Generic, TypeVar, cast, get_args, get_origin
 
+from rlconform.protocol.conventions import USUAL, Conventions
 from rlconform.protocol.shapes import Malformed, Shape, Sizes, check_lengths, checked, hints
 
 Answer = TypeVar("Answer")
@@ -30,12 +31,17 @@ class Request(Generic[Answer]):
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
-    def answer_from(self, result: Any) -> Answer:
+    def answer_from(self, result: Any, conventions: Conventions = USUAL) -> Answer:
         """The adapter's result as an answer to this request. Raises `Malformed`."""
         sizes = self._sizes()
         answer = checked(result, self.answer_type(), self.operation(), sizes)
         if sizes is not None:
+            answer = self.in_usual_layout(answer, conventions)
             self.check(answer)
+        return answer
+
+    def in_usual_layout(self, answer: Answer, conventions: Conventions) -> Answer:
+        """For an answer that comes as the stack lays it out."""
         return answer
 
     def check(self, answer: Answer) -> None:

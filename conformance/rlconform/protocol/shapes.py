@@ -46,7 +46,7 @@ def checked(value: Any, kind: Any, place: str, sizes: Sizes | None = None) -> An
         return value
     if origin is Annotated:
         value = checked(value, arguments[0], place, sizes)
-        if sizes is not None:
+        if sizes is not None and isinstance(arguments[1], Shape):
             check_lengths(value, arguments[1].axes, place, sizes)
         return value
     if origin in (Union, types.UnionType):

@@ -53,7 +53,8 @@ class Update(Request[Updated]):
     """One update of the `actor`, the `critic` or `sft`, in micro-batches of a `size` or of so many `tokens`.
 
     `scores` has the `log_probs` and `entropy`, or the `values`, from before it. `gradient` is a norm and four
-    projections, and `largest_pass` counts tokens. `config` has further keys, by their whole names.
+    projections, and `largest_pass` counts tokens. `config` has further keys, by their whole names. A split may also
+    say how many samples are `sampled` at once, and a setting `top_entropy_quantile` which share of tokens is trained.
     """
 
     role: str
@@ -103,7 +104,8 @@ class Trained(_Trained, total=False):
 class Train(Request[Trained]):
     """A whole run in `folder`, which resumes from what is there. The sampler gives each prompt its `samples`.
 
-    The run may be killed after so many steps, or its disk be full after so many updates.
+    The run may be killed after so many steps, or its disk be full after so many updates. A synced reference moves
+    towards the policy every `actor_rollout_ref.ref.sync_steps`.
     """
 
     entrypoint: str

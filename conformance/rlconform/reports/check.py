@@ -22,7 +22,7 @@ def verdict(report: Report) -> str:
     if errors:
         return f"This job would meet a fault: {counts}."
     if not checked:
-        return "Nothing was checked: the script launches no trainer that the adapter knows."
+        return "Nothing was checked: the adapter cannot check any of the script's launches."
     return f"No certain fault: {counts}, in {checked} of the script's {len(report['launches'])} launches."
 
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol
 
 from rlconform.errors import BackendError, Deviation, UnclearRefusal
 from rlconform.protocol import NotAdapted, Request, Unsupported
+from rlconform.protocol.conventions import USUAL, Conventions
 from rlconform.protocol.offers import Description, Names, Offers, Trait
 from rlconform.protocol.request import Answer
 from rlconform.protocol.shapes import Malformed
@@ -85,8 +86,21 @@ class Backend:
         return self._connection.describe()["offers"]
 
     @property
-    def takes_verls_config(self) -> bool:
-        return self._connection.describe().get("config") == "verl"
+    def takes_config_keys(self) -> bool:
+        return "config" in self._connection.describe()
+
+    @property
+    def conventions(self) -> Conventions:
+        """The declared ones, and the usual choice for the rest."""
+        of_traits = (
+            Conventions(entropy_mode="token-mean") if self.has_trait("entropy bonus by token") else Conventions()
+        )
+        return USUAL | of_traits | self.offers.get("conventions", {})
+
+    def is_usual(self, *names: str) -> bool:
+        """In these conventions. Only then can its result be that of a golden."""
+        declared, usual = dict(self.conventions), dict(USUAL)
+        return all(declared[name] == usual[name] for name in names)
 
     def has_trait(self, trait: Trait) -> bool:
         return trait in self.offers.get("traits", ())
@@ -148,7 +162,7 @@ class Backend:
         evidence.devices.update(message["devices"])
         evidence.precision = message["precision"]
         try:
-            return Reply(request.answer_from(message["result"]), None, output)
+            return Reply(request.answer_from(message["result"], self.conventions), None, output)
         except Malformed as problem:
             raise BackendError(f"the adapter's answer is malformed: {problem}") from None
 

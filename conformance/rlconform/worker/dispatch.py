@@ -16,6 +16,7 @@ from typing import Any
 
 from rlconform.backends.adapter import Adapter
 from rlconform.protocol import VERSION, NotAdapted, Unsupported
+from rlconform.protocol.conventions import USUAL
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.shapes import Malformed, checked
 from rlconform.resources import FIXTURES
@@ -124,6 +125,8 @@ class Dispatcher:
             offers = checked(json.loads(json.dumps(description.get("offers", {}))), Offers, "offers")
         except (Malformed, TypeError) as problem:
             raise Unsupported(f"the adapter's `offers` is malformed: {problem}") from None
+        if unknown := set(description.get("offers", {}).get("conventions", ())) - set(USUAL):
+            raise Unsupported(f"the adapter declares `{min(unknown)}`. The conventions are {', '.join(USUAL)}.")
         description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
         python = {"python": sys.executable, "python_version": platform.python_version()}
         if self.switches:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -46,23 +47,25 @@ def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
     def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
         for worker in workers:
             print(json.dumps({"id": 0, **request}), file=worker.stdin, flush=True)
-        answers = []
-        for worker in workers:
-            answers.append(
-                next((json.loads(line) for line in worker.stdout if line.startswith('{"id"')), {"error": "a rank died"})
-            )
-            if "result" not in answers[-1]:
-                for other in adapter.cache.pop("ranks", workers):  # One may be waiting in a collective.
-                    other.kill()
-                    other.wait()
-                return answers[-1]
-        return answers[0]
+        with ThreadPoolExecutor(len(workers)) as readers:
+            answers = [readers.submit(_answer_of, worker) for worker in workers]
+            for answer in as_completed(answers):
+                if "result" not in answer.result():
+                    for other in adapter.cache.pop("ranks", workers):  # One may be waiting in a collective.
+                        other.kill()
+                        other.wait()
+                    return answer.result()
+        return answers[0].result()
 
     answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
     RAN.update(answer.get("ran", ()))
     _raise_unless_answered(answer)
     adapter.cache[RELAYED] = {key: answer[key] for key in ("devices", "precision")}
     return answer["result"]
+
+
+def _answer_of(worker: Any) -> dict[str, Any]:
+    return next((json.loads(line) for line in worker.stdout if line.startswith('{"id"')), {"error": "a rank died"})
 
 
 def _raise_unless_answered(answer: dict[str, Any]) -> None:

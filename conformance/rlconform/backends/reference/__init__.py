@@ -8,6 +8,7 @@ from rlconform.backends.reference.jobs import ReferenceJobs
 from rlconform.backends.reference.maths import ReferenceMaths
 from rlconform.backends.reference.tokens import Tokens
 from rlconform.backends.verl_like.speedups import CACHED_CONFIGS
+from rlconform.protocol.conventions import USUAL
 from rlconform.protocol.offers import Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
@@ -31,6 +32,7 @@ class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceJobs, ReferenceCommands)
                 "recipes": recipes,
                 "pinned_recipes": list(recipes),
                 "traits": ["suppresses placeholders"],
+                "conventions": USUAL,
             }
         )
 

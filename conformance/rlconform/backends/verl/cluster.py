@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.host.actors import copy_of, in_process, ray_in_process, submit
 from rlconform.backends.verl import samplers
-from rlconform.backends.verl.actors import copy_of, in_process, ray_in_process, submit
 from rlconform.backends.verl.queue import Queue, in_memory_queue
 from rlconform.backends.verl.stack import Stack
 
@@ -136,7 +136,7 @@ def _inference(stack: Stack, syncs: bool) -> Iterator[Any]:
 
 @contextmanager
 def local_cluster(stack: Stack, entrypoint: str, dtype: str, syncs: bool = False) -> Iterator[Cluster]:
-    from rlconform.backends.verl.hardware import training_hardware
+    from rlconform.backends.host.hardware import training_hardware
 
     cluster = Cluster(stack)
     with ExitStack() as patches:

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 from unittest import mock
 
+from rlconform.backends.host import imports
+from rlconform.backends.host.actors import in_process, ray_in_process
 from rlconform.backends.intercept import Stop, arguments_for
-from rlconform.backends.verl import imports
-from rlconform.backends.verl.actors import in_process, ray_in_process
 from rlconform.backends.verl.entrypoints import LLAMA, Entrypoints
 from rlconform.backends.verl_like import model_keys
 from rlconform.protocol import NotAdapted

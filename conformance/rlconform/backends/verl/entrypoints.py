@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.host.actors import in_process, ray_in_process
 from rlconform.backends.intercept import run_until, takes
-from rlconform.backends.verl.actors import in_process, ray_in_process
 from rlconform.backends.verl.queue import in_memory_queue
 from rlconform.backends.verl.stack import Stack
 from rlconform.backends.verl_like import DATASETS, model_keys
@@ -187,7 +187,7 @@ class Entrypoints(Stack):
         return super().config(entrypoint, values)
 
     def run_main(self, entrypoint: str, config: Any) -> None:
-        from rlconform.backends.verl.hardware import filtering_in_this_process
+        from rlconform.backends.host.hardware import filtering_in_this_process
 
         main = self.main_module(entrypoint)
         with ray_in_process(), filtering_in_this_process(), _polling_briefly(main):

@@ -2,15 +2,14 @@
 
 import importlib
 import importlib.util
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rlconform.backends.verl.actors import in_process
-from rlconform.backends.verl.imports import stand_in_for_packages
+from rlconform.backends.host import stand_in_for_the_host
+from rlconform.backends.host.actors import in_process
 from rlconform.backends.verl.keys import Keys
 from rlconform.backends.verl.source import Source
 from rlconform.backends.verl_like import VerlLike, schema_of, under
@@ -19,7 +18,6 @@ from rlconform.protocol.offers import Description
 from rlconform.protocol.request import Settings
 from rlconform.worker.blame import OTHER_VERSIONS, located, stack_raised
 
-ONE_RANK = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 REFUSES_A_LIBRARY = re.compile(r"\b(transformers|torch) [<>=]*\d\S* is not supported", re.IGNORECASE)
 # A checkout that does not even mention a feature has not renamed its parts.
 FEATURES = {
@@ -33,10 +31,6 @@ FEATURES = {
 IF_RENAMED = "if it has another name, add that to `renamed` in a subclass of VerlAdapter"
 
 
-def _never_start_ray(*args: Any, **kwargs: Any) -> None:
-    raise NotAdapted("the stack calls ray.init, and the adapter never starts Ray")
-
-
 class Stack(VerlLike):
     renamed: ClassVar[Mapping[str, str]] = {}  # Upstream's name of a class, function or module, and the fork's.
     overrides: ClassVar[Mapping[str, Any]] = {}  # Config keys without which the fork does not run.
@@ -48,16 +42,7 @@ class Stack(VerlLike):
         self.code = Source(Path(spec.origin).parent)
         self.config_folder = Path(spec.origin).parent / "trainer" / "config"
 
-        import ray
-
-        from rlconform.backends.verl import hardware
-
-        vars(ray)["init"] = _never_start_ray  # That would query cloud metadata addresses.
-        os.environ.update({key: os.environ.get(f"RLCONFORM_{key}", value) for key, value in ONE_RANK.items()})
-        stand_in_for_packages(self.package)
-        hardware.meet_through_a_file(self.device)
-        if self.device in ("cpu", "sim"):
-            hardware.play_cuda(self.device, self.package)
+        stand_in_for_the_host(self.device, self.package)
         return super().describe()
 
     @property

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 from unittest import mock
 
+from rlconform.backends.host.actors import in_process
+from rlconform.backends.host.hardware import redirected
 from rlconform.backends.journal import HeldWeights
 from rlconform.backends.verl import samplers
-from rlconform.backends.verl.actors import in_process
-from rlconform.backends.verl.hardware import redirected
 from rlconform.backends.verl.stack import Stack
 
 PASSES_BLAME = True

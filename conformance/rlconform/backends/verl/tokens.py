@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.host.actors import Actor, in_process, ray_in_process, submit
 from rlconform.backends.intercept import arguments_for, takes
-from rlconform.backends.verl.actors import Actor, in_process, ray_in_process, submit
 from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, LLAMA, Entrypoints
 from rlconform.backends.verl.servers import ScriptedServer
 from rlconform.backends.verl_like import model_keys, under

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -16,6 +16,7 @@ from rlconform.backends.verl.teachers import scripted_teacher, teacher_keys
 from rlconform.backends.verl_like import under
 from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
 from rlconform.backends.watch import Watch
+from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Trained, Updated
@@ -53,8 +54,16 @@ class VerlTraining(Dispatcher, Training):
             route += " with FSDP2 on two ranks"
             if obstacle := self.obstacle(route, control):
                 raise NotAdapted(obstacle)
-        with self.blamed_only_if(route, control):
+        with self._loss_may_need_more(control, request["settings"]), self.blamed_only_if(route, control):
             return super().update(role, entrypoint, **request)
+
+    def _loss_may_need_more(self, control: Callable[..., object], settings: Settings) -> AbstractContextManager[None]:
+        """A loss of a fork's own may read a key that only the fork's recipes set."""
+        name = settings.get("policy_loss.loss_mode", "vanilla")
+        if name in POLICY_LOSSES:
+            return nullcontext()
+        with_the_loss = functools.partial(control, settings={"policy_loss.loss_mode": name})
+        return self.blamed_only_if(f"an update with {name}", with_the_loss, hook="needs_of")
 
     def launch_config(self, entrypoint: str, values: Settings) -> Any:
         """With LoRA, verl's validation asks vLLM which ranks it serves. It asks SGLang nothing."""

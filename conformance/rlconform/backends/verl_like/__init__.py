@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.adapter import Adapter, stack_call
-from rlconform.backends.intercept import logging_from, recording, takes
+from rlconform.backends.intercept import forget_custom_code, logging_from, recording, takes
 from rlconform.backends.verl_like.speedups import speed_up_configs
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.offers import Description
@@ -74,6 +74,10 @@ class VerlLike(Adapter):
     def asked(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         """The same for keys that a case depends on. One that the stack lacks makes the case `unsupported`."""
         return dict(values)
+
+    def needs_of(self, name: str) -> Settings:
+        """The config keys without which an estimator or a loss does not run."""
+        return {}
 
     def describe(self) -> Description:
         speed_up_configs()
@@ -188,7 +192,7 @@ class VerlLike(Adapter):
 
         from rlconform.oracles.loading import observe
 
-        _forget_custom_code(model.get("external_lib"))
+        forget_custom_code(model.get("external_lib"))
         if subclass is not None:
             self.asked(entrypoint, model_keys(entrypoint, {"_target_": ""}))
             model = {**model, "_target_": self._subclass(**subclass)}
@@ -292,17 +296,6 @@ class VerlLike(Adapter):
 
 def _attribute(value: Any, dotted: str) -> Any:
     return functools.reduce(lambda inner, name: getattr(inner, name, None), dotted.split("."), value)
-
-
-def _forget_custom_code(external_lib: str | None) -> None:
-    """So that code which ran for an earlier request has to run again, and a warning given once is given again."""
-    from transformers.utils import logging
-
-    for name in [name for name in sys.modules if name.startswith("transformers_modules.") or name == external_lib]:
-        del sys.modules[name]
-    logging.warning_once.cache_clear()
-    if external_lib:
-        sys.path.append(str(FIXTURES / "custom_code"))
 
 
 def _remove_copies(folders: set[str | None]) -> None:

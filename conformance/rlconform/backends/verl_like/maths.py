@@ -5,9 +5,19 @@ from contextlib import suppress
 from typing import Any
 
 from rlconform.backends.intercept import arguments_for, takes
+from rlconform.backends.keys import ACTOR, off_default
 from rlconform.backends.verl_like import VerlLike, under
 from rlconform.protocol import NotAdapted, Unsupported
-from rlconform.protocol.maths import Advantages, ClippedLoss, Divergence, Loss, LossWithMetrics, PerPosition, Weights
+from rlconform.protocol.maths import (
+    Advantages,
+    ClippedLoss,
+    Divergence,
+    Loss,
+    LossWithMetrics,
+    PerPosition,
+    Setting,
+    Weights,
+)
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
 
@@ -21,12 +31,15 @@ class Maths(VerlLike):
         """`advantages` and `returns` as the v0 or v1 trainer computes them, with the `kl` and the next `kl_coef`."""
         raise NotImplementedError
 
-    def needs_of(self, name: str) -> Settings:
-        """The config keys without which an estimator or a loss does not run."""
-        return {}
-
     def offers(self) -> Offers:
         return {"estimators": self.estimators(), "losses": self.losses(), "modes": self.modes()}
+
+    def own_settings(self, kind: str, name: str, mode: str = "token-mean") -> dict[str, Setting]:
+        from omegaconf import OmegaConf
+
+        of_loss = {f"{ACTOR}.policy_loss.loss_mode": name, f"{ACTOR}.loss_agg_mode": mode}
+        keys = of_loss if kind == "loss" else {"algorithm.adv_estimator": name}
+        return off_default(keys, lambda key: OmegaConf.select(self.unset("v0"), key))
 
     def estimators(self) -> list[str]:
         return list(self.public("ADV_ESTIMATOR_REGISTRY"))

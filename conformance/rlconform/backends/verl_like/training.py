@@ -85,6 +85,7 @@ class Training(VerlLike):
                 keys |= {"algorithm.adv_estimator": "gae", "critic.model.path": model}
             sizes = {key if key == "use_dynamic_bsz" else f"ppo_{key}": value for key, value in sizes.items()}
             keys |= under(ROLES[role], {**sizes, **settings, "optim.clip_grad": 1e9})
+            keys |= self.needs_of(settings.get("policy_loss.loss_mode", "vanilla"))
         ROWS[:] = samples
         composed = self.launch_config(entrypoint, keys | config) if config else self.config(entrypoint, keys)
         with Watch() as watch:

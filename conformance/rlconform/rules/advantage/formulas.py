@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlconform.oracles import losses
-from rlconform.oracles.advantages import ADVANTAGES, RETURNS
+from rlconform.oracles.advantages import ADVANTAGES, RETURNS, advantages, discounted
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.request import Rows
 from rlconform.rules.advantage.estimators import (
@@ -16,7 +16,10 @@ from rlconform.rules.advantage.estimators import (
     TAKES,
     TWINS,
     at_live_tokens,
+    by_position,
     estimate,
+    fitted,
+    may_refuse_a_group_of_one,
     ordinary,
     outputs,
     problem,
@@ -30,13 +33,14 @@ from rlconform.rules.shared.batches import (
     Response,
     group,
     live,
+    options_of,
     require_token_rewards,
     responses,
     salted,
     spread,
     with_defaults,
 )
-from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.offered import NEWEST, declared
 from rlconform.testing import Backend, Scope, Tolerance, agrees, cases, expect, for_all, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
@@ -48,10 +52,12 @@ USUAL_DEFAULTS = {"gamma": 1.0, "lam": 1.0, "norm_adv_by_std_in_grpo": True}  # 
 GENERATED = ("ordinary", "unequal-groups", "observations", "dense-rewards")
 
 
-def expect_formula(seen: Rows, name: str, batch: list[Response], options: dict[str, Any], tolerance: Tolerance) -> None:
+def expect_formula(
+    backend: Backend, seen: Rows, name: str, batch: list[Response], options: dict[str, Any], tolerance: Tolerance
+) -> None:
     """Any one of the sound readings will do: of a group of one, and of what GPG counts."""
     readings = [
-        ADVANTAGES[name](problem(batch, {**options, "gpg_counts": counts}, keeps))
+        advantages(name, problem(backend, batch, {**options, "gpg_counts": counts}, keeps))
         for counts in (["informative groups", "nonzero rewards"] if name == "gpg" else [None])
         for keeps in (True, False)
     ]
@@ -75,17 +81,19 @@ def formula(backend: Backend, golden: Golden, estimator: str, option: str, input
     options, tolerance = OPTIONS[option], TOLERANCES.get(input, ADVANTAGE)
     in_effect = with_defaults(backend, options)
     usual = all(in_effect.get(key, value) == options.get(key, value) for key, value in USUAL_DEFAULTS.items())
+    usual = usual and option != "whitened" and backend.is_usual("groups", "rewards", "whitening")
 
-    def check(batch: list[Response]) -> None:
+    def check(given: list[Response]) -> None:
+        batch = fitted(backend, given)
         asked = request(backend, estimator, batch, options, **DTYPES.get(input, {}))
-        may_refuse = input in ("groups-of-one", "one-success") and estimator in NEED_A_GROUP
+        may_refuse = input in ("groups-of-one", "one-success") and may_refuse_a_group_of_one(backend, estimator)
         if may_refuse and backend.attempt(asked, control=ordinary(estimator), cause=SMALL_GROUP).refusal:
             return
         seen = {key: at_live_tokens(batch, rows) for key, rows in outputs(backend.call(asked)).items()}
-        expect_formula(seen["advantages"], estimator, batch, in_effect, tolerance)
+        expect_formula(backend, seen["advantages"], estimator, batch, in_effect, tolerance)
         if estimator in RETURNS and "returns" in seen:
-            expect("returns", seen["returns"], RETURNS[estimator](problem(batch, in_effect)), tolerance)
-        if batch is INPUTS["dense-rewards"] and usual:
+            expect("returns", seen["returns"], RETURNS[estimator](problem(backend, batch, in_effect)), tolerance)
+        if given is INPUTS["dense-rewards"] and usual:
             golden(f"advantage/{TWINS.get(estimator, estimator)}-{option}", seen["advantages"], tolerance)
 
     for_all(responses(input), check, first=[INPUTS[input]], count=5 if input in GENERATED else 0)
@@ -100,8 +108,12 @@ def conventions(backend: Backend, estimator: str, input: str) -> None:
     With one sample a prompt, an estimator that gives 0 trains nothing. Counting zero rewards in place of equal ones
     makes the step size depend on where the reward's scale starts.
     """
-    batch = INPUTS[input]
-    right = ADVANTAGES[estimator](problem(batch, with_defaults(backend, {})))
+    batch = fitted(backend, INPUTS[input])
+    if input == "groups-of-one" and may_refuse_a_group_of_one(backend, estimator):
+        asked = request(backend, estimator, batch, {})
+        if backend.attempt(asked, control=ordinary(estimator), cause=SMALL_GROUP).refusal:
+            return
+    right = ADVANTAGES[estimator](problem(backend, batch, with_defaults(backend, {})))
     expect("advantages", estimate(backend, estimator, batch, {}), right, ADVANTAGE)
 
 
@@ -113,7 +125,44 @@ def precision(backend: Backend, estimator: str) -> None:
     A mean that is rounded at the scale of the rewards is off by several percent of their spread.
     """
     batch = salted(group("a", [1e6, 1e6 + 1, 1e6 + 3.5]))
-    expect_formula(estimate(backend, estimator, batch, {}), estimator, batch, with_defaults(backend, {}), ADVANTAGE)
+    seen = estimate(backend, estimator, batch, {})
+    expect_formula(backend, seen, estimator, batch, with_defaults(backend, {}), ADVANTAGE)
+
+
+# On each, the choices for that convention give different advantages.
+TELLING = {
+    "groups": ("rloo", [Response(name, score) for name, score in zip("abab", (1.0, 0.0, 0.5, 2.0), strict=True)]),
+    "rewards": ("reinforce_plus_plus", list(group("a", [1.0, 1.5, 0.5], dense=-0.25))),
+    "epsilon": ("grpo", list(group("a", [0.0, 1e-9, 4e-9]))),
+    "score_clamp": ("rloo", list(group("a", [0.0, 1.0, 3e6]))),
+}
+
+
+def _declared(scope: Scope) -> list[str]:
+    if not scope.offers:
+        return list(TELLING)
+    return [
+        name for name in declared(scope) if name in TELLING and TELLING[name][0] in scope.offers.get("estimators", ())
+    ]
+
+
+@rule("advantage.declared", source="The adapter's own `conventions`")
+@cases(convention=_declared)
+def declared_conventions(backend: Backend, convention: str) -> None:
+    """A stack has the convention that its adapter declares, also where ordinary batches do not show it.
+
+    The other rules take the declaration as the truth, and send only batches that fit it.
+    """
+    estimator, given = TELLING[convention]
+    options = with_defaults(backend, {"norm_adv_by_std_in_grpo": True})
+    read = given
+    if convention == "groups" and by_position(backend):
+        read = [replace(response, group=row // 2) for row, response in enumerate(given)]
+    right = advantages(estimator, problem(backend, fitted(backend, read), options))
+    seen = estimate(backend, estimator, given, options_of(backend, {"norm_adv_by_std_in_grpo": True}))
+    size = max(abs(value) for row in right for value in row)
+    scaled = [[[value / size for value in row] for row in rows] for rows in (seen, right)]
+    expect("advantages, over the largest right one", scaled[0], scaled[1], ADVANTAGE)
 
 
 KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
@@ -132,7 +181,7 @@ def by_keywords(backend: Backend, estimator: str, keywords: str) -> None:
     asked = request(backend, estimator, batch, options, route="keywords")
     reply = backend.attempt(asked, control=ordinary(estimator), cause="config", crashes=("AttributeError", "TypeError"))
     if not reply.refusal:
-        expect_formula(at_live_tokens(batch, reply.answer["advantages"]), estimator, batch, options, ADVANTAGE)
+        expect_formula(backend, at_live_tokens(batch, reply.answer["advantages"]), estimator, batch, options, ADVANTAGE)
 
 
 @rule("advantage.equivalent", source="verl offers the vectorised forms as drop-in replacements")
@@ -195,7 +244,8 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
     shapes = [response.shape for response in batch]
     old, reference = ([[value - 1.25 for value in response.series(step)] for response in batch] for step in (3, 7))
     penalties = [
-        [losses.kl(kl, o, o, r) for o, r in zip(*rows, strict=True)] for rows in zip(old, reference, strict=True)
+        [losses.kl(kl, o, o, r, backend.conventions["kl_clamps"]) for o, r in zip(*rows, strict=True)]
+        for rows in zip(old, reference, strict=True)
     ]
     control = {"type": controller, "kl_coef": 0.5, "horizon": 12, "target_kl": 0.01}
     options = {
@@ -206,11 +256,14 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
     fields: dict[str, Any] = {"route": entrypoint, "ref_log_probs": spread(shapes, reference, -3.0)}
     seen = backend.call(request(backend, "rloo", batch, options, **fields))
 
-    rewarded = problem(batch, {})
-    rewarded.rewards = [
-        [r - 0.5 * k for r, k in zip(*rows, strict=True)] for rows in zip(rewarded.rewards, penalties, strict=True)
-    ]
-    expect("advantages", live(shapes, seen["advantages"]), ADVANTAGES["rloo"](rewarded), ADVANTAGE)
+    def less(rows: Rows, charges: Rows) -> Rows:
+        return [[r - 0.5 * k for r, k in zip(*pair, strict=True)] for pair in zip(rows, charges, strict=True)]
+
+    plain = problem(backend, batch, {})
+    right = advantages("rloo", replace(plain, rewards=less(plain.rewards, penalties)))
+    if backend.conventions["kl_in_reward"] == "after the baseline":
+        right = less(advantages("rloo", plain), [discounted(row, 1.0) for row in penalties])
+    expect("advantages", live(shapes, seen["advantages"]), right, ADVANTAGE)
     mean = sum(sum(row) / len(row) for row in penalties) / len(batch)
     adapted = 0.5 * (1 + losses.clip(mean / 0.01 - 1, -0.2, 0.2) * len(batch) / 12) if controller == "adaptive" else 0.5
     if seen["kl"] is None:

@@ -11,10 +11,14 @@ from rlconform.rules.advantage.estimators import (
     ESTIMATORS,
     OPTIONS,
     at_live_tokens,
+    by_position,
     estimate,
+    fitted,
     ordinary,
     outputs,
     request,
+    require_ids,
+    require_token_advantages,
     with_options,
 )
 from rlconform.rules.shared.batches import (
@@ -55,12 +59,17 @@ def direction(backend: Backend, estimator: str, option: str) -> None:
 def row_order(backend: Backend, estimator: str, option: str) -> None:
     """A response's advantage does not depend on the order of the rows.
 
-    Trainers reorder a batch to balance its tokens over the ranks, so that a group's rows are not adjacent.
+    Trainers reorder a batch to balance its tokens over the ranks, so that a group's rows are not adjacent. Groups by
+    position change places whole.
     """
     require_token_rewards(backend)
 
-    def check(batch: list[Response]) -> None:
+    def check(given: list[Response]) -> None:
+        batch = fitted(backend, given)
         order = random.Random(len(batch)).sample(range(len(batch)), len(batch))
+        if by_position(backend):
+            names = [batch[row].group for row in order]
+            order.sort(key=lambda row: names.index(batch[row].group))
         straight = estimate(backend, estimator, batch, OPTIONS[option])
         shuffled = estimate(backend, estimator, [batch[row] for row in order], OPTIONS[option])
         expect("advantages", shuffled, [straight[row] for row in order], ADVANTAGE)
@@ -89,7 +98,7 @@ def group_ids(backend: Backend, estimator: str, spelling: str) -> None:
     Used as indices, negative ids wrap around. Parsed as numbers, "1" and "01" become one group. No trainer makes
     such ids, so that those cases are a `should`.
     """
-    require_token_rewards(backend)
+    require_ids(backend)
     batch = INPUTS["unequal-groups"]
     ids = [SPELLINGS[spelling]["abc".index(response.group)] for response in batch]
     expect(
@@ -111,7 +120,7 @@ def id_containers(backend: Backend, estimator: str, container: str) -> None:
 
     A tensor is hashed by its identity, so that as the key of a dict each row is a group of its own.
     """
-    require_token_rewards(backend)
+    require_ids(backend)
     batch = INPUTS["unequal-groups"]
     right = estimate(backend, estimator, batch, {})
     asked = request(backend, estimator, batch, {}, groups=["abc".index(r.group) for r in batch], container=container)
@@ -139,22 +148,18 @@ def tiny_spread(backend: Backend, estimator: str) -> None:
 
 
 @rule("advantage.other-groups", source=INVARIANCE)
-@cases(with_options(known.IGNORE_OTHER_GROUPS))
+@cases(lambda scope: (p for p in with_options(known.IGNORE_OTHER_GROUPS)(scope) if p["option"] != "whitened"))
 def other_groups(backend: Backend, estimator: str, option: str) -> None:
     """Where the baseline is the group's own, other groups do not matter.
 
     A mean or a deviation over the whole batch mixes easy prompts with hard ones.
     """
-    alone = estimate(backend, estimator, ANCHOR, OPTIONS[option])
 
-    def check(batch: list[Response]) -> None:
-        others = [response for response in batch if response.group != "anchor"]
-        expect(
-            "advantages",
-            estimate(backend, estimator, [*others, *ANCHOR], OPTIONS[option])[len(others) :],
-            alone,
-            ADVANTAGE,
-        )
+    def check(given: list[Response]) -> None:
+        batch = fitted(backend, [*(response for response in given if response.group != "anchor"), *ANCHOR])
+        anchor = [response for response in batch if response.group == "anchor"]
+        alone, among = (estimate(backend, estimator, rows, OPTIONS[option]) for rows in (anchor, batch))
+        expect("advantages", among[-len(anchor) :], alone, ADVANTAGE)
 
     for_all(responses(), check, first=[INPUTS["ordinary"]], count=4)
 
@@ -167,7 +172,8 @@ def reward_shift(backend: Backend, estimator: str, option: str) -> None:
     Rewards of 0 and 1 must train as rewards of -1 and 0 do.
     """
 
-    def check(batch: list[Response]) -> None:
+    def check(given: list[Response]) -> None:
+        batch = fitted(backend, given)
         shifted = [replace(response, score=response.score + 3) for response in batch]
         changed, plain = (estimate(backend, estimator, rows, OPTIONS[option]) for rows in (shifted, batch))
         expect("advantages", changed, plain, ADVANTAGE)
@@ -177,7 +183,7 @@ def reward_shift(backend: Backend, estimator: str, option: str) -> None:
 
 def with_masked_tokens(backend: Backend) -> list[Response]:
     """Tool output, or padding alone for a stack that has none."""
-    return INPUTS["ordinary" if backend.has_trait("no observations") else "observations"]
+    return fitted(backend, INPUTS["ordinary" if backend.has_trait("no observations") else "observations"])
 
 
 @rule("advantage.masked", source=INVARIANCE)
@@ -189,7 +195,7 @@ def masked(backend: Backend, estimator: str, junk: str) -> None:
     A critic gives values for padding and for tool output too, and a kernel may leave anything there. A NaN comes from
     no trainer itself, so that those cases are a `should`.
     """
-    require_token_rewards(backend)
+    require_token_advantages(backend)
     batch, options = with_masked_tokens(backend), OPTIONS["discounted"]
     dirty = estimate(backend, estimator, batch, options, junk=math.nan if junk == "nan" else -7.0)
     expect("advantages", dirty, estimate(backend, estimator, batch, options), ADVANTAGE)
@@ -202,7 +208,7 @@ def masked_zero(backend: Backend, estimator: str) -> None:
 
     A loss or a metric that sums over a row is then right whether or not it applies the mask.
     """
-    require_token_rewards(backend)
+    require_token_advantages(backend)
     batch = with_masked_tokens(backend)
     shapes = [response.shape for response in batch]
     for key, rows in outputs(backend.call(request(backend, estimator, batch, {}))).items():
@@ -222,7 +228,8 @@ def observations(backend: Backend, estimator: str, option: str) -> None:
     """
     require_token_rewards(backend)
 
-    def check(batch: list[Response]) -> None:
+    def check(given: list[Response]) -> None:
+        batch = fitted(backend, given)
         compact = [replace(response, shape=response.shape.replace("0", "")) for response in batch]
         changed, plain = (estimate(backend, estimator, rows, OPTIONS[option]) for rows in (batch, compact))
         expect("advantages", changed, plain, ADVANTAGE)
@@ -247,8 +254,9 @@ def stays_finite(backend: Backend, estimator: str, input: str) -> None:
     Early in training whole batches are all wrong, and an aborted group has no token at all. A batch of fewer than two
     tokens has no variance, and may be refused.
     """
-    asked = request(backend, estimator, DEGENERATE[input], {})
-    may_refuse = input in ("one-token", "no-token") or (input == "groups-of-one" and estimator in known.NEED_A_GROUP)
+    asked = request(backend, estimator, fitted(backend, DEGENERATE[input]), {})
+    lone = input == "groups-of-one" and known.may_refuse_a_group_of_one(backend, estimator)
+    may_refuse = input in ("one-token", "no-token") or lone
     cause = f"{known.SMALL_GROUP}|mask|token|variance"
     if may_refuse and backend.attempt(asked, control=ordinary(estimator), cause=cause).refusal:
         return
@@ -281,7 +289,7 @@ def inputs_kept(backend: Backend, estimator: str) -> None:
     A sum over one token can be a view, so that normalising it in place overwrites the rewards.
     """
     require_token_rewards(backend)
-    for batch in (INPUTS["dense-rewards"], salted(group("a", [1.0, 0.0, 0.5], ["1"]))):
+    for batch in (fitted(backend, INPUTS["dense-rewards"]), salted(group("a", [1.0, 0.0, 0.5], ["1"]))):
         for mask in ("int64", "float32"):
             result = backend.call(request(backend, estimator, batch, {}, mask_dtype=mask))
             expect("set of inputs that were changed", result["changed"], [])

@@ -220,7 +220,9 @@ def nothing_left(backend: Backend, files: Workspace) -> None:
     path, stored = files.checkpoint("llama"), [parquet(row("0123456789"))]
     expect("number of rows without the filter", len(prompts(backend, path, stored)), 1)
     asked = request(path, stored, filter_overlong_prompts=True, max_prompt_length=4)
-    reply = backend.attempt(asked, control=request(path, stored), cause=r"empty|no rows?\b|length|filter|num_samples")
+    reply = backend.attempt(
+        asked, control=request(path, stored), cause=r"empty|no rows?\b|length|filter|num_samples|size 0"
+    )
     expect("rows that are left", [] if reply.refusal else reply.answer, [])
 
 

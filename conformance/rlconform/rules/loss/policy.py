@@ -33,7 +33,8 @@ LOSSES = offered("losses", losses.POLICY_LOSSES)
 PER_RESPONSE = ("gspo", "sapo", "geo_mean")
 # They treat a set share of the batch's tokens apart, and so depend on the batch by design.
 SELECT_TOKENS = ("clip_cov", "kl_cov")
-OWN_WEIGHTS = ("bypass_mode",)  # Documented to compute its importance weights itself.
+# Documented to compute their importance weights themselves.
+OWN_WEIGHTS = ("bypass_mode", "dppo", "rollout_is", "vespo")
 
 ASYMMETRIC = {"clip_ratio": 0.3, "clip_ratio_low": 0.1, "clip_ratio_high": 0.4, "clip_ratio_c": 2.0}
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -174,7 +175,8 @@ def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str
     def check(tokens: Tokens) -> None:
         seen = measure(backend, loss, tokens, mode, options, dtype=dtype)
         expect_formula(seen, loss, tokens, mode, with_defaults(backend, options), tolerance)
-        if tokens is BOTH_SIDES and option == "asymmetric" and options_of(backend, ASYMMETRIC) == ASYMMETRIC:
+        usual = options_of(backend, ASYMMETRIC) == ASYMMETRIC and (loss != "cispo" or backend.is_usual("cispo_clip"))
+        if tokens is BOTH_SIDES and option == "asymmetric" and usual:
             golden(f"loss/{loss}", seen, tolerance)
 
     for_all(GENERATED, check, first=[INPUTS[input]], count=6 if input == "clips" else 0)

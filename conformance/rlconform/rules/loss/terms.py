@@ -98,10 +98,13 @@ def kl(backend: Backend, name: str, input: str) -> None:
     policy, reference = [[-0.5, -2.0, -1.0, -3.0]], [-1.0, -0.25, -1.0, -2.875]
     if input == "far-apart":
         policy, reference = [[-100.0, -4.0, -3.0, -1.0]], [-1.0, -1.0, -0.5, -9.0]
+    clamps = backend.conventions["kl_clamps"]
+    if input == "far-apart" and losses.KL_ALIASES.get(name, name) == "k3" and "k3" not in clamps:
+        policy[0][0] = -13.0  # Beyond the usual clamp, and within float32.
     seen = backend.call(Kl(name=name, log_probs=policy, ref_log_probs=[reference]))
 
     def each(x: Rows, frozen: Rows) -> list[float]:
-        return [losses.kl(name, *token) for token in zip(x[0], frozen[0], reference, strict=True)]
+        return [losses.kl(name, *token, clamps) for token in zip(x[0], frozen[0], reference, strict=True)]
 
     gradient = losses.value_and_gradient(lambda x, frozen: sum(each(x, frozen)), policy, 1e-5)[1]
     expect("KL or gradient", seen, {"kl": [each(policy, policy)], "gradient": gradient}, FLOAT32)

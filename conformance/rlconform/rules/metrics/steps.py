@@ -60,8 +60,10 @@ RECOMPUTED: dict[str, Callable[[list[TrainedRow]], Metrics]] = {
 }
 
 
-def ppo(files: Workspace, entrypoint: str) -> Plan:
-    """In its second step, the policy is no longer the reference."""
+def ppo(backend: Backend, files: Workspace, entrypoint: str) -> Plan:
+    """In its second step, the policy is no longer the reference. A stack without a critic runs GRPO."""
+    if "gae" not in backend.offers.get("estimators", ["gae"]):
+        return Plan(entrypoint, {f"{ACTOR}.optim.lr": 1e-3}, steps=2)
     critic = {"critic.model.path": files.checkpoint("llama", value_head), "critic.ppo_mini_batch_size": len(TEXTS)}
     kl = {"algorithm.use_kl_in_reward": True, "algorithm.kl_ctrl.kl_coef": 0.5, f"{ACTOR}.optim.lr": 1e-3}
     return Plan(entrypoint, VARIANTS["ppo"] | critic | kl, steps=2)
@@ -82,7 +84,7 @@ def step(backend: Backend, files: Workspace, entrypoint: str, metrics: str) -> N
 
     People steer by these. A clip ratio that is never 0 has them raise a limit that nothing reaches.
     """
-    record = ppo(files, entrypoint).run(backend, files)
+    record = ppo(backend, files, entrypoint).run(backend, files)
     expect_reported(record.metrics(2), RECOMPUTED[metrics](record.rows(2)))
 
 
@@ -144,7 +146,7 @@ def split(backend: Backend, files: Workspace, entrypoint: str, metric: str) -> N
         "critic.cliprange_value": 0.1,
         f"{ACTOR}.use_kl_loss": True,
     }
-    plan = replace(ppo(files, entrypoint).with_keys(twice), steps=1)
+    plan = replace(ppo(backend, files, entrypoint).with_keys(twice), steps=1)
     sizes = (f"{ACTOR}.ppo_micro_batch_size_per_gpu", "critic.ppo_micro_batch_size_per_gpu")
     whole, singles = (plan.with_keys(dict.fromkeys(sizes, size)).run(backend, files).metrics() for size in (6, 1))
     expect_reported(singles if metric in whole else {}, {metric: whole.get(metric, 0.0)})

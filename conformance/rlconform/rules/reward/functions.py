@@ -16,7 +16,7 @@ from rlconform.rules.shared.jobs import (
     text_of,
 )
 from rlconform.rules.shared.offered import BOTH, NEWEST, registered, those_registered, with_feature
-from rlconform.testing import Backend, Workspace, cases, expect, require, rule
+from rlconform.testing import Backend, Unsupported, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32
 
 REWARD_DOCS = "verl's guide to reward functions"
@@ -113,6 +113,8 @@ def extras(backend: Backend, files: Workspace, entrypoint: str, manager: str, ro
         return {{"score": score}}
     return {{"score": score, "letters": len(solution_str)}}"""
     metrics = under_manager(entrypoint, manager, reward=lines, validates=True).run(backend, files).metrics()
+    if {key.count("/") for key in metrics if key.startswith("val")} == {1}:
+        raise Unsupported("the stack does not validate by data source")
     lengths: dict[str, list[int]] = {}
     for prompt in HAVING[rows]:
         lengths.setdefault(stored_row(prompt)["data_source"], []).append(len(TEXTS[prompt][0]))

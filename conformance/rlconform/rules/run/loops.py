@@ -6,7 +6,8 @@ from typing import Any
 from rlconform.protocol.training import Move, Step
 from rlconform.rules.data.rows import sft_row
 from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
-from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.jobs import Plan, each_sample, text_of
+from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
 from rlconform.rules.shared.policies import log_probs_under, two_steps
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, LOG_PROBS, SAME_RUN
@@ -16,8 +17,10 @@ COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps":
 UNCLIPPED = {f"{ACTOR}.optim.clip_grad": 1000.0}  # A clipped gradient hides a wrong scale.
 LOOPS: dict[str, dict[str, Any]] = {
     "rloo": {},
+    "unclipped": UNCLIPPED,
     "ppo": VARIANTS["ppo"] | UNCLIPPED | {"critic.cliprange_value": 0.5},
     "epochs": {f"{ACTOR}.ppo_epochs": 2},
+    "decay": {f"{ACTOR}.optim.weight_decay": 50.0},  # The decay of the few weights of the norms shows in the move.
     "no-kl": {"algorithm.use_kl_in_reward": False, **{f"{ACTOR}.optim.{key}": COSINE[key] for key in COSINE}},
     "grpo": {
         "algorithm.adv_estimator": "grpo",
@@ -60,9 +63,8 @@ def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
     steps = [[sample(p, r) for p in prompts for r in SAMPLES[p]] for prompts in [PROMPTS[:2], PROMPTS[2:]] * 2]
     scores = [fmean(sample["score"] for sample in step) for step in steps]
     expect("mean score of each step", [step["score"] for step in seen], scores, FLOAT32)
-    expect(
-        "updates", updates_of(seen), oracle.call("loop.ppo", path=run.model, steps=steps, config=run.config), SAME_RUN
-    )
+    right = oracle.call("loop.ppo", path=run.model, steps=steps, config=run.config, conventions=backend.conventions)
+    expect("updates", updates_of(seen), right, SAME_RUN)
 
 
 @rule("run.plain-sft", source=PLAIN_LOOP)
@@ -80,7 +82,9 @@ def plain_sft(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
         (item,) = backend.call(sft_row(run.model, messages, {}))
         samples.append({"prompt": item["ids"][:1], "response": item["ids"][1:], "mask": item["mask"][1:]})
-    right = oracle.call("loop.sft", path=run.model, steps=[samples] * 4, config=run.config)
+    right = oracle.call(
+        "loop.sft", path=run.model, steps=[samples] * 4, config=run.config, conventions=backend.conventions
+    )
     expect("updates", updates_of(seen), right, SAME_RUN)
 
 
@@ -98,9 +102,10 @@ def v0_equals_v1(backend: Backend, files: Workspace, algorithm: str) -> None:
 @rule("run.resume", source="A checkpoint holds all that later steps depend on")
 @cases(entrypoint=["sft"], variant=["sft"], stop=["epoch-end"])
 @cases(entrypoint=("v0", "v1"), variant=["ppo"], stop=("mid-epoch", "epoch-end"), tier="full")
-@cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["mid-epoch"], tier="full")
+@cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=("mid-epoch", "second-epoch"), tier="full")
 @cases(entrypoint=("v0", "v1"), variant=["shuffled"], stop=["epoch-end"], tier="full", held_to="should")
 @cases(entrypoint=("v0", "v1"), variant=["adaptive-kl"], stop=["mid-epoch"], tier="full")
+@cases(with_feature("synced reference"), entrypoint=["v0"], variant=["synced"], stop=["second-epoch"], tier="full")
 @cases(entrypoint=["sft"], variant=["sft"], stop=("mid-epoch", "epoch-end"), tier="full")
 def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, stop: str) -> None:
     """A run that is killed and started again takes the steps of one that was never stopped.
@@ -108,7 +113,7 @@ def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, st
     That needs the optimizer's moments, the schedule, the place in the data, the critic, and the KL's reference and
     coefficient. After an epoch's end, another order of the rows still trains on each once: that is a `should`.
     """
-    config, done = VARIANTS.get(variant, {}), 2 if stop == "epoch-end" else 1
+    config, done = VARIANTS.get(variant, {}), {"mid-epoch": 1, "epoch-end": 2, "second-epoch": 3}[stop]
     if stop == "mid-epoch" and variant in ("ppo", "sft"):
         done = 3  # The first step's learning rate is 0, and the weights must have left those that the run began with.
     straight, interrupted = (Run(backend, files, entrypoint, name, **config) for name in ("", stop))
@@ -130,6 +135,19 @@ def resumed_reference(backend: Backend, oracle: Oracle, files: Workspace, entryp
     expect("log-probabilities of the reference", [row["ref_log_probs"] for row in rows], first, LOG_PROBS["float32"])
     untrained = agrees([row["old_log_probs"] for row in rows], first, LOG_PROBS["float32"])
     require(not untrained, "the run goes on from the first weights", expected="the trained policy", observed="those")
+
+
+@rule("run.old-policy", source="Schulman et al., arXiv:1707.06347")
+@cases(entrypoint=BOTH, tier="full")
+def old_policy(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
+    """Where a step makes several updates, each takes its ratio to the policy from before the first.
+
+    Against the policy of the moment every ratio is 1, and nothing is ever clipped.
+    """
+    rows = Plan(entrypoint, {f"{ACTOR}.ppo_mini_batch_size": 1}).run(backend, files).rows()
+    expect("responses that are trained on", [text_of(row["response"]) for row in rows], [t for _, t in each_sample()])
+    right = log_probs_under(backend, oracle, files.checkpoint("llama"), rows)
+    expect("old log-probabilities", [row["old_log_probs"] for row in rows], right, LOG_PROBS["float32"])
 
 
 @rule("run.failed-save", source="Disks fill up, and jobs are killed while they write")

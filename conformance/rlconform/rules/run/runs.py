@@ -96,5 +96,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "rloo": {},
     "ppo": {"algorithm.adv_estimator": "gae", "algorithm.gamma": 0.9, "algorithm.lam": 0.8, **CRITIC},
     "shuffled": {"data.shuffle": True},
+    "synced": {"actor_rollout_ref.ref.sync_steps": 1},
     "adaptive-kl": {"algorithm.kl_ctrl.type": "adaptive", "algorithm.kl_ctrl.horizon": 2},
 }

@@ -56,7 +56,7 @@ def no_validation(backend: Backend, files: Workspace, entrypoint: str, setting: 
     )
     changes = {"validation": setting != "no-files"}
     try:
-        reply = run.attempt(r"test_freq|\bval", **changes)
+        reply = run.attempt(r"test_freq|\be?val", **changes)
         refused_in_time = reply.refusal and "[an update was made]" not in reply.output
     except UnclearRefusal:
         refused_in_time = False
@@ -124,4 +124,4 @@ def retention(backend: Backend, files: Workspace, entrypoint: str, run: str) -> 
         plan.run(backend, files) if run == "straight" else replace(plan, validates=True).run_resumed(backend, files)
     )
     kept = [step["step"] for step in record.steps if any(record.folder.glob(f"global_step_{step['step']}/actor/*"))]
-    expect("steps whose checkpoint is kept", kept, [2, 3])
+    expect("steps whose checkpoint is kept", record.job.get("checkpoints", kept), [2, 3])

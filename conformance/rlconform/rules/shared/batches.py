@@ -58,7 +58,7 @@ def options_of(backend: Backend, wanted: Mapping[str, Any]) -> dict[str, Any]:
 def with_defaults(backend: Backend, options: Mapping[str, Any]) -> dict[str, Any]:
     """For an oracle. A stack's defaults are its own choice, and one without `clip_ratio_c` has no dual clip."""
     defaults = backend.offers.get("options")
-    return dict(options) if defaults is None else {"clip_ratio_c": 1e30, **defaults, **options}
+    return {**({} if defaults is None else {"clip_ratio_c": 1e30, **defaults}), **backend.conventions, **options}
 
 
 def require_observations(backend: Backend, shapes: Iterable[str]) -> None:

@@ -162,8 +162,12 @@ def scaled_logits(folder: Path) -> None:
     update(folder / "config.json", model_type="granite", architectures=["GraniteForCausalLM"], **scales)
 
 
+def value_head_without_bias(folder: Path) -> None:
+    _add_weights(folder, [("score.weight", [1, 64], [(7 * i % 31 - 15) / 128 for i in range(64)])])
+    update(folder / "config.json", id2label={"0": "value"})
+
+
 def value_head(folder: Path) -> None:
     """A token classifier with one label, so that a critic has fixed weights too."""
-    weight = [(7 * i % 31 - 15) / 128 for i in range(64)]
-    _add_weights(folder, [("score.weight", [1, 64], weight), ("score.bias", [1], [0.25])])
-    update(folder / "config.json", id2label={"0": "value"})
+    value_head_without_bias(folder)
+    _add_weights(folder, [("score.bias", [1], [0.25])])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.offers import Feature, Names
 from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Scope
@@ -24,3 +25,7 @@ def those_registered(kind: Names, names: Iterable[str]) -> Callable[[Scope], lis
 def with_feature(feature: Feature) -> Grid:
     """An adapter must name it: one that does not know the feature's fields may take them, and drop them."""
     return lambda scope: [{}] if not scope.offers or feature in scope.offers.get("features", ()) else []
+
+
+def declared(scope: Scope) -> Conventions:
+    return scope.offers.get("conventions", {})

@@ -8,11 +8,15 @@ from rlconform.rules.shared.checkpoints import small_weights, value_head
 from rlconform.rules.shared.jobs import ACTOR, ROLLOUT, Plan, Record
 from rlconform.rules.shared.offered import BOTH, NEWEST, those_registered, with_feature
 from rlconform.rules.shared.policies import POLICIES, expect_policy, two_steps
-from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
+from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import LOG_PROBS
 
 ON_POLICY = "A policy gradient is an expectation under the policy that is trained"
 APART = those_registered("sync_routes", ["apart"])
+
+
+def _longest_route(scope: Scope) -> list[str]:
+    return APART(scope) or ["colocated"]
 
 
 def expect_held(backend: Backend, oracle: Oracle, record: Record, updates: int, step: int) -> None:
@@ -26,7 +30,7 @@ def expect_held(backend: Backend, oracle: Oracle, record: Record, updates: int, 
 
 @rule("sync.weights", source=ON_POLICY)
 @cases(entrypoint=NEWEST, route=["colocated"], policy=["tied"])
-@cases(entrypoint=["v0"], route=APART, policy=["lora"])
+@cases(entrypoint=["v0"], route=_longest_route, policy=["lora"])
 @cases(entrypoint=BOTH, route=["colocated"], policy=POLICIES, tier="full")
 @cases(entrypoint=["v0"], route=APART, policy=("dense", "tied-fsdp2", "moe", "lora-merged"), tier="full")
 def weights(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, route: str, policy: str) -> None:

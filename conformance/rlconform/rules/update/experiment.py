@@ -10,7 +10,7 @@ from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Sample, Teacher, Update, Updated
 from rlconform.rules.loss.policy import LOG_RATIOS, options_for
 from rlconform.rules.shared.batches import options_of, with_defaults
-from rlconform.rules.shared.checkpoints import small_weights, value_head
+from rlconform.rules.shared.checkpoints import small_weights, value_head, value_head_without_bias
 from rlconform.rules.tokens.conversations import sized_for
 from rlconform.testing import Backend, Oracle, Workspace, expect
 from rlconform.testing.golden import Golden
@@ -21,6 +21,7 @@ RESPONSE_LENGTH = 8  # A stack without `loss_scale_factor` divides by this.
 CLIPS = {"clip_ratio": 0.2, "clip_ratio_low": 0.2, "clip_ratio_high": 0.4, "clip_ratio_c": 3.0}
 PICTURE, PLACEHOLDERS = {"size": [16, 24], "shade": 3}, [294, *[296] * 6, 295]
 SPLITS = {"whole": {"size": 4}, "pairs": {"size": 2}, "singles": {"size": 1}, "budget": {"tokens": 48}}
+SPLITS["sampled-in-pairs"] = {"size": 1, "sampled": 2}
 
 
 def samples_of(model_type: str, media: str, observation: bool) -> list[Sample]:
@@ -59,7 +60,7 @@ class Setup:
     layout: str = "padded"
     dtype: str = "float32"
     ranks: str = "1"
-    terms: str = "all"
+    terms: str = "all"  # Or the `policy` term alone, or that and the `kl` or the `entropy`.
     edits: tuple[Callable[[Path], None], ...] = ()  # Of the checkpoint.
     config: Settings | None = None
     distillation: Settings | None = None  # The keys of its loss.
@@ -70,7 +71,8 @@ class Experiment:
 
     def __init__(self, backend: Backend, oracle: Oracle, files: Workspace, setup: Setup) -> None:
         self.backend, self.oracle, self.files, self.setup = backend, oracle, files, setup
-        edits = [*setup.edits, value_head] if setup.role == "critic" else [*setup.edits]
+        head = value_head if backend.conventions["value_bias"] else value_head_without_bias
+        edits = [*setup.edits, head] if setup.role == "critic" else [*setup.edits]
         if setup.dtype == "bfloat16":
             edits.append(small_weights)
         self.path = files.checkpoint(setup.model_type, *edits)
@@ -78,11 +80,9 @@ class Experiment:
         self.suppress = backend.has_trait("suppresses placeholders")
         self.observation = setup.role == "sft" or not backend.has_trait("no observations")
         self.weighted = not backend.has_trait("no importance weights") and not setup.distillation
-        entropy_bonus = setup.terms == "all" and not backend.has_trait("no entropy bonus")
-        self.entropy_mode = "token-mean" if backend.has_trait("entropy bonus by token") else setup.mode
-        self.as_in_the_goldens = (
-            self.observation and self.weighted and entropy_bonus and self.entropy_mode == setup.mode
-        )
+        entropy_bonus = setup.terms in ("all", "entropy") and not backend.has_trait("no entropy bonus")
+        usual = backend.is_usual("kl_mode", "entropy_mode", "cispo_clip", "value_bias")
+        self.as_in_the_goldens = self.observation and self.weighted and entropy_bonus and usual
         self.settings: dict[str, Any] = {} if setup.role == "sft" else {"loss_agg_mode": setup.mode}
         if setup.mode == "seq-mean-token-sum-norm":
             self.settings |= options_of(backend, {"loss_scale_factor": RESPONSE_LENGTH})
@@ -90,10 +90,11 @@ class Experiment:
             self.settings["cliprange_value"] = 0.2
         if setup.role == "actor":
             backend.require_offered("losses", setup.loss)
+            kl_term = setup.terms in ("all", "kl")
             self.settings |= {"policy_loss.loss_mode": setup.loss, "temperature": TEMPERATURE}
             self.settings |= options_for(backend, setup.loss, CLIPS)
-            self.settings |= {"entropy_coeff": 0.05 if entropy_bonus else 0.0, "use_kl_loss": setup.terms == "all"}
-            if setup.terms == "all":
+            self.settings |= {"entropy_coeff": 0.05 if entropy_bonus else 0.0, "use_kl_loss": kl_term}
+            if kl_term:
                 self.settings |= {"kl_loss_coef": 0.25, "kl_loss_type": "low_var_kl"}
         backend.require_offered("modes", setup.mode)
 
@@ -142,8 +143,8 @@ class Experiment:
         if setup.distillation:
             loss = {f"distillation.distillation_loss.{key}": value for key, value in setup.distillation.items()}
             config = {**(config or {}), "distillation.enabled": True, **loss}
-        if config and not self.backend.takes_verls_config:
-            raise NotAdapted("the adapter does not say that its stack takes verl's config keys")
+        if config and not self.backend.takes_config_keys:
+            raise NotAdapted("the adapter does not say that it takes config keys in an update")
         return Update(
             role=setup.role,
             entrypoint=setup.entrypoint,
@@ -162,7 +163,7 @@ class Experiment:
 
     def right(self, suppress: bool) -> dict[str, Any]:
         settings = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
-        settings |= {"entropy_agg_mode": self.entropy_mode, "distillation": self.setup.distillation}
+        settings |= {"distillation": self.setup.distillation}
         arguments = {"path": self.path, "role": self.setup.role, "settings": settings, "suppress": suppress}
         return self.oracle.call("model.update", samples=self.samples(), **arguments)
 

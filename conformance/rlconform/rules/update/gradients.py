@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlconform.oracles.losses import POLICY_LOSSES
-from rlconform.rules.loss.policy import PER_RESPONSE
+from rlconform.rules.loss.policy import PER_RESPONSE, batch_independent
 from rlconform.rules.shared.batches import MODES
 from rlconform.rules.shared.checkpoints import MODELS, OLDER_VISION
+from rlconform.rules.shared.offered import declared, with_feature
 from rlconform.rules.update.experiment import SPLITS, Experiment, Setup, check_gradient, check_scores
 from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
@@ -98,6 +99,53 @@ def policy_term(backend: Backend, oracle: Oracle, files: Workspace, mode: str) -
     """
     setup = Setup(entrypoint="v0", mode=mode, split="singles", terms="policy")
     check_gradient(Experiment(backend, oracle, files, setup))
+
+
+def _fixed_modes(scope: Scope) -> Iterator[dict[str, str]]:
+    return ({"term": term} for term in ("kl", "entropy") if not scope.offers or f"{term}_mode" in declared(scope))
+
+
+@rule("update.terms", source=PLAIN_PASS)
+@cases(_fixed_modes, mode=("token-mean", "seq-mean-token-mean"), split=("whole", "singles", "ranks"), tier="full")
+def terms(backend: Backend, oracle: Oracle, files: Workspace, term: str, mode: str, split: str) -> None:
+    """The KL term and the entropy bonus, each alone, are aggregated as declared, over micro-batches and over ranks.
+
+    A known fault in one of them must not hide one in the other.
+    """
+    parts: dict[str, Any] = {"split": "pairs", "ranks": "2"} if split == "ranks" else {"split": split}
+    check_gradient(Experiment(backend, oracle, files, Setup(entrypoint="v0", mode=mode, terms=term, **parts)))
+
+
+def _without_a_formula(scope: Scope) -> list[str]:
+    return [name for name in batch_independent(scope) if name not in POLICY_LOSSES]
+
+
+def _selecting_by_entropy(scope: Scope) -> list[dict[str, str]]:
+    has_it = "top_entropy_quantile" in scope.offers.get("options", ())
+    return [{"loss": "vanilla", "split": "singles", "tokens": "top-entropy"}] if has_it else []
+
+
+@rule("update.split", source="Gradient accumulation adds up the micro-batches' gradients")
+@cases(loss=_without_a_formula, split=["singles"], tier="full")
+@cases(with_feature("sampling in parts"), loss=["vanilla"], split=["sampled-in-pairs"], tier="full")
+@cases(loss=["vanilla"], split=["singles"], tier="full")
+@cases(_selecting_by_entropy, tier="full", held_to="should")
+def split(backend: Backend, oracle: Oracle, files: Workspace, loss: str, split: str, **others: str) -> None:
+    """The gradient of a loss that we have no formula for is the same in parts as it is whole.
+
+    That holds too where one update's samples come from several calls of the sampler. Choosing the tokens of highest
+    entropy within each micro-batch is common, so that this case is a `should`.
+    """
+    gradients = []
+    for parts in ("whole", split):
+        experiment = Experiment(backend, oracle, files, Setup(entrypoint="v0", loss=loss, split=parts, terms="policy"))
+        if others:
+            experiment.settings["top_entropy_quantile"] = 0.2
+        gradients.append(experiment.observe()["gradient"])
+    norm = gradients[0][0]
+    require(norm > 0, "the loss has no gradient", expected="above 0", observed=norm)
+    whole, in_parts = ([value / norm for value in gradient] for gradient in gradients)
+    expect("gradient (its norm, then projections, over the whole batch's norm)", in_parts, whole, GRADIENT["float32"])
 
 
 @rule("update.critic", source=PLAIN_PASS)

@@ -1,6 +1,6 @@
-"""What verl needs of a GPU host. Every generation then takes the code path that its users run.
+"""What a stack needs of a GPU host. It then takes the code path that its users run.
 
-To verl's own code the host has a CUDA device, and whatever it sends there goes to the CPU or the simulated device.
+To the stack's own code the host has a CUDA device, and whatever it sends there goes to the CPU or the simulated device.
 Libraries see the host as it is.
 """
 

@@ -34,7 +34,7 @@ class Result(concurrent.futures.Future):
 
 @functools.cache
 def _actors_loop() -> asyncio.AbstractEventLoop:
-    from rlconform.backends.verl.hardware import redirected
+    from rlconform.backends.host.hardware import redirected
 
     def serve() -> None:
         with redirected():
@@ -95,6 +95,7 @@ class Actor:
         method = getattr(self._instance, name)
 
         def remote(*args: Any, **kwargs: Any) -> Result:
+            args = tuple(arg.result() if isinstance(arg, Result) else arg for arg in args)
             return self._run(method, *(copy_of(arg) if hasattr(arg, "meta_info") else arg for arg in args), **kwargs)
 
         return types.SimpleNamespace(remote=remote)
@@ -102,6 +103,10 @@ class Actor:
 
 def _task(remote_function: Any, args: Any = (), kwargs: Any = None, **options: Any) -> Result:
     return _call(remote_function._function, *args, **kwargs or {})
+
+
+def _put(value: Any) -> Result:
+    return _call(lambda: value)
 
 
 def _get(references: Any, **_: Any) -> Any:
@@ -130,7 +135,12 @@ def ray_in_process() -> Iterator[None]:
         mock.patch.object(ray.actor.ActorClass, "_remote", lambda *args, **kwargs: Actor(*args, **kwargs)),
         mock.patch.object(ray.remote_function.RemoteFunction, "_remote", _task),
         mock.patch.multiple(
-            ray, get=_get, nodes=lambda: [NODE], is_initialized=lambda: True, get_runtime_context=lambda: context
+            ray,
+            get=_get,
+            put=_put,
+            nodes=lambda: [NODE],
+            is_initialized=lambda: True,
+            get_runtime_context=lambda: context,
         ),
         mock.patch.object(socket.socket, "connect", _connect_within_the_host),
         mock.patch("pprint.PrettyPrinter.pprint"),  # It would print the whole config.

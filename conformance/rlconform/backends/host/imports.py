@@ -1,6 +1,6 @@
-"""Stand-ins for the packages that verl imports without a fallback: those for GPUs, and those that are not installed.
+"""Stand-ins for the packages that a stack imports without a fallback: those for GPUs, and those that are not installed.
 
-An import inside a `try` fails as on a host without the package, so that verl takes its own fallback.
+An import inside a `try` fails as on a host without the package, so that the stack takes its own fallback.
 """
 
 import ast

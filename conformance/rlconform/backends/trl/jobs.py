@@ -1,0 +1,202 @@
+"""Whole runs of TRL's trainers."""
+
+import inspect
+import re
+import runpy
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rlconform.backends.adapter import stack_call
+from rlconform.backends.intercept import results_of
+from rlconform.backends.journal import HeldWeights, Journal
+from rlconform.backends.keys import require_first_trainer
+from rlconform.backends.trl.engine import scripted_vllm
+from rlconform.backends.trl.settings import Run, rl_run, sft_run
+from rlconform.backends.trl.trainers import Respond, Trainers, dataset_of, script_sampler
+from rlconform.backends.watch import SAMPLING, Watch
+from rlconform.protocol import NotAdapted
+from rlconform.protocol.jobs import Job
+from rlconform.protocol.request import Settings
+from rlconform.protocol.training import Trained
+
+REWARD_FILE = "reward.custom_reward_function.path"
+METRICS = {
+    "rewards/score/mean": "critic/score/mean",
+    **{f"completions/{of}_length": f"response_length/{of}" for of in ("mean", "min", "max")},
+    "entropy": "actor/entropy",
+    "kl": "actor/kl_loss",
+    "grad_norm": "actor/grad_norm",
+    "clip_ratio/region_mean": "actor/pg_clipfrac",
+    "eval_loss": "val/loss",
+}
+COLUMNS = {"ref_log_prob": "ref_per_token_logps", "rollout_log_probs": "sampling_per_token_logps"}
+
+
+class Jobs(Trainers):
+    def _run(
+        self,
+        run: Run,
+        model: str,
+        folder: str,
+        parts: Settings,
+        watch: Watch,
+        respond: Respond | None,
+        held: HeldWeights | None = None,
+    ) -> None:
+        from transformers import TrainerCallback
+
+        class Logger(TrainerCallback):
+            def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+                step, within = divmod(state.global_step, run.updates)
+                logged.update({name: logs[key] for key, name in METRICS.items() if key in logs})
+                if logged and not within:
+                    watch.log(step, dict(logged))
+                    logged.clear()
+
+        logged: dict[str, float] = {}
+        use_vllm = bool(held or run.arguments.get("vllm_importance_sampling_correction"))
+        arguments = run.arguments | {"output_dir": folder} | ({"use_vllm": True} if use_vllm else {})
+        parts = parts | {"callbacks": [Logger()], "peft_config": run.lora}
+        with watch, ExitStack() as patches:
+            if respond and use_vllm:
+                patches.enter_context(scripted_vllm(respond, held or HeldWeights(model)))
+            trainer = self.trainer(run.kind, model, parts.pop("train_dataset"), parts, **arguments)
+            if respond and not use_vllm:
+                script_sampler(trainer, respond)
+            if isinstance(watch, Journal):
+                _record_rows(trainer, watch, run.arguments["num_iterations"])
+            with stack_call():  # The loop is transformers'.
+                trainer.train(resume_from_checkpoint=bool(_checkpoints(folder)))
+
+    def train(
+        self,
+        entrypoint: str,
+        model: str,
+        folder: str,
+        config: Settings,
+        samples: dict[str, list[list[int]]],
+        log_prob: float,
+        validation: bool,
+        killed_after: int | None = None,
+        disk_full_after: int | None = None,
+    ) -> Trained:
+        require_first_trainer(entrypoint)
+        watch, counts, rows = Watch(killed_after, disk_full_after), dict.fromkeys(samples, 0), []
+
+        def respond(ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
+            prompt = re.findall(r"\d+", bytes(token for token in ids if token < 128).decode())[-1]
+            watch.sampling[tuple(settings[key] for key in SAMPLING)] += 1
+            watch.prompts.add(prompt)
+            response = samples[prompt][counts[prompt] % len(samples[prompt])]
+            counts[prompt] += 1
+            return response, [log_prob] * len(response)
+
+        for prompt, responses in samples.items():
+            reply = {"completion": [{"role": "assistant", "content": bytes(responses[0][:-1]).decode()}]}
+            about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
+            rows.append({"prompt": [{"role": "user", "content": prompt}], **(reply if entrypoint == "sft" else about)})
+        dataset, keys = dataset_of([{"format": "parquet", "rows": rows}]), dict(config)
+        parts = {"train_dataset": dataset, "eval_dataset": dataset if validation else None}
+        if entrypoint == "sft":
+            self._run(sft_run(keys), model, folder, parts, watch, None)
+        else:
+            parts["reward_funcs"] = _reward_function(keys.pop(REWARD_FILE))
+            if (run := rl_run(keys)).updates > 1:
+                raise NotAdapted("TRL's schedule moves at each update, and that of the run rules at each step")
+            self._run(run, model, folder, parts, watch, respond)
+        return watch.run_result(folder) | {"checkpoints": _checkpoints(folder)}
+
+    def run_job(
+        self,
+        entrypoint: str,
+        model: str,
+        folder: str,
+        config: Settings,
+        rows: list[dict[str, Any]],
+        samples: Any = None,
+        sync: str | None = None,
+        exporter: str | None = None,
+    ) -> Job:
+        require_first_trainer(entrypoint)
+        keys = dict(config)
+        file, run = keys.pop(REWARD_FILE, ""), rl_run(keys)
+        dataset, held = dataset_of([{"format": "parquet", "rows": rows}]), HeldWeights(model) if sync else None
+        parts = {"train_dataset": dataset, "eval_dataset": dataset, "reward_funcs": _reward_function(file)}
+        journal = Journal(samples, held)
+        self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
+        job: Job = {"logged": journal.logged, "samplings": journal.samplings, "checkpoints": _checkpoints(folder)}
+        if exporter:
+            saved = Path(folder, f"checkpoint-{run.updates}")
+            job["export"] = str(_beside_its_base(saved, Path(model)) if run.lora else saved)
+        return job
+
+
+def _checkpoints(folder: str) -> list[int]:
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
+
+
+def _beside_its_base(saved: Path, base: Path) -> Path:
+    """With LoRA, TRL saves the adapter and the tokenizer, and refers to the base for the rest."""
+    export = saved.with_name("export")
+    shutil.copytree(base, export, ignore=shutil.ignore_patterns("token*", "chat_template*"), dirs_exist_ok=True)
+    shutil.copytree(saved, export, ignore=shutil.ignore_patterns("adapter_*"), dirs_exist_ok=True)
+    shutil.copytree(saved, export / "lora_adapter", dirs_exist_ok=True)
+    return export
+
+
+def _reward_function(file: str) -> Callable[..., Any]:
+    """A user's function for one sample, as one for a batch's columns."""
+    function = runpy.run_path(file)["compute_score"]
+
+    def call_each(completions: Any, data_source: Any, reward_model: Any, extra_info: Any, **_: Any) -> list[Any]:
+        with stack_call():
+            return [
+                function(
+                    data_source=source,
+                    solution_str=said[-1]["content"],
+                    ground_truth=about["ground_truth"],
+                    extra_info=extra,
+                )
+                for said, source, about, extra in zip(completions, data_source, reward_model, extra_info, strict=True)
+            ]
+
+    def number(result: Any) -> Any:
+        return result["score"] if isinstance(result, dict) else result
+
+    def score(**columns: Any) -> list[Any]:
+        return [number(result) for result in call_each(**columns)]
+
+    async def awaited(**columns: Any) -> list[Any]:
+        return [number(await result) for result in call_each(**columns)]
+
+    awaited.__name__ = score.__name__
+    return awaited if inspect.iscoroutinefunction(function) else score
+
+
+def _record_rows(trainer: Any, journal: Journal, epochs: int) -> None:
+    """As they reach the loss for the first time. The rewards ride along through the shuffle and the split."""
+    import torch
+
+    prepare, compute_loss = trainer._generate_and_score_completions, trainer.compute_loss
+
+    def with_scores(inputs: Any) -> Any:
+        with results_of(trainer, "_calculate_rewards") as rewards:
+            return prepare(inputs) | {"scores": rewards[0].sum(1)}
+
+    def recorded(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with results_of(trainer, "_get_per_token_logps_and_entropies") as scored:
+            loss = compute_loss(model, inputs, *args, **kwargs)
+        first_time = trainer._step // trainer.args.steps_per_generation % epochs == 0
+        for row, mask in enumerate(inputs["completion_mask"] if model.training and first_time else ()):
+            columns = {name: inputs[key][row] for name, key in COLUMNS.items() if key in inputs}
+            last = torch.arange(len(mask)) == mask.sum() - 1
+            columns |= {"response_mask": mask, "token_level_scores": last * inputs["scores"][row]}
+            columns["old_log_probs"] = inputs.get("old_per_token_logps", scored[0][0])[row]
+            prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row] > 0]
+            journal.trains_on(prompt.tolist(), inputs["completion_ids"][row][mask > 0].tolist(), columns)
+        return loss
+
+    trainer._generate_and_score_completions, trainer.compute_loss = with_scores, recorded
