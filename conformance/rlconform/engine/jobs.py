@@ -1,7 +1,7 @@
 """`--jobs`: several processes for one run, each with workers of its own.
 
-The cases of one module of rules share many requests, and stay together. Each such share is a file in a folder, and
-belongs to the process that manages to delete it.
+The cases of one module of rules share many requests, and stay together, but for those that need the oracles. Each such
+share is a file in a folder, and belongs to the process that manages to delete it.
 """
 
 import inspect
@@ -11,9 +11,9 @@ import os
 import signal
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import groupby
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -42,12 +42,22 @@ def job_count(options: Options) -> int:
     return max(1, min(cores, int(memory / MEMORY_PER_JOB), MOST_JOBS))
 
 
+def _asks_an_oracle(case: Case) -> bool:
+    return "oracle" in inspect.signature(case.rule.check).parameters
+
+
+def _shares(cases: Sequence[Case]) -> list[list[Case]]:
+    shares = defaultdict(list)
+    for case in cases:
+        shares[case.rule.check.__module__, _asks_an_oracle(case)].append(case)
+    return list(shares.values())
+
+
 def _name_of(number: int, share: list[Case]) -> str:
     """Shares that need the oracles come first. Helpers begin at the other end, and so may never have to start them."""
-    asks_an_oracle = any("oracle" in inspect.signature(case.rule.check).parameters for case in share)
     if share[0].rule.area == "update":  # These take longest by far, and must not be left for the end.
         return f"0-{9999 - len(share)}-{number}"
-    return f"1-{9999 - number}" if asks_an_oracle else f"2-{number:04}"  # The later areas take longer.
+    return f"1-{9999 - number}" if _asks_an_oracle(share[0]) else f"2-{number:04}"  # The later areas take longer.
 
 
 def _claimed(folder: Path, helper: bool) -> Iterator[list[str]]:
@@ -85,8 +95,7 @@ class Jobs:
             collect(0)
 
         if self.helpers:
-            shares = [list(share) for _, share in groupby(cases, lambda case: case.rule.check.__module__)]
-            for number, share in enumerate(shares):
+            for number, share in enumerate(_shares(cases)):
                 (self.folder / _name_of(number, share)).write_text(json.dumps([case.id for case in share]))
             for helper in self.helpers:
                 with suppress(OSError):
