@@ -120,7 +120,8 @@ def _inference(stack: Stack, syncs: bool) -> Iterator[Any]:
         worker = stack.legacy_worker()
 
         def build(worker: Any, *_: Any, **__: Any) -> Any:
-            return samplers.Engine(worker.config.rollout), samplers.Resharding()
+            model_config = types.SimpleNamespace(tokenizer=worker.tokenizer)
+            return samplers.Engine(worker.config.rollout, model_config), samplers.Resharding()
 
         yield mock.patch.object(worker, stack.member(worker, "_build_rollout"), build)
     if stack.has("RolloutReplicaRegistry"):

@@ -91,8 +91,8 @@ class WholeEpisodes:
 class Engine(_Idle):
     """An engine inside the actor's worker, which answers a whole padded batch."""
 
-    def __init__(self, config: Any = None, **_: Any) -> None:
-        self.config = config
+    def __init__(self, config: Any = None, model_config: Any = None, **_: Any) -> None:
+        self.config, self.model_config = config, model_config
 
     def generate_sequences(self, prompts: Any, **_: Any) -> Any:
         script, about = Script.current, prompts.meta_info
@@ -106,7 +106,7 @@ class Engine(_Idle):
         if prompts.batch["position_ids"].dim() > 2 or any(episode.images for episode in episodes):
             raise NotAdapted("the adapter drives a vision model's update only through an agent loop")
         width = max(ids.shape[1], *(len(episode.prompt) for episode in episodes))
-        tensors = padded(episodes, width, self.config.response_length, about["pad_token_id"])
+        tensors = padded(episodes, width, self.config.response_length, self.model_config.tokenizer.pad_token_id)
         if not script.gives_masks:
             del tensors["response_mask"]
         if not self.config.get("calculate_log_probs"):
