@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.autograd import gradient_of
 from rlconform.backends.host.actors import ray_in_process
 from rlconform.backends.keys import chosen, off_default, require_first_trainer, require_well_formed
 from rlconform.backends.openrlhf.stack import Stack, experience_of, loss_flags
@@ -43,11 +44,6 @@ def _controller_flags(options: Settings, prefix: str = "") -> Settings:
 
 def _sizes(whole: Any) -> Settings:
     return {key: value for key, value in (whole or {}).items() if key != "loss_scale_factor"}
-
-
-def _gradient(loss: Any, x: Any) -> Any:
-    loss.sum().backward()
-    return x.grad
 
 
 class Maths(Stack):
@@ -113,7 +109,7 @@ class Maths(Stack):
             rollout_log_probs=old - torch.tensor(weights).log() if weights else None,
             **_sizes(whole),
         )
-        return {"loss": loss, "gradient": _gradient(loss, x), "metrics": None}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": None}
 
     def own_settings(self, kind: str, name: str, mode: str = "token-mean") -> dict[str, Setting]:
         flags = {"algo.advantage.estimator": ESTIMATORS.get(name, name)}
@@ -128,7 +124,7 @@ class Maths(Stack):
         by_token = chosen(mode, {"token-mean": True, "seq-mean-token-mean": False})
         x = torch.tensor(values, requires_grad=True)
         loss = aggregate_loss(x, torch.tensor(mask), by_token, **_sizes(whole))
-        return {"loss": loss, "gradient": _gradient(loss, x)}
+        return {"loss": loss, "gradient": gradient_of(loss, x)}
 
     def value_loss(self, mode: str, cliprange: float, mask: Any, predictions: Any, **others: Any) -> ClippedLoss:
         import torch
@@ -137,7 +133,7 @@ class Maths(Stack):
         x = torch.tensor(predictions, requires_grad=True)
         function = ValueLoss(cliprange, token_level_loss=mode == "token-mean")
         loss = function(x, *(torch.tensor(others[key]) for key in ("old_values", "returns")), torch.tensor(mask))
-        return {"loss": loss, "gradient": _gradient(loss, x)}
+        return {"loss": loss, "gradient": gradient_of(loss, x)}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         import torch
@@ -145,7 +141,7 @@ class Maths(Stack):
 
         x, estimator = torch.tensor(log_probs, requires_grad=True), chosen(name.removesuffix("+"), KL)
         kl = compute_approx_kl(x, torch.tensor(ref_log_probs), kl_estimator=estimator, unbiased_gradient="+" in name)
-        return {"kl": kl, "gradient": _gradient(kl, x)}
+        return {"kl": kl, "gradient": gradient_of(kl.sum(), x)}
 
     def kl_controller(self, options: Settings, updates: list[tuple[float, int]]) -> list[float]:
         controller, values = self._trainer(_controller_flags(options)).kl_ctl, []
@@ -160,4 +156,4 @@ class Maths(Stack):
 
         x = torch.tensor([logits], dtype=getattr(torch, dtype), requires_grad=True)
         values = compute_entropy(x) if name == "entropy" else log_probs_from_logits(x, torch.tensor([labels]))
-        return {"values": values[0], "gradient": _gradient(values, x)[0]}
+        return {"values": values[0], "gradient": gradient_of(values.sum(), x)[0]}

@@ -3,6 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
+from rlconform.backends.autograd import gradient_of
 from rlconform.backends.keys import chosen, off_default, require_first_trainer, require_well_formed
 from rlconform.backends.skyrl.stack import ESTIMATORS, KL, Stack, aligned_right, batch_of, loss_keys, of_algorithm
 from rlconform.protocol import Unsupported
@@ -15,11 +16,6 @@ def _controller_keys(options: Settings, prefix: str = "") -> Settings:
     return of_algorithm(
         **{name: options.get(prefix + key) for key, name in (names | {"horizon": "kl_ctrl.horizon"}).items()}
     )
-
-
-def _gradient(loss: Any, x: Any) -> Any:
-    loss.sum().backward()
-    return x.grad
 
 
 class Maths(Stack):
@@ -87,7 +83,7 @@ class Maths(Stack):
         function = ppo_utils.PolicyLossRegistry.get(config.policy_loss_type)
         torch.manual_seed(0)
         loss, _ = function(x.requires_grad_(), old, scaled, config=config, loss_mask=live, rollout_logprobs=sampled)
-        return {"loss": loss, "gradient": _gradient(loss, x), "metrics": None}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": None}
 
     def own_settings(self, kind: str, name: str, mode: str = "token-mean") -> dict[str, Setting]:
         keys = of_algorithm(advantage_estimator=ESTIMATORS.get(name, name), grpo_norm_by_std=name == "grpo")
@@ -104,7 +100,7 @@ class Maths(Stack):
         x, config = torch.tensor(predictions, requires_grad=True), self.config(of_algorithm(value_clip=cliprange))
         old, returns = (torch.tensor(others[key]) for key in ("old_values", "returns"))
         loss, clipped = ppo_critic_loss(x, old, returns, config.trainer.algorithm, torch.tensor(mask))
-        return {"loss": loss, "gradient": _gradient(loss, x), "clipped": clipped}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "clipped": clipped}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         import torch
@@ -112,7 +108,7 @@ class Maths(Stack):
 
         x = torch.tensor(log_probs, requires_grad=True)
         kl = compute_approx_kl(x, torch.tensor(ref_log_probs), kl_estimator_type=chosen(name, KL))
-        return {"kl": kl, "gradient": _gradient(kl, x)}
+        return {"kl": kl, "gradient": gradient_of(kl.sum(), x)}
 
     def kl_controller(self, options: Settings, updates: list[tuple[float, int]]) -> list[float]:
         from skyrl.backends.skyrl_train.utils.ppo_utils import get_kl_controller
@@ -132,7 +128,7 @@ class Maths(Stack):
             values = chunked_entropy_from_logits(x, requires_grad=True)
         else:
             values = logprobs_from_logits(x, torch.tensor([labels]))
-        return {"values": values[0], "gradient": _gradient(values, x)[0]}
+        return {"values": values[0], "gradient": gradient_of(values.sum(), x)[0]}
 
     def importance_weights(self, options: Settings, mask: Any, old_log_probs: Any, rollout_log_probs: Any) -> Weights:
         import torch

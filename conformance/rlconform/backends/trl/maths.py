@@ -4,6 +4,7 @@ import math
 from typing import Any
 from unittest import mock
 
+from rlconform.backends.autograd import gradient_of
 from rlconform.backends.keys import off_default, require_first_trainer, require_well_formed
 from rlconform.backends.trl.settings import loss_arguments
 from rlconform.backends.trl.trainers import Trainers, script_sampler
@@ -89,8 +90,7 @@ class Maths(Trainers):
             inputs["sampling_per_token_logps"] = old - torch.tensor(weights).log()
         arguments = loss_arguments(name, mode, options) | {"max_completion_length": len(mask[0])}
         loss = self._loss(arguments, x.requires_grad_(), torch.tensor(mask), **inputs)
-        gradient: Any = torch.autograd.grad(loss, x)[0]
-        return {"loss": loss, "gradient": gradient, "metrics": None}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": None}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         """The loss of each token alone, without an advantage."""
@@ -105,8 +105,7 @@ class Maths(Trainers):
             for own, other in zip(x.view(-1, 1, 1), reference.view(-1, 1, 1), strict=True)
         ]
         values: Any = torch.stack(terms).view_as(x)
-        gradient: Any = torch.autograd.grad(values.sum(), x)[0]
-        return {"kl": values, "gradient": gradient}
+        return {"kl": values, "gradient": gradient_of(values.sum(), x)}
 
     def from_logits(self, name: str, logits: Any, labels: list[int], dtype: str) -> PerPosition:
         import torch
@@ -114,5 +113,4 @@ class Maths(Trainers):
 
         x: Any = torch.tensor([logits], dtype=getattr(torch, dtype), requires_grad=True)
         values = entropy_from_logits(x) if name == "entropy" else selective_log_softmax(x, torch.tensor([labels]))
-        values.sum().backward()
-        return {"values": values[0], "gradient": x.grad[0]}
+        return {"values": values[0], "gradient": gradient_of(values.sum(), x)[0]}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rlconform.backends.autograd import gradient_of
 from rlconform.backends.intercept import arguments_for, takes
 from rlconform.backends.keys import ACTOR, off_default
 from rlconform.backends.verl_like import VerlLike, under
@@ -159,7 +160,7 @@ class Maths(VerlLike):
             "rollout_is_weights": weights and self.tensor(weights, dtype),
         }
         loss, metrics = self.loss_of(name, available)
-        return {"loss": loss, "gradient": _gradient(loss, x), "metrics": metrics}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": metrics}
 
     @property
     def loss_mask_dtype(self) -> str:
@@ -178,12 +179,12 @@ class Maths(VerlLike):
     def aggregate(self, mode: str, values: Any, mask: Any, whole: Settings) -> Loss:
         x = self.tensor(values, grad=True)
         loss = self.public("agg_loss")(x, self.tensor(mask), mode, **self._sizes(whole))
-        return {"loss": loss, "gradient": _gradient(loss, x)}
+        return {"loss": loss, "gradient": gradient_of(loss, x)}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         x = self.tensor(log_probs, grad=True)
         kl = self.public("kl_penalty")(x, self.tensor(ref_log_probs), name)
-        return {"kl": kl, "gradient": _gradient(kl.sum(), x)}
+        return {"kl": kl, "gradient": gradient_of(kl.sum(), x)}
 
     def kl_controller(self, options: Settings, updates: list[list[Any]]) -> list[float]:
         controller = self.public("get_kl_controller")(
@@ -202,7 +203,7 @@ class Maths(VerlLike):
         if mode != "token-mean" and not takes(function, "loss_agg_mode"):
             raise Unsupported("the stack has no `loss_agg_mode` in its value loss")
         loss, clipped, *_ = function(**arguments_for(function, available, "value_loss"))
-        return {"loss": loss, "gradient": _gradient(loss, x), "clipped": clipped}
+        return {"loss": loss, "gradient": gradient_of(loss, x), "clipped": clipped}
 
     def from_logits(self, name: str, logits: Any, labels: list[int], dtype: str) -> PerPosition:
         x = self.tensor(logits, dtype, grad=True)
@@ -213,7 +214,7 @@ class Maths(VerlLike):
             if name == "entropy"
             else self.public("logprobs_from_logits")(x * 1, self.tensor(labels))
         )
-        return {"values": values, "gradient": _gradient(values.sum(), x)}
+        return {"values": values, "gradient": gradient_of(values.sum(), x)}
 
     def importance_weights(self, options: Settings, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Weights:
         config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
@@ -231,10 +232,3 @@ class Maths(VerlLike):
 
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         raise NotImplementedError
-
-
-def _gradient(loss: Any, x: Any) -> Any:
-    """Zero if the stack has cut the loss off from its input."""
-    if loss.requires_grad:
-        loss.backward()
-    return x.detach() * 0 if x.grad is None else x.grad
