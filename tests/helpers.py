@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,20 @@ def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=No
     parsed = json.loads(report.read_text()) if report.exists() else None
     cases = {case["id"]: case for case in parsed["cases"]} if parsed else {}
     return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=parsed, cases=cases)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def git(folder, *words):

@@ -1,5 +1,6 @@
 """The ways in which a run, or one case of it, can end early."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -20,11 +21,15 @@ class Deviation(AssertionError):
         expected: Any,
         observed: Any,
         exhibit: dict[str, Any] | None = None,
-        raised_at: str | None = None,
+        raised: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(reason)
         self.reason, self.expected, self.observed, self.exhibit = reason, expected, observed, exhibit
-        self.raised_at = raised_at  # Empty if the stack raised, at a place that is not known.
+        self.raised = raised or {}  # If the stack raised, what the case's entry says of that.
+
+
+class DeviceFault(Deviation):
+    """A kernel of the stack has left the accelerator unusable. Each repeat of that costs a worker."""
 
 
 class UnclearRefusal(Deviation):

@@ -60,6 +60,16 @@ def logical_index(name: str, physical_id: str) -> int:
     return [entry.strip() for entry in visible.split(",")].index(physical_id) if visible else int(physical_id)
 
 
+def has_grouped_mm(device: torch.device) -> bool:
+    """transformers gives it an MoE's experts without asking, on any device but a CPU or a GPU."""
+    try:
+        rows, weights = torch.ones(16, 16, device=device), torch.ones(1, 16, 16, device=device)
+        torch._grouped_mm(rows, weights, torch.tensor([16], dtype=torch.int32).to(device))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This process among those that run the same loop. Alone, each collective does nothing."""

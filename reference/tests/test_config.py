@@ -1,12 +1,17 @@
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import tokenizers
+import torch
 import transformers
 
-from rlref.config import HFModelConfig, PPOConfig, load_config, omega_conf_to_dataclass
+from rlref.algorithms import ADV_ESTIMATOR_REGISTRY, KL_ESTIMATORS, LOSS_AGG_MODES, POLICY_LOSS_REGISTRY
+from rlref.config import HFModelConfig, PPOConfig, SFTConfig, load_config, omega_conf_to_dataclass
+from rlref.config.section import defaults
 from rlref.errors import UsageError
 
 ACTOR = "actor_rollout_ref.actor"
@@ -77,9 +82,50 @@ def test_verls_other_spellings_have_their_effect():
     assert (actor.tau_pos, actor.optim.lr_scheduler_type) == (2, "cosine")
 
 
-def test_the_manual_names_the_keys_that_depart_from_verl(fixtures):
-    departures = (fixtures.parent / "docs/training.md").read_text("utf-8").partition("## Where it departs from verl")[2]
-    assert all(word in departures for word in ("`actor.clip_ratio`", "`actor.grad_clip`", "GSM8K", "balancing loss"))
+def keys_of(section, prefix=""):
+    for name, value in section.items():
+        yield prefix + name
+        yield from keys_of(value, f"{prefix}{name}.") if isinstance(value, dict) else ()
+
+
+def test_each_key_that_the_manual_names_is_one_of_ours_or_of_verls(fixtures):
+    prose = re.sub(r"(?s)```.*?```", "", (fixtures.parent / "docs/training.md").read_text("utf-8"))
+    named = set(re.findall(r"`\+?([a-z_]+(?:\.[a-z_]+)+)[`=]", prose))
+    named = {key for key in named if not re.match(r"rlref\.|extra_info\.|.*\.(jsonl?|yaml)$", key)}
+
+    def is_known(key):
+        ours = [f".{own}" for schema in (PPOConfig, SFTConfig) for own in keys_of(defaults(schema))]
+        if any(own.endswith(f".{key}") for own in ours):
+            return True
+        for section in ("", "actor_rollout_ref.", f"{ACTOR}.", "actor_rollout_ref.rollout."):
+            with suppress(UsageError):
+                return bool(load_config("ppo_trainer", [f"++{section}{key}=1"]))
+        return False
+
+    assert not is_known("trainer.save_frequency")
+    assert (len(named) > 20, [key for key in named if not is_known(key)]) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("key", "registry", "variant"),
+    [
+        ("algorithm.adv_estimator", ADV_ESTIMATOR_REGISTRY, "_vectorized"),
+        (f"{ACTOR}.policy_loss.loss_mode", POLICY_LOSS_REGISTRY, ""),
+        (f"{ACTOR}.loss_agg_mode", LOSS_AGG_MODES, ""),
+        ("algorithm.kl_penalty", KL_ESTIMATORS, "+"),
+    ],
+)
+def test_the_manual_lists_exactly_the_values_that_a_key_takes(fixtures, key, registry, variant):
+    (row,) = re.findall(rf"(?m)^\| `{key}`[^|]*\|(.*)", (fixtures.parent / "docs/training.md").read_text("utf-8"))
+    assert set(re.findall(r"`(.+?)`", row)) - {variant} == {name.removesuffix(variant) for name in registry}
+
+
+def test_clip_ratio_sets_both_sides_and_grad_clip_the_critics_too():
+    config = settings(f"{ACTOR}.clip_ratio=0.1", "critic.grad_clip=3")
+    actor, ratios = config.actor_rollout_ref.actor, torch.tensor([[0.85, 1.15]])
+    inputs = {"old_log_prob": 0 * ratios, "log_prob": ratios.log(), "response_mask": ratios > 0}
+    _, metrics = POLICY_LOSS_REGISTRY["vanilla"](**inputs, advantages=torch.tensor([[-1.0, 1.0]]), config=actor)
+    assert (metrics["actor/pg_clipfrac"], config.critic.optim.clip_grad) == (1, 3)
 
 
 @pytest.mark.parametrize("text", ["- a", "data: 3", "data: {seed: '${nowhere}'}", "a: [", "data:\n"])

@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from rlconform.backends import Adapter, Unsupported, stack_call
@@ -13,10 +12,11 @@ MARKUP = "\x1b[2J[bold red]<script>document.title='owned'</script>]]>\x00"
 
 
 def hang():
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    """With the GIL, and with a child in a session of its own."""
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
     if "PID_FILE" in os.environ:
         Path(os.environ["PID_FILE"]).write_text(f"{os.getpid()} {child.pid}\n")
-    time.sleep(600)
+    ctypes.PyDLL(None).sleep(600)
 
 
 def junk():

@@ -134,6 +134,11 @@ def test_an_error_exits_1_and_says_what_to_change_and_warnings_alone_exit_0(chec
     assert (sound.status, "WARNING" in sound.out) == (0, True)
 
 
+def test_a_job_whose_module_is_not_here_is_no_pass_and_a_step_that_prepares_data_is_no_job(folder):
+    run = check(folder, f"python3 prepare.py --out data\n{PPO}\npython3 -m elsewhere.main {GRPO}")
+    assert (run.status, [gap[:24] for gap in run.report["not_judged"]]) == (125, ["Launch 3, elsewhere.main"])
+
+
 SCRIPTS = {
     "wrapped.sh": (f"srun {PPO} data.shufle=false", {"recipe.composes"}),
     "first.sh": (f"{PPO} data.shufle=false\n{PPO}", {"recipe.composes"}),

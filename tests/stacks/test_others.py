@@ -130,6 +130,18 @@ def test_the_full_tier_is_as_its_list_says(cli, name):
 
 
 @pytest.mark.parametrize("name", OTHERS)
+def test_the_quick_tier_is_as_its_list_says(cli, name):
+    run = cli("run", *flags(name), "--known", name)
+    assert run.status == 0, run.out
+    assert {case["rule"].partition(".")[0] for case in run.cases.values() if case["outcome"] == "passed"} >= {
+        "advantage",
+        "loss",
+        "data",
+        "update",
+    }
+
+
+@pytest.mark.parametrize("name", OTHERS)
 def test_each_listed_fault_shows_without_the_suite(name):
     faults = list(listed_faults(name))
     assert reproduced(name, faults) == faults

@@ -1,6 +1,8 @@
 """What the suite says of verl's releases. `nox -s releases` runs the full tier on each, which is too slow for CI."""
 
+import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -124,6 +126,61 @@ def test_a_rename_that_loses_cases_fails_under_the_shipped_list(cli, tmp_path):
     run = cli("run", "--backend", "verl", "--source", "fork", "--known", "verl-0.9.1", *selection)
     lost = [case for case in run.cases.values() if case.get("change") == "no longer judged"]
     assert (run.status, len(lost), {case["cause"] for case in lost}) == (1, 60, {"not-adapted"})
+
+
+@pytest.mark.parametrize(
+    ("hook", "said"),
+    [
+        ("renamed = {'compute_value_loss': 'critic_los'}", "`renamed` gives `critic_los`"),
+        ("overrides = {'judge.enabel': False}", "`overrides` sets judge.enabel"),
+    ],
+)
+def test_a_hook_that_names_what_the_fork_lacks_is_wrong_usage(cli, tmp_path, hook, said):
+    (tmp_path / "mine.py").write_text(
+        f"from rlconform.backends.verl import VerlAdapter\nclass Mine(VerlAdapter):\n    {hook}"
+    )
+    run = cli("run", "--backend", "mine.py", "--rule=loss.value")
+    assert (run.status, said in run.err) == (2, True)
+
+
+def test_a_trainer_that_raises_on_every_step_is_a_finding_that_no_base_accepts(cli, tmp_path):
+    file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
+    file.write_text(file.read_text().replace('if loss_agg_mode == "token-mean":', "if {}['judge']:"))
+    target = ["--backend", "verl", "--source", "fork", "--rule=metrics", "--rule=loss.kl"]
+    run = cli("run", *target, "--skip=loss.kl/*+/*")
+    (finding,) = [finding for finding in run.report["findings"] if finding["new"]]
+    assert (run.status, "KeyError: 'judge'" in finding["title"], "`overrides`" in finding["workaround"]) == (
+        1,
+        True,
+        True,
+    )
+    run = cli("run", *target, "--against", "fork", env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    assert (run.status, run.out.splitlines()[-1].startswith("Not judged. No step")) == (125, True)
+
+
+def test_a_fork_with_a_config_and_a_registry_of_its_own_is_not_adapted(cli, tmp_path):
+    """As hiyouga/EasyR1."""
+    (trainer := tmp_path / "fork/verl/trainer").mkdir(parents=True)
+    for folder in (trainer, trainer.parent):
+        (folder / "__init__.py").touch()
+    (trainer / "core_algos.py").write_text("MAP = {'rloo': print}\ndef compute_advantage(name):\n    return MAP[name]")
+    run = cli("doctor", "--backend", "verl", "--source", "fork")
+    assert (run.status, "has no rloo" in run.out) == (125, False)
+    assert re.search(r"advantage .*\n +\d+ not-adapted +its estimators cannot be reached", run.out), run.out
+
+
+def test_on_an_npu_verls_patches_are_left_to_the_kernel_cases():
+    code = """
+import sys
+from rlconform.backends.verl import VerlAdapter
+VerlAdapter(device="npu").describe()
+from verl.workers.engine.fsdp import utils
+utils.is_npu_available = True
+utils.apply_npu_fsdp_patches()
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
+sys.exit("npu" in Qwen3_5RMSNorm.forward.__name__)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_subclass_of_the_first_releases_adapter_runs_unchanged(cli):

@@ -1,9 +1,10 @@
 """`--against` and `--skip`, on a stack of three lines."""
 
+import os
 import zipfile
 
 import pytest
-from helpers import ADAPTERS, start_repository
+from helpers import ADAPTERS, git, start_repository
 
 SOUND = 'def is_multimodal(model_type, processor):\n    return processor == "multimodal"\n'
 GEMMA = "family.upgrade/gemma4/multimodal"
@@ -126,6 +127,87 @@ def test_a_second_run_asks_the_base_nothing_until_the_base_changes(compare, judg
     assert base_was_asked()
 
 
+RAISING = """
+def upstream(): return None.absent
+def ours(): return None.absent
+def is_multimodal(model_type, processor):
+    try:
+        return HERE() if model_type == "gemma4" else processor == "multimodal"
+    except AttributeError as error:
+        raise AttributeError("wrapped") from error
+"""
+
+
+@pytest.mark.parametrize(("function", "status"), [("upstream", 0), ("ours", 1)])
+def test_an_exception_is_the_same_only_if_the_same_function_raised_it(compare, function, status):
+    run = compare(RAISING.replace("HERE", "upstream"), "\n\n" + RAISING.replace("HERE", function))
+    assert (run.status, run.cases[GEMMA]["raised_in"]) == (status, function)
+
+
+READS = "import os, pathlib, library\nBLIND = {}\n" + SOUND.replace("return ", "return model_type != BLIND and ")
+
+
+@pytest.mark.parametrize("what", ["link", "data", "library", "variable"])
+def test_the_base_is_judged_anew_whatever_it_read_has_changed(judge, tmp_path, what):
+    blind = {
+        "link": '"gemma4"',
+        "data": 'pathlib.Path(__file__).with_name("name.txt").read_text()',
+        "library": "library.NAME",
+        "variable": 'os.environ["BLIND_TO"]',
+    }
+    package = write(tmp_path / "elsewhere", READS.format(blind[what])) / "tiny"
+    (package / "name.txt").write_text("gemma4")
+    (library := tmp_path / "site/library.py").parent.mkdir()
+    library.write_text("NAME = 'gemma4'")
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/tiny").symlink_to(package)
+    write(tmp_path / "fork", blind_to("gemma4"))
+    variables = {"PYTHONPATH": str(library.parent), "PYTHONDONTWRITEBYTECODE": "1"}
+    assert judge("base", BLIND_TO="gemma4", **variables).status == 0
+
+    if file := {"link": package / "__init__.py", "data": package / "name.txt", "library": library}.get(what):
+        before = file.stat()  # As `cp -p` and rsync leave it.
+        file.write_text(file.read_text().replace("gemma4", "gemma5"))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    run = judge("base", BLIND_TO="gemma5" if what == "variable" else "gemma4", **variables)
+    assert (run.status, changes(run)) == (1, {GEMMA: "newly failing"})
+
+
+def test_old_and_surplus_entries_of_the_cache_are_pruned(compare, tmp_path):
+    cache = tmp_path / "cache/rlconform"
+    old = [write(cache / "bases/old", SOUND), write(cache / "verl-0.7.0", SOUND)]
+    for entry in old:
+        os.utime(entry, (0, 0))
+    recent = [write(cache / f"bases/{number}", SOUND) for number in range(30)]
+    compare(SOUND, SOUND)
+    assert ([entry for entry in old if entry.exists()], sum(entry.exists() for entry in recent)) == ([], 20)
+
+
+def test_a_package_in_a_submodule_is_judged_at_the_revisions_commit(judge, tmp_path):
+    start_repository(write(tmp_path / "upstream", SOUND))
+    (fork := tmp_path / "fork").mkdir()
+    git(fork, "init")
+    git(fork, "-c", "protocol.file.allow=always", "submodule", "add", tmp_path / "upstream", "stack")
+    git(fork, "commit", "-m", "base")
+    git(write(fork / "stack", blind_to("gemma4")), "commit", "-am", "blind")
+    run = judge("HEAD")
+    assert (run.status, changes(run)) == (1, {GEMMA: "newly failing"})
+
+
+def test_a_shallow_clone_gets_gits_reason_and_the_fix(judge, tmp_path):
+    start_repository(write(tmp_path / "upstream", SOUND))
+    git(tmp_path / "upstream", "commit", "--allow-empty", "-m", "second")
+    git(tmp_path, "clone", "--depth=1", (tmp_path / "upstream").as_uri(), "fork")
+    run = judge("origin/other")
+    assert (run.status, "fatal: " in run.err, "fetch-depth: 0" in run.err) == (2, True, True)
+
+
+def test_another_users_checkout_gets_gits_reason_and_its_fix(judge, tmp_path):
+    start_repository(write(tmp_path / "fork", SOUND))
+    run = judge("HEAD", GIT_TEST_ASSUME_DIFFERENT_OWNER="1", GIT_CONFIG_GLOBAL="/dev/null", GIT_CONFIG_NOSYSTEM="1")
+    assert (run.status, "dubious ownership" in run.err, "safe.directory" in run.err) == (2, True, True)
+
+
 @pytest.mark.parametrize("source", ["fork", "fork/stack"])
 def test_a_revision_is_judged_without_touching_the_checkout(judge, tmp_path, source):
     write(tmp_path / "fork/stack", SOUND)
@@ -137,14 +219,23 @@ def test_a_revision_is_judged_without_touching_the_checkout(judge, tmp_path, sou
     assert files_in(tmp_path / "fork") == before
 
 
-def test_a_requirement_is_fetched_with_pip(judge, tmp_path):
-    with zipfile.ZipFile(tmp_path / "tiny-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tiny/__init__.py", blind_to("gemma4"))
-        wheel.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
-        wheel.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("tiny-1.0.dist-info/RECORD", "")
+def build_wheel(folder, version, text):
+    with zipfile.ZipFile(folder / f"tiny-{version}-py3-none-any.whl", "w") as wheel:
+        about = f"tiny-{version}.dist-info"
+        wheel.writestr("tiny/__init__.py", text)
+        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: tiny\nVersion: {version}\n")
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{about}/RECORD", "")
+
+
+def test_a_requirement_is_fetched_with_pip_and_kept_as_the_release_that_it_resolves_to(judge, tmp_path):
+    build_wheel(tmp_path, "1.0", blind_to("gemma4"))
     write(tmp_path / "fork", SOUND)
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    assert changes(judge("tiny==1.0", **offline)) == {GEMMA: "fixed"}
+    assert changes(judge("tiny>=1.0", **offline)) == {GEMMA: "fixed"}
+    build_wheel(tmp_path, "1.5", SOUND)
+    assert changes(judge("tiny>=1.0", **offline)) == {}
     assert changes(judge("tiny==1.0", **offline)) == {GEMMA: "fixed"}
     run = judge("tiny==2.0", **offline)
     assert run.status == 2

@@ -32,6 +32,11 @@ def test_a_mistyped_case_gets_the_nearest(toy):
     assert "Did you mean 'family.upgrade/qwen3_5/none'?" in run.err
 
 
+def test_a_rule_that_the_quick_tier_lacks_names_the_full_one(toy):
+    run = toy("", "--rule", "run.plain-loop")
+    assert (run.status, "Add --tier full." in run.err) == (125, True)
+
+
 def test_rules_lists_statement_reason_and_source(cli):
     out = cli("rules", "family.upgrade").out
     assert [line.split()[0] for line in out.splitlines() if line] == ["family.upgrade", "A", "Why:", "Source:"]

@@ -85,6 +85,8 @@ def test_through_tox_the_images_variables_arrive_and_its_own_interpreter_is_judg
     ],
 )
 def test_the_gate_picks_the_torch_npu_for_the_installed_cann(image, cann, said):
+    if machine.torch_npu_for(cann) and not machine.npu_requirements(cann):
+        said = "wheels up to Python"
     image.version_file.write_text(f"version={cann}\n")
     done = gate(image, pip_status=1)
     assert done.returncode == 1
@@ -164,6 +166,60 @@ def test_an_adapter_from_before_a_field_is_not_blamed_for_it(cli, tmp_path):
     assert (run.status, {case.get("cause") for case in run.cases.values()}) == (0, {None, "not-adapted"})
 
 
+def test_a_device_that_cannot_launch_a_kernel_judges_nothing(cli, image):
+    run = cli("run", *image.target, "--rule=loss.kl", env=image.env | {"NPU_LACKS": "kernels"})
+    assert (run.status, run.cases, "cannot compute" in run.err) == (125, {}, True)
+
+
+@pytest.mark.parametrize("trouble", ["bad index", "swallowed bad index"])
+def test_a_kernel_that_loses_the_device_costs_one_case(cli, trouble):
+    target = ["--python", REFERENCE_PYTHON, "--device", "sim", *ON_A_DEVICE, "--rule=loss.kl"]
+    cases = cli("run", *target, "--skip=*/extreme", env={"TROUBLE": trouble}).cases
+    assert len(cases) > 5
+    assert {case_id: case["observed"] for case_id, case in cases.items() if case["outcome"] != "passed"} == {
+        "loss.kl/k1/ordinary": "raised DeviceFault"
+    }
+
+
+def test_sim_loses_its_context_on_a_bad_index_and_takes_float32_for_float64():
+    code = """
+import pytest, torch
+from rlconform.worker import simulated
+simulated.install()
+with pytest.warns(match="float64"):
+    assert torch.ones(2, device="sim").double().dtype == torch.float32
+with pytest.raises(IndexError):  # The host checks this one.
+    torch.arange(2, device="sim")[2]
+with pytest.raises(RuntimeError, match="device-side assert"):
+    torch.zeros(2, device="sim").index_add_(0, torch.tensor([-1]).to("sim"), torch.ones(1, device="sim"))
+with pytest.raises(RuntimeError, match="device-side assert"):
+    torch.ones(1, device="sim")
+"""
+    subprocess.run([REFERENCE_PYTHON, "-c", code], check=True)
+
+
+def test_on_a_device_the_stack_sees_no_variable_of_ray_and_fused_kernels_only_in_their_cases(cli, image):
+    env = image.env | {"TROUBLE": "looks", "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
+    run = cli("run", *image.target, *ON_A_DEVICE, "--rule=loss.logits", "--rule=device.cross-entropy", env=env)
+    assert {(case["rule"], case["reason"]) for case in run.cases.values()} == {
+        ("loss.logits", "it sees []"),
+        ("device.cross-entropy", "it sees ['the Hub', 'npu_cross_entropy_loss']"),
+    }
+
+
+@pytest.mark.parametrize(("trouble", "cause"), [("", None), ("grouped_mm", "environment")])
+def test_without_grouped_mm_the_reference_trains_an_moe_and_no_stack_is_blamed(cli, image, trouble, cause):
+    env = image.env | {"NPU_LACKS": "grouped_mm", "TROUBLE": trouble}
+    (case,) = cli("run", *image.target, *ON_A_DEVICE, "--case", WITH_A_CONVOLUTION, env=env).cases.values()
+    assert (case["outcome"], case.get("cause")) == ("unsupported" if cause else "passed", cause)
+
+
+def test_a_python_without_a_wheel_of_torch_npu_is_named(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 12, 0))
+    assert (machine.npu_requirements("8.3.RC1"), "2.10.0.post2" in machine.torch_npu_for("9.0.0")) == ([], True)
+    assert "wheels up to Python 3.11" in machine.advice_for_cann("8.3.RC1")
+
+
 def visible(ids):
     return {"ASCEND_RT_VISIBLE_DEVICES": ids}
 
@@ -178,7 +234,7 @@ def test_a_runtime_drops_ids_without_a_word(device, ids, taken):
 
 def test_the_doctor_describes_a_sound_image(cli, image):
     run = cli("doctor", *image.target, "--backend", ADAPTERS / "toy.py", env=image.env | visible("0,1,2"))
-    assert run.status == 0, run.err
+    assert (run.status, "No step of the v0 or v1 or sft trainer was seen" in run.err) == (125, True)
     for pattern in (
         r"driver +25\.2\.0",
         r"CANN +8\.5\.0, which fits torch-npu 2\.9\.0",
@@ -199,6 +255,7 @@ def test_the_doctor_describes_a_sound_image(cli, image):
         (visible("5"), "'5' may name none that exists"),
         ({"NPUS_PRESENT": "0"}, "driver 25.2.0 lists a device, and CANN 8.5.0 cannot open it"),
         ({"NPUS_PRESENT": "0", "PATH": os.environ["PATH"]}, "this machine lacks an Ascend NPU"),
+        ({"NPU_LACKS": "kernels"}, "cannot compute on the Stand-in 910 (the binary of this operator was not found)"),
         ({"PYTHONPATH": ""}, "For CANN 8.5.0, install torch-npu==2.9.0 torch==2.9.0"),
     ],
 )
@@ -226,6 +283,11 @@ def test_the_doctor_tells_an_old_driver_from_an_absent_gpu(cli, tmp_path, driver
     run = cli("doctor", "--device", "cuda", env=dict.fromkeys(("PATH", "PYTHONPATH"), str(tmp_path / "host")))
     assert run.status == 125
     assert said in run.err
+
+
+def test_the_doctor_passes_a_stack_that_takes_a_step(cli):
+    run = cli("doctor", "--python", REFERENCE_PYTHON)
+    assert (run.status, "It can be judged." in run.out) == (0, True), run.err
 
 
 def test_the_doctor_says_when_the_stack_does_not_start_or_nothing_can_be_judged(cli, tmp_path):

@@ -1,13 +1,16 @@
 """Known deviations, and the difference between two runs."""
 
+import cProfile
 import gzip
 import json
+import pstats
 from pathlib import Path
 
 import pytest
 
 from rlconform.engine import known
 from rlconform.engine.accepting import accepted as accepted_list
+from rlconform.engine.baseline import Expected, compared
 from rlconform.engine.selection import all_cases
 from rlconform.reports.observations import same_observation
 from rlconform.rules import all_rules
@@ -59,8 +62,8 @@ def test_accepting_again_keeps_the_reasons_that_people_wrote(toy, cli, accepted)
     accepted.write_text(accepted.read_text().replace("family.upgrade: wrong", "We know: wrong"))
     toy("refuse", "--json", "second.json")
     cli("accept", "second.json", "-o", accepted)
-    assert known.load(str(accepted)).deviations[BROKEN] == known.Deviation(
-        "We know: wrong support for media", "raised ValueError"
+    assert known.load(str(accepted)).deviations[BROKEN] == Expected(
+        "failed", "raised ValueError in a library", "We know: wrong support for media", listed=True
     )
 
 
@@ -70,7 +73,7 @@ def test_any_text_survives_the_file(tmp_path):
         {"id": f"a.b/{n}", "rule": "a.b", "outcome": "failed", "reason": t, "observed": t} for n, t in enumerate(texts)
     ]
     (file := tmp_path / "known.toml").write_text(accepted_list({"cases": cases}), encoding="utf-16")
-    assert {known.load(str(file)).judge(case, "cpu")["outcome"] for case in cases} == {"known"}
+    assert {compared(case, known.load(str(file)).deviations)["outcome"] for case in cases} == {"known"}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_an_entry_pins_neither_a_stock_class_nor_where_a_long_value_was_cut(reco
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("format = 3", "newer rlconform"),
+        ("format = 4", "newer rlconform"),
         ("format = 1\n[[deviations]]", "'deviations' is not understood"),
         ('format = 1\n[[deviation]]\n[deviation.cases]\n"a" = "*"', "deviation 1: it needs a `reason`"),
         ('format = 1\n[[deviation]]\nreason = "r"\n[deviation.cases]\nloss.kl = "*"', "both in quotes"),
@@ -168,6 +171,82 @@ def test_accepting_keeps_comments_and_wildcards_and_upgrades_format_1(toy, cli, 
     cli("accept", "run.json", "-o", file)
     listed = known.load(str(file))
     assert (len(listed.deviations), len(listed.passed)) == (0, 9)
+
+
+def entry(name, outcome, observed=None):
+    return {
+        "id": f"a.b/{name}",
+        "rule": "a.b",
+        "level": "must",
+        "outcome": outcome,
+        "reason": "wrong",
+        "observed": observed,
+    }
+
+
+def accept_into(file, device, *cases):
+    file.write_text(accepted_list({"device": device, "cases": cases}, str(file) if file.exists() else None))
+
+
+def test_accepting_another_devices_report_keeps_what_holds_for_each(tmp_path):
+    on_a_cpu = [
+        entry("both", "failed", 1),
+        entry("cpu", "failed", 2),
+        entry("cuda", "passed"),
+        entry("own", "failed", 3),
+    ]
+    on_cuda = [
+        entry("both", "failed", 1),
+        entry("cpu", "passed"),
+        entry("cuda", "failed", 4),
+        entry("own", "failed", 5),
+    ]
+    accept_into(file := tmp_path / "known.toml", "cpu", *on_a_cpu)
+    file.write_text(file.read_text().replace('= "2"', '= "2"  # Ticket 7.'))
+    for device, cases in (("cuda", on_cuda), ("cpu", on_a_cpu), ("cuda", on_cuda)):
+        accept_into(file, device, *cases)
+        for name, own in (("cpu", on_a_cpu), ("cuda", on_cuda)):
+            listed = known.load(str(file), name)
+            judged = [compared(case, listed.passed | listed.deviations) for case in own]
+            assert [case for case in judged if "change" in case or case["outcome"] == "failed"] == []
+            assert len(listed.passed) == 1
+    assert file.read_text().count("# Ticket 7.") == 1
+
+
+def test_a_list_of_format_2_keeps_matching_and_accept_pins_its_functions(tmp_path):
+    (file := tmp_path / "known.toml").write_text((STORED / "known-2.toml").read_text())
+    before = known.load(str(file))
+    crash = entry("crash", "failed", "raised KeyError") | {"raised_in": "Trainer.fit"}
+    assert compared(crash, before.deviations)["outcome"] == "known"
+    accept_into(file, "cpu", crash)
+    after = known.load(str(file))
+    assert (after.passed, after.deviations.keys()) == (before.passed, before.deviations.keys())
+    assert compared(crash | {"raised_in": "other"}, after.deviations)["change"] == "fails differently"
+    comments = [line[line.index("#") :] for line in (STORED / "known-2.toml").read_text().splitlines() if "#" in line]
+    assert [comment for comment in comments if comment not in file.read_text()] == []
+
+
+def test_the_shipped_lists_pin_the_function_of_each_exception():
+    observed = {each.observed for name in known.shipped_names() for each in known.load(name).deviations.values()}
+    assert {" in " in text for text in observed if text.startswith("raised ")} == {True}
+
+
+def test_accepting_takes_linear_work(tmp_path):
+    def calls(count):
+        cases = [entry(n, "failed" if n % 2 else "passed", n) for n in range(count)]
+        with cProfile.Profile() as profile:
+            accept_into(tmp_path / f"{count}.toml", "cpu", *cases)
+            accept_into(tmp_path / f"{count}.toml", "cuda", *[entry(n, "failed", n % 4) for n in range(count)])
+            accept_into(tmp_path / f"{count}.toml", "cpu", *[entry(n, "failed", 0) for n in range(count)])
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 6 * calls(200)
+
+
+def test_a_report_that_another_tool_has_rewritten_does_not_differ(cli, tmp_path):
+    for name, value in (("old", {"b": 1.5, "a": [2.0]}), ("new", {"a": [2], "b": 1.5})):
+        (tmp_path / name).write_text(json.dumps({"schema": 1, "cases": [entry("c", "failed", value)]}))
+    assert cli("diff", "old", "new").out == "No case changed.\n"
 
 
 def test_an_incomplete_report_is_not_compared(toy, cli):

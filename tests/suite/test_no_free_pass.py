@@ -2,9 +2,14 @@
 
 import inspect
 import shutil
+import sys
 
 import pytest
 from helpers import ADAPTERS, REFERENCE_PYTHON
+
+from rlconform.engine.selection import all_cases
+from rlconform.resources import RECIPES
+from rlconform.testing import Scope
 
 
 @pytest.fixture
@@ -89,6 +94,32 @@ def test_an_adapter_with_one_operation_is_partly_judged(toy):
     assert run.status == 0
     assert run.out.splitlines()[-1].startswith(f"Partly judged: 9 of {len(run.cases)} cases")
     assert "Conforms" not in run.out
+
+
+def test_a_run_in_which_no_trainer_took_a_step_is_no_pass_unless_the_user_says_so(toy, cli):
+    selection = ["--python", REFERENCE_PYTHON, "--rule=family.upgrade", "--rule=metrics"]
+    run = toy("", *selection, "--json", "run.json")
+    assert (run.status, run.out.splitlines()[-1].startswith("Not judged. No step of the v0 or v1")) == (125, True)
+    assert cli("diff", "run.json", "run.json").status == 125
+    assert toy("", *selection, "--skip=update.step").status == 0
+
+
+@pytest.mark.parametrize("named", ["--case=loss.kl/k1/ordinary", "--model=no-such/model"])
+def test_a_case_or_a_model_that_the_user_named_must_get_a_verdict(toy, named):
+    run = toy("", "--rule=family.upgrade", "--rule=wiring.plain-load", "--oracle-python", sys.executable, named)
+    assert (run.status, "got no verdict" in run.out.splitlines()[-1]) == (125, True)
+
+
+def test_every_gate_has_both_qwen3_5_types_on_both_trainers_for_the_three_changes():
+    quick = {case.id for case in all_cases(Scope()) if case.tier == "quick"}
+    wiring = ("trust-source", "tokenizer-path", "config-subclass", "use-fast-default", "use-shm")
+    for model_type in ("qwen3_5", "qwen3_5_moe"):
+        starts = [f"wiring.{rule}/{entrypoint}/{model_type}" for rule in wiring for entrypoint in ("v0", "v1")]
+        starts += [f"family.upgrade/{model_type}", f"family.upgrade-logged/{model_type}"]
+        assert [start for start in starts if not any(f"{case}/".startswith(f"{start}/") for case in quick)] == []
+    recipes = {"recipes": {"run.sh": str(next(RECIPES.rglob("*.sh")))}, "pinned_recipes": ["run.sh"]}
+    quick = {case.id for case in all_cases(Scope(offers=recipes)) if case.tier == "quick"}
+    assert {f"recipe.values/run.sh/{device}" for device in ("cuda", "npu")} <= quick
 
 
 def test_a_feature_that_the_stack_lacks_does_not_make_a_run_partial(toy):

@@ -6,10 +6,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
-from helpers import ADAPTERS
+from helpers import ADAPTERS, is_running, wait_until
 
 TROUBLED, BEFORE = "family.upgrade/gemma4/multimodal", "family.upgrade/qwen3_5/none"
 
@@ -79,18 +78,6 @@ def test_a_backends_text_cannot_drive_the_terminal(toy):
     out = toy("markup").out
     assert r"\x1b[2J[bold red]<script>" in out
     assert not {"\x1b", "\x00"} & set(out)
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(") ")[2][0] != "Z"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -21,6 +21,8 @@ def test_junit_is_well_formed_and_counts_its_cases(toy, tmp_path, trouble, tag):
     root = ElementTree.parse(tmp_path / "out" / "junit.xml").getroot()
     assert [child.tag for child in root.find(f".//testcase[@name='{BROKEN}']")] == [tag]
     counts = {"failures": "0", "errors": "0", "skipped": "0", tag if tag == "skipped" else f"{tag}s": "3"}
+    assert root.find("testsuite").attrib == {"name": "family", "tests": "9", **counts}
+    del counts["skipped"]  # Jenkins's junit-10.xsd has no such attribute on <testsuites>.
     assert root.attrib == {"name": "rlconform", "tests": "9", **counts}
 
 

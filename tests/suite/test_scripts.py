@@ -128,11 +128,12 @@ def test_a_script_that_must_write_elsewhere_cannot_and_is_not_blamed(tmp_path):
         assert not list(Path(elsewhere).iterdir())
 
 
-def test_without_namespaces_a_script_is_refused(tmp_path):
+@pytest.mark.parametrize("rules", [[], ["--rule=recipe.composes"], ["--rule=recipe", "--rule=family.upgrade"]])
+def test_without_namespaces_a_script_is_refused(tmp_path, rules):
     (tmp_path / "run.sh").write_text(f"echo x > {tmp_path}/ran\npython3 -m a")
     forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'  # Within the namespace that it runs in.
     command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", sys.executable, "-m", "rlconform"]
-    run = run_cli("run", "--backend", ADAPTERS / "toy.py", "--recipe", "run.sh", cwd=tmp_path, command=command)
+    run = run_cli("run", "--backend", ADAPTERS / "toy.py", "--recipe", "run.sh", *rules, cwd=tmp_path, command=command)
     assert (run.status, (tmp_path / "ran").exists()) == (125, False)
     assert "cannot keep them from changing your files" in run.out
 

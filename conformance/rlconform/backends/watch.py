@@ -45,7 +45,7 @@ class Watch(ExitStack):
 
         def save_unless_full(*args: Any, **kwargs: Any) -> None:
             if self.disk_full_after and self.update_count >= self.disk_full_after:
-                raise DiskFull(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                raise DiskFull(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} (simulated)")
             save(*args, **kwargs)
 
         self.enter_context(mock.patch.object(torch, "save", save_unless_full))

@@ -12,7 +12,8 @@ from rlconform.checking.problems import of_the_rehearsal, of_the_script, problem
 from rlconform.checking.selection import cases_of, own_model
 from rlconform.checking.sizes import of_the_sizes
 from rlconform.engine.client import BackendClient
-from rlconform.engine.judging import describe_backend
+from rlconform.engine.judging import describe_backend, run_cases
+from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.errors import BackendError, Deviation, NothingJudged
@@ -20,6 +21,7 @@ from rlconform.findings import findings_in, known_faults, settings
 from rlconform.findings.faults import Fault
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearse
+from rlconform.protocol.secrets import remember
 from rlconform.reports.report import Entry, Finding, Report, has_verdict
 from rlconform.scripts.capture import Capture, sandboxed
 from rlconform.scripts.launches import Launch
@@ -47,7 +49,9 @@ class RehearsalClient(BackendClient):
 
 def check(options: Options, script: Path, capture: Capture, scratch: Path, report: Report) -> None:
     """Fills in the report's `launches`, `findings` and `cases`."""
-    found = list(of_the_script(script, capture))
+    found, gaps = list(of_the_script(script, capture)), report["not_judged"]
+    if capture.status is None or capture.status < 0 or capture.status > 128:
+        gaps.append(f"The script {capture.ending}, and may have had more to launch.")
     with closing(RehearsalClient(options, scratch / "rehearsal")) as rehearser:
         rehearser.launch()
         with open_session(options) as session:
@@ -58,9 +62,11 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
                 report["launches"].append(entry)
                 if number > MOST_LAUNCHES:
                     entry["skipped"].append(f"Only a script's first {MOST_LAUNCHES} launches are checked.")
+                    gaps += entry["skipped"] if number == MOST_LAUNCHES + 1 else []
                     continue
                 for finding in _check_launch(session, Backend(rehearser, options), launch, faults, entry, report):
                     found.append(_allowing_for(capture, launch, finding) | {"launches": [number]})
+                gaps += [f"Launch {number}, {launch.module}: {reason}" for reason in entry.pop("gaps", [])[:1]]
     report["findings"], report["complete"] = _merged(found), True
 
 
@@ -69,9 +75,10 @@ def _check_launch(
 ) -> Iterator[Finding]:
     keys = {*jobs.KEYS, *settings.KEYS.values(), *(key for fault in faults.values() for key in fault.trigger)}
     keys |= {key for key, _ in settings.SWITCHES.values()}
+    composed = None
     try:
         composed = rehearser.call(request := launch.request(sorted(keys)))
-        entry["checked"] = True
+        remember(composed.get("secrets", []))
         if not composed.get("entrypoint"):
             entry["skipped"].append("All but its config: it is no PPO or SFT trainer that the adapter can start.")
             return
@@ -89,9 +96,14 @@ def _check_launch(
         yield problem(True, f"{launch.module} does not take its command line", "The job fails at once.", error=error)
         return
     except (Unsupported, BackendError) as error:
-        entry["skipped"].append(f"{'All but its config' if entry['checked'] else 'All of it'}: {error}")
+        entry["skipped"].append(f"{'All but its config' if composed else 'All of it'}: {error}")
+        if isinstance(error, BackendError) or composed or launch.looks_like_a_job:  # Otherwise it may prepare data.
+            entry["gaps"] = [str(error)]
         return
-    entry |= {"entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
+    entry["gaps"] = [
+        f"it does not start: {each['error']}" for each in job.rehearsed["setbacks"] if each["stage"] == "start"
+    ]
+    entry |= {"checked": not entry["gaps"], "entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
     entry["skipped"] += job.rehearsed["skipped"]
     yield from of_the_rehearsal(job)
     yield from of_the_sizes(job)
@@ -104,8 +116,11 @@ def _of_the_cases(
     session.client.options = replace(session.client.options, model=own_model(job))
     cases, sure = cases_of(job, all_cases(session.scope), faults.values())
     results: list[Entry] = []
-    session.run(cases, results.append)
-    runs = {result["id"]: result.pop("ran") for result in results}
+    runs: dict[str, frozenset[str]] = {}
+    cases = run_cases(session, cases, results, runs)
+    sure |= {case.id for case in cases if case.rule.id == STEP and not job.own_module}
+    entry["gaps"] += [f"{case['id']}: {case['reason']}" for case in results if case["outcome"] == "error"]
+    entry["gaps"] += [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]
     report["cases"] = list({case["id"]: case for case in [*report["cases"], *results]}.values())
     entry["cases"] = sum(map(has_verdict, results))
     unjudged = [case for case in results if not has_verdict(case) and case.get("cause") != "not-applicable"]

@@ -9,7 +9,9 @@ from typing import NoReturn
 
 from rlconform import __version__
 from rlconform.cli import accept, check, diff, doctor, replay, rules, run
+from rlconform.engine.cache import prune
 from rlconform.errors import NothingJudged, UsageError
+from rlconform.protocol.secrets import redacted
 from rlconform.reports.report import INTERRUPTED, NOTHING_JUDGED, WRONG_USAGE
 from rlconform.reports.text import printable
 
@@ -41,6 +43,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parsed(words: Sequence[str]) -> argparse.Namespace:
+    try:
+        return _parser().parse_args(words)
+    except UsageError:  # Such as `--against $(git merge-base ...)` where git has failed.
+        if words[:1] == ["run"]:
+            run.add_outputs(outputs := _Parser(add_help=False, allow_abbrev=False))
+            run.withdraw_reports(outputs.parse_known_args(words)[0])
+        raise
+
+
 def _interrupt_once(*_: object) -> None:
     """A second signal must not break off the ending of the workers and the writing of the reports."""
     for number in STOP_SIGNALS:
@@ -55,13 +67,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parsed(sys.argv[1:] if argv is None else argv)
+        prune()
         return arguments.command(arguments)
-    except (UsageError, NothingJudged) as error:
-        print(f"rlconform: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
-        return WRONG_USAGE if isinstance(error, UsageError) else NOTHING_JUDGED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (UsageError, NothingJudged, OSError) as error:
+        message = f"this machine failed: {error}" if isinstance(error, OSError) else str(error)
+        print(f"rlconform: {printable(redacted(' '.join(message.splitlines())))}", file=sys.stderr)
+        return WRONG_USAGE if isinstance(error, UsageError) else NOTHING_JUDGED

@@ -20,5 +20,8 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         sys.stdout.buffer.write(accepted(report).encode())
     if errors := sum(case["outcome"] == "error" for case in report["cases"]):
-        print(f"rlconform: {errors} cases ended in an error, which cannot be accepted.", file=sys.stderr)
+        print(
+            f"rlconform: {errors} cases ended in an error, which cannot be accepted: they have to pass.",
+            file=sys.stderr,
+        )
     return 0

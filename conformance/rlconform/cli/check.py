@@ -9,9 +9,10 @@ from rlconform.checking import check, require_a_launch
 from rlconform.cli.target import add_stack, options_from
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.protocol import Unsupported
+from rlconform.protocol.secrets import redacted, remember, secrets_in
 from rlconform.reports import check as outcome
 from rlconform.reports.html import add_job_summary
-from rlconform.reports.report import as_json, check_writable, new_report, write_text
+from rlconform.reports.report import as_json, check_writable, new_report, withdraw, write_text
 from rlconform.reports.terminal import Terminal
 from rlconform.scripts.capture import Capture, capture
 from rlconform.testing.options import Options
@@ -27,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.json:
+        withdraw(arguments.json, as_json(new_report(Options(arguments.backend or ""))))
+    remember(secrets_in([arguments.env, arguments.arguments]))
     options, script = options_from(arguments), Path(arguments.script)
     read_file(script)
     for setting in arguments.env:
@@ -34,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--env {setting}: write a name, = and a value, such as NNODES=2.")
     if arguments.json:
         check_writable(arguments.json, "--json")
-    report = new_report(options) | {"script": str(script), "launches": []}
+    report = new_report(options) | {"script": str(script), "launches": [], "not_judged": []}
     try:
         with TemporaryDirectory(prefix="rlconform-", ignore_cleanup_errors=True) as folder:
             scratch = Path(folder).resolve()
@@ -44,7 +48,8 @@ def main(arguments: argparse.Namespace) -> int:
     except Unsupported as error:
         raise NothingJudged(str(error)) from error
     finally:
-        if arguments.json:  # Also when nothing was checked: CI must not pick up an earlier report.
+        report |= {key: redacted(report[key]) for key in ("launches", "findings", "not_judged")}
+        if arguments.json:
             write_text(arguments.json, as_json(report))
     outcome.show(report, Terminal())
     add_job_summary(report, outcome.verdict(report))

@@ -2,17 +2,36 @@
 
 import argparse
 
-from rlconform.reports.diff import KINDS, changes
-from rlconform.reports.report import CONFORMS, DEVIATES, load_complete
+from rlconform.engine.baseline import baseline_of, compared
+from rlconform.engine.reach import STEP
+from rlconform.reports.report import Entry, exit_status, load_complete
 from rlconform.reports.terminal import Terminal
+
+ABSENT = {"outcome": "unsupported", "reason": "the newer report lacks it"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD.json")
     parser.add_argument("new", metavar="NEW.json")
+    parser.add_argument("--strict", action="store_true", help="also fail on a `should` case that got worse")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    found = changes(load_complete(arguments.old), load_complete(arguments.new))
-    Terminal().changes(found)
-    return DEVIATES if any(KINDS[kind] for kind in found) else CONFORMS
+    old, new = load_complete(arguments.old), load_complete(arguments.new)
+    baseline = baseline_of(old["cases"], arguments.old)
+    cases = {case["id"]: _uncompared(case) | ABSENT for case in old["cases"] if case["id"] in baseline}
+    cases = {case_id: case for case_id, case in cases.items() if case["rule"] != STEP}  # A run adds it where it must.
+    for case in new["cases"]:
+        accepted = case["outcome"] == "known" and case["id"] not in baseline  # By its own list, on a wider selection.
+        cases[case["id"]] = case if accepted else _uncompared(case)
+    level = {"level": "must"} if arguments.strict else {}
+    entries = [compared(case, baseline) | level for case in cases.values()]
+    report = {"cases": entries, "strict": False, "not_judged": new.get("not_judged", [])}
+    Terminal().changes(report, newly_judged=[case for case in new["cases"] if case["id"] not in baseline])
+    return exit_status(report)
+
+
+def _uncompared(case: Entry) -> Entry:
+    """As it was before its own run's base or list was applied."""
+    entry = {key: value for key, value in case.items() if key not in ("known", "change", "base", "stale")}
+    return entry | {"outcome": "failed"} if case["outcome"] == "known" else entry

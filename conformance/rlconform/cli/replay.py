@@ -12,6 +12,7 @@ from rlconform.engine.session import open_session
 from rlconform.errors import NothingJudged
 from rlconform.reports.report import Entry
 from rlconform.resources import PACKAGE
+from rlconform.supervisor import supervised
 from rlconform.testing.evidence import current_evidence
 
 
@@ -34,4 +35,4 @@ def main(arguments: argparse.Namespace) -> int:
         client.close()
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C belongs to the debugger.
         command = [worker_command(options)[0], str(PACKAGE / "worker/replay.py"), str(file)]
-        return subprocess.run(command, cwd=folder, env=worker_environment(folder), check=False).returncode
+        return subprocess.run(supervised(command), cwd=folder, env=worker_environment(folder), check=False).returncode

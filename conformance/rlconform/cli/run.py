@@ -12,6 +12,7 @@ from rlconform.reports.html import add_job_summary, as_html
 from rlconform.reports.junit import as_junit
 from rlconform.reports.terminal import Terminal
 from rlconform.reports.text import verdict
+from rlconform.testing.options import Options
 
 WRITERS = {"json": reports.as_json, "junit": as_junit, "html": as_html}
 
@@ -38,16 +39,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--coverage", action="store_true", help="record which of the stack's functions the cases ran")
     parser.add_argument("--verbose", action="store_true", help="show every finding in full, and every failing case")
+    add_outputs(parser)
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
     for name, form in (("json", "JSON"), ("junit", "JUnit XML"), ("html", "one HTML page")):
         parser.add_argument(f"--{name}", metavar="FILE", help=f"write the report as {form}")
 
 
-def main(arguments: argparse.Namespace) -> int:
-    options = options_from(arguments)
+def withdraw_reports(arguments: argparse.Namespace) -> dict[str, str]:
+    """Returns the files, by their form."""
     outputs = {name: path for name in WRITERS if (path := getattr(arguments, name))}
     for name, path in outputs.items():
+        reports.withdraw(path, WRITERS[name](reports.new_report(Options(getattr(arguments, "backend", None) or ""))))
+    return outputs
+
+
+def main(arguments: argparse.Namespace) -> int:
+    outputs = withdraw_reports(arguments)
+    options = options_from(arguments)
+    for name, path in outputs.items():
         reports.check_writable(path, f"--{name}")
-    listed = known.load(options.known) if options.known else known.KnownList()
+    listed = known.load(options.known, options.device) if options.known else known.KnownList()
     base = locate(options.against, options.source) if options.against else None
     report, terminal = reports.new_report(options), Terminal()
     try:
@@ -58,7 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
         outputs = {}
         raise
     finally:
-        problems = _write(report, outputs)  # Also when nothing was judged: CI must not pick up an earlier report.
+        problems = _write(report, outputs)
     terminal.results(report, options)
     add_job_summary(report, verdict(report))
     if problems:

@@ -33,6 +33,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
     parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
     parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
+    parser.add_argument("--network", action="store_true", help="let the stack reach the host's network")
     add_rule_files(parser)
 
 

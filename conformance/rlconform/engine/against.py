@@ -1,18 +1,64 @@
-"""`--against`: judge the base as the fork was judged, and hold each of the fork's cases to the base's."""
+"""`--against`: judge the base as the fork was judged, and keep its results for the next run."""
 
+import hashlib
+import json
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rlconform.engine.base import Results
+from rlconform.engine import cache
+from rlconform.engine.baseline import Baseline, baseline_of
 from rlconform.engine.jobs import start_jobs
 from rlconform.engine.selection import all_cases, select_cases
 from rlconform.engine.session import open_session
 from rlconform.errors import NothingJudged
-from rlconform.reports.observations import observation, same_observation
+from rlconform.files import replace_file
+from rlconform.protocol.offers import Description
 from rlconform.reports.report import Entry, Report
 from rlconform.reports.terminal import Terminal
-from rlconform.testing.catalog import Case, Own, Scope
+from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
+from rlconform.testing.catalog import Case, Scope
+from rlconform.testing.options import Options
+
+
+@dataclass
+class Results:
+    """What the base's worker said of itself, and the entry of each case that was run on it."""
+
+    name: str
+    description: Description | None = None
+    cases: dict[str, Entry] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)  # The files that its workers and the rules imported.
+
+    @classmethod
+    def kept_for(cls, options: Options, fork: Description) -> "Results":
+        """Those of earlier runs on the same code, suite, adapter, libraries and device."""
+        stack = [*cache.files_of(Path(str(options.source))), *cache.files_of(Path(options.backend).absolute())]
+        suite = [file for folder in (PACKAGE, FIXTURES, GOLDEN) for file in cache.files_of(folder, True)]
+        settings = [options.backend, options.python, options.oracle_python, options.device, options.rules]
+        host = [fork.get(key) for key in ("environment", "device_name", "network")] + [fork["offers"].get("devices")]
+        key = repr([settings, host, cache.digest(stack, with_variables=True), cache.digest(suite)])
+        name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+        try:
+            kept = json.loads((CACHE / "results" / name).read_bytes())
+            if kept.pop("digest") == cache.digest(map(Path, kept["modules"])) and cache.used(CACHE / "results" / name):
+                return cls(name, **kept)
+        except (OSError, ValueError, TypeError, LookupError):
+            pass
+        return cls(name)
+
+    def save(self, cases: Sequence[Case]) -> None:
+        """Not what may be otherwise next time: an error, a lack of this host, or a case on the user's own files."""
+        transient = {case.id for case in cases if case.own} | {
+            case_id
+            for case_id, entry in self.cases.items()
+            if entry["outcome"] == "error" or entry.get("cause") == "environment"
+        }
+        lasting = {case_id: entry for case_id, entry in self.cases.items() if case_id not in transient}
+        kept = {"description": self.description, "cases": lasting, "modules": self.modules}
+        with cache.writing("results") as folder:
+            replace_file(folder / self.name, json.dumps(kept | {"digest": cache.digest(map(Path, self.modules))}))
 
 
 def _counterparts(fork: Scope, selected: Sequence[Case], base: Scope) -> list[Case]:
@@ -24,77 +70,62 @@ def _counterparts(fork: Scope, selected: Sequence[Case], base: Scope) -> list[Ca
 
 
 def _judge_base(
-    results: Results, fork: Scope, selected: Sequence[Case], folder: Path, terminal: Terminal
+    results: Results, options: Options, fork: Scope, selected: Sequence[Case], terminal: Terminal
 ) -> list[Case]:
-    options = replace(fork.options, source=str(folder), against=None, known=None)
-
-    def wanted() -> list[Case]:
-        assert results.description
-        return _counterparts(fork, selected, Scope(options, results.description["offers"]))
-
     if results.description:
-        counterparts = wanted()
+        counterparts = _counterparts(fork, selected, Scope(options, results.description["offers"]))
         if all(case.id in results.cases for case in counterparts):
             return counterparts
     terminal.line(f"Judging the base, {fork.options.against}. Its results are kept for the next run.")
-    try:
-        with start_jobs(options) as jobs, open_session(options) as session:
-            results.description = session.client.describe()
-            counterparts = wanted()
-            cases = [case for case in counterparts if case.id not in results.cases]
-            with terminal.progress(cases) as advance:
+    with start_jobs(options) as jobs, open_session(options) as session:
+        results.description = session.client.describe()
+        counterparts = _counterparts(fork, selected, session.scope)
+        cases = [case for case in counterparts if case.id not in results.cases]
+        with terminal.progress(cases) as advance:
 
-                def record(entry: Entry) -> None:
-                    del entry["ran"]
-                    results.cases[entry["id"]] = entry
-                    advance(entry)
+            def record(entry: Entry) -> None:
+                del entry["ran"], entry["trainers"]
+                results.cases[entry["id"]] = entry
+                advance(entry)
 
+            try:
                 jobs.run(session, cases, record)
-    except NothingJudged as error:
-        raise NothingJudged(f"--against {fork.options.against}: {error}") from error
-    finally:
-        results.save()
+            finally:
+                ours = {file for module in [*sys.modules.values()] if (file := vars(module).get("__file__"))}
+                results.modules = sorted({*results.modules, *session.modules, *ours})
+                results.save(counterparts)
     return counterparts
 
 
-def compared(entry: Entry, base: Entry | None, ref: str) -> Entry:
-    """The fork's entry, with its `change` if it has one. What the user's own list says of a case stands."""
-    before, now = base["outcome"] if base else "unsupported", entry["outcome"]
-    if now == "known" or "stale" in entry:
-        return entry
-    if base and before == now == "failed":
-        if same_observation(observation(base), observation(entry)):
-            return entry | {"outcome": "known", "known": f"{ref} fails in the same way."}
-        return entry | {"change": "fails differently", "base": {"outcome": before, "observed": base["observed"]}}
-    changes = {("failed", "passed"): "fixed", ("passed", "unsupported"): "no longer judged"}
-    change = "newly failing" if now in ("failed", "error") and now != before else changes.get((before, now))
-    if change or now == "error":
-        return entry | {"base": {"outcome": before}} | ({"change": change} if change else {})
-    return entry
-
-
-def compare_with_base(
-    report: Report, fork: Scope, selected: Sequence[Case], folder: Path, environment: str, terminal: Terminal
-) -> None:
+def judge_base(
+    report: Report, fork: Scope, description: Description, selected: Sequence[Case], folder: Path, terminal: Terminal
+) -> Baseline:
+    """The report is told of the base, and gets an entry for each case that only the base has."""
     ref = str(fork.options.against)
-    results = Results.kept_for(replace(fork.options, source=str(folder)), environment)
-    counterparts = _judge_base(results, fork, selected, folder, terminal)
+    options = replace(fork.options, source=str(folder), against=None, known=None, is_base=True)
+    results = Results.kept_for(options, description)
+    try:
+        counterparts = _judge_base(results, options, fork, selected, terminal)
+    except NothingJudged as error:
+        raise NothingJudged(f"--against {ref}: {error}") from error
     assert results.description
+    judged = [results.cases[case.id] for case in counterparts]
     report["against"] = {"ref": ref, **{key: results.description.get(key) for key in ("version", "path")}}
+    if errors := {entry["id"]: entry["reason"] for entry in judged if entry["outcome"] == "error"}:
+        report["against"]["errors"] = errors
+    baseline = baseline_of(judged, ref)
 
     entries = {entry["id"]: entry for entry in report["cases"]}
     if not results.description["offers"].get("recipes"):  # A release on PyPI has no scripts to compare with.
         for case in selected:
-            if case.rule.area == "recipe" and not isinstance(case.params["script"], Own):
+            if case.rule.area == "recipe" and not case.own and entries[case.id]["outcome"] != "error":
                 entries[case.id] = _unsupported(case, f"{ref} has no scripts: check the checkout's without --against")
     for case in counterparts:
-        if case.id not in entries and results.cases[case.id]["outcome"] == "passed":
+        if case.id not in entries and case.id in baseline:
             entries[case.id] = _unsupported(case, "the stack no longer offers a name that its base has")
     order = {rule: place for place, rule in enumerate(dict.fromkeys(entry["rule"] for entry in entries.values()))}
-    report["cases"] = [
-        compared(entry, results.cases.get(entry["id"]), ref)
-        for entry in sorted(entries.values(), key=lambda entry: order[entry["rule"]])
-    ]
+    report["cases"] = sorted(entries.values(), key=lambda entry: order[entry["rule"]])
+    return baseline
 
 
 def _unsupported(case: Case, reason: str) -> Entry:

@@ -10,8 +10,9 @@ from typing import Any
 
 from rlconform import protocol
 from rlconform.engine.process import WorkerLost, WorkerProcess
-from rlconform.errors import BackendError, NothingJudged
+from rlconform.errors import BackendError, NothingJudged, UsageError
 from rlconform.protocol.offers import Description
+from rlconform.protocol.secrets import redacted
 from rlconform.protocol.shapes import Malformed, checked
 from rlconform.resources import PACKAGE
 from rlconform.testing.options import Options
@@ -60,6 +61,7 @@ class Client:
         self._total_losses = 0
         self._answers: dict[str, str] = {}
         self.ran_at_start: set[str] = set()  # The stack's functions.
+        self.modules: set[str] = set()  # The files that its workers have imported.
 
     def greeting(self) -> dict[str, Any]:
         return {"protocol": protocol.VERSION}
@@ -80,10 +82,7 @@ class Client:
 
     def describe(self) -> Description:
         """Wait until the worker has started, and return what it says of itself."""
-        try:
-            worker = self.launch()
-        except OSError as error:
-            raise NothingJudged(f"cannot run {self.options.python}: {error.strerror}") from error
+        worker = self.launch()
         if self._description is None:
             try:
                 answer = worker.receive(0, max(self.options.timeout, START_TIMEOUT))
@@ -91,9 +90,12 @@ class Client:
                 answer = {"error": f"{loss}{_last_words(worker.output())}"}
             if "result" not in answer:
                 self.close()
+                if "usage" in answer:
+                    raise UsageError(f"--backend {self.options.backend}: {answer['error']}.")
                 raise NothingJudged(answer.get("error") or answer.get("unsupported") or answer["raised"]["message"])
             worker.output()
             self.ran_at_start.update(answer.get("ran", ()))
+            self.modules.update(answer.get("modules", ()))
             try:
                 self._description = checked(answer["result"], Description, "describe")
             except Malformed as problem:
@@ -120,7 +122,10 @@ class Client:
             return self._send(op, args, patience)
         key = json.dumps([op, args])
         if key not in self._answers:
-            self._answers[key] = json.dumps(self._send(op, args, patience))
+            answer, output = self._send(op, args, patience)
+            if "error" in answer:
+                return answer, output
+            self._answers[key] = json.dumps([answer, output])
         answer, output = json.loads(self._answers[key])
         return answer, output
 
@@ -145,7 +150,11 @@ class Client:
             self._total_losses += 1
             self.close()
             raise BackendError(f"{loss}{_last_words(worker.output())}") from None
-        self._losses[kind] = 0
+        self.modules.update(answer.pop("modules", ()))
+        self._losses[kind] = self._losses[kind] + 1 if "replace" in answer and "error" in answer else 0
+        self._total_losses += bool(self._losses[kind])
+        if "replace" in answer:  # Its device or its host has failed.
+            self.close()
         return answer, worker.output()
 
 
@@ -158,6 +167,8 @@ class BackendClient(Client):
             "adapter": str(Path(backend).absolute()) if backend.endswith(".py") else backend,
             "source": source and str(Path(source).absolute()),
             "device": self.options.device,
+            "network": self.options.needs_network,
+            "is_base": self.options.is_base,
         }
 
 
@@ -190,5 +201,5 @@ class OracleClient(Client):
 
 
 def _last_words(output: str) -> str:
-    lines = output.strip().splitlines()[-3:]
+    lines = redacted(output).strip().splitlines()[-3:]
     return f". Its last output: {' | '.join(line.strip()[:200] for line in lines)}" if lines else ""

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rlconform.engine.client import Client
+from rlconform.engine.reach import STEP, not_judged
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.errors import BackendError, NothingJudged
@@ -16,8 +17,6 @@ from rlconform.reports.terminal import Terminal
 from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
 from rlconform.testing.tolerances import FLOAT32
-
-VERDICTS = ("passed", "failed")
 
 
 class Examiner(Client):
@@ -45,13 +44,12 @@ def examine(options: Options, terminal: Terminal) -> None:
         place = f", from {stack['path']}" if "path" in stack else ""
         terminal.facts([("stack", f"{stack['name']} {stack.get('version', '')}".strip() + place)])
         terminal.line()
-        tried: list[Entry] = []
         for area, cases in groupby(all_cases(session.scope), lambda case: case.rule.area):
-            entries = _try_each_rule(session, list(cases))
-            terminal.area_trial(area, entries)
-            tried += entries
-    if not any(entry["outcome"] in VERDICTS for entry in tried):
-        raise NothingJudged("no area can be judged. The line under each says what would unlock it.")
+            terminal.area_trial(area, _try_each_rule(session, list(cases)))
+        steps: list[Entry] = []
+        session.run([case for case in all_cases(session.scope) if case.rule.id == STEP], steps.append)
+    if stuck := not_judged(options, [], steps):
+        raise NothingJudged(stuck[0])
 
 
 def _software(examiner: Examiner) -> Iterator[tuple[str, str]]:

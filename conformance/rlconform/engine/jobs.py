@@ -82,10 +82,11 @@ class Jobs:
             while waiting and self.helpers and (ready := wait(self.helpers, timeout)):
                 for helper in [helper for helper in self.helpers if helper in ready]:
                     try:
-                        entry = helper.recv()
+                        entry, modules = helper.recv()
                     except (EOFError, OSError):
                         self.helpers.remove(helper)
                     else:
+                        session.client.modules |= modules
                         del waiting[entry["id"]]
                         record(entry)
 
@@ -137,9 +138,12 @@ def _help(options: Options, folder: Path, connection: Connection) -> None:
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)
 
+    sent: set[str] = set()
+
     def send(entry: Entry) -> None:
         try:
-            connection.send(entry)
+            connection.send((entry, modules := session.modules - sent))
+            sent.update(modules)
         except OSError:
             raise KeyboardInterrupt from None
 

@@ -1,12 +1,14 @@
 """A run from its start to its report."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from rlconform.engine.against import compare_with_base
+from rlconform.engine.against import judge_base
+from rlconform.engine.baseline import Baseline, compared
 from rlconform.engine.coverage import changed_functions, functions_of
-from rlconform.engine.jobs import start_jobs
+from rlconform.engine.jobs import Jobs, start_jobs
 from rlconform.engine.known import KnownList
+from rlconform.engine.reach import not_judged, plainest_jobs
 from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, select_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import findings_in
@@ -20,27 +22,20 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
     """`report` is filled as the run goes, so that an interrupted one has what was done."""
     runs: dict[str, frozenset[str]] = {}
     changed: list[str] = []
+    of_the_base: Baseline = {}
     try:
         with start_jobs(options) as jobs, open_session(options) as session:
             describe_backend(session, report)
             description, scope = session.client.describe(), session.scope
             cases = _choose_cases(session, listed, report)
             terminal.header(report, cases, options)
-            order = {case.id: place for place, case in enumerate(cases)}
             with terminal.progress(cases) as advance:
-
-                def record(entry: Entry) -> None:
-                    runs[entry["id"]] = entry.pop("ran")
-                    report["cases"].append(listed.judge(entry, options.device))
-                    advance(entry)
-
-                try:
-                    jobs.run(session, cases, record)
-                finally:
-                    report["cases"].sort(key=lambda entry: order[entry["id"]])
+                cases = run_cases(session, cases, report["cases"], runs, jobs, advance)
         complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
+        if reasons := not_judged(options, cases, report["cases"]):
+            report["not_judged"] = reasons
         if base and complete:
-            compare_with_base(report, scope, cases, base, description["environment"], terminal)
+            of_the_base = judge_base(report, scope, description, cases, base, terminal)
             if "path" in description and (base_path := report["against"]["path"]):
                 changed = changed_functions(Path(description["path"]), Path(base_path))
                 report["against"]["functions"] = _by_whether_they_ran(changed, ran)
@@ -48,7 +43,47 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
             report["functions"] = _by_whether_they_ran(functions_of(Path(description["path"])), ran)
         report["complete"] = complete
     finally:
-        report["findings"] = findings_in(report, runs, changed, has_baseline="against" in report or bool(options.known))
+        has_baseline = "against" in report or bool(options.known)
+        if has_baseline:  # A deviation that the user's own list accepts stands.
+            baseline = listed.passed | of_the_base | listed.deviations
+            report["cases"] = [compared(entry, baseline) for entry in report["cases"]]
+        report["findings"] = findings_in(report, runs, changed, has_baseline)
+
+
+def run_cases(
+    session: Session,
+    cases: list[Case],
+    entries: list[Entry],
+    runs: dict[str, frozenset[str]],
+    jobs: Jobs | None = None,
+    advance: Callable[[Entry], None] = lambda _: None,
+) -> list[Case]:
+    """Fills `entries` and `runs`. Returns the cases, with the plainest job of each trainer that does not take it."""
+    trainers: dict[str, dict[str, bool]] = {}
+
+    def record(entry: Entry) -> None:
+        runs[entry["id"]], trainers[entry["id"]] = entry.pop("ran"), entry.pop("trainers")
+        entries.append(entry)
+
+    def record_and_advance(entry: Entry) -> None:
+        record(entry)
+        advance(entry)
+
+    def record_if_it_tells(entry: Entry) -> None:
+        if entry["outcome"] == "failed" or (entry["outcome"] != "passed" and entry["id"] in needed):
+            cases.append(next(case for case in plainest if case.id == entry["id"]))
+            record(entry)
+
+    cases, scope = list(cases), session.scope
+    everything = all_cases(scope)
+    try:
+        (jobs or Jobs([], Path())).run(session, cases, record_and_advance)
+        plainest, needed = plainest_jobs(scope.options, everything, entries, trainers)
+        session.run(plainest, record_if_it_tells)
+    finally:
+        order = {case.id: place for place, case in enumerate(everything)}
+        entries.sort(key=lambda entry: order[entry["id"]])
+    return cases
 
 
 def describe_backend(session: Session, report: Report) -> None:
@@ -66,7 +101,7 @@ def _choose_cases(session: Session, listed: KnownList, report: Report) -> list[C
     if options.known:
         defined = {case.id for case in all_cases(scope)}
         selected = {case.rule.id for case in cases if case.id not in options.case}
-        report["unmatched"] = listed.unmatched(defined, selected, options.device, options.selects_all)
+        report["unmatched"] = listed.unmatched(defined, selected, options.selects_all)
     return cases
 
 

@@ -11,6 +11,8 @@ from syrupy.assertion import SnapshotAssertion
 
 from rlconform.errors import BackendError, Deviation, UnclearRefusal
 from rlconform.protocol import Unsupported
+from rlconform.protocol.host import is_full
+from rlconform.protocol.secrets import redacted
 from rlconform.reports.report import Entry
 from rlconform.testing import Backend, Oracle
 from rlconform.testing.catalog import Case
@@ -20,6 +22,7 @@ from rlconform.testing.options import Options
 from rlconform.testing.workspace import Workspace
 
 CASE = pytest.StashKey[Case]()
+STEPS = ("update", "train", "run_job")  # The operations that take one.
 PYTEST_OUTCOMES: Entry = {"passed": "passed", "unsupported": "skipped", "failed": "failed", "error": "failed"}
 
 
@@ -71,10 +74,12 @@ class Plugin:
         EVIDENCE.set(Evidence(item.name))
 
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
-        ending = _ending(call.excinfo.value) if call.excinfo else {"outcome": "passed"}
+        ending = redacted(_ending(call.excinfo.value)) if call.excinfo else {"outcome": "passed"}
+        if call.excinfo and is_full(self._workspace.root):  # The stack may have swallowed the error.
+            ending = {"outcome": "error", "reason": f"the disk under {self._workspace.root.parent} is full"}
         if call.when == "call" or (call.when == "setup" and call.excinfo):
             entry = self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get()))
-            self._record(entry | {"ran": frozenset(EVIDENCE.get().ran)})
+            self._record(entry | {"ran": frozenset(EVIDENCE.get().ran), "trainers": _trainers(EVIDENCE.get())})
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
         return pytest.TestReport(
@@ -85,9 +90,7 @@ class Plugin:
 def _ending(error: BaseException) -> Entry:
     if isinstance(error, Deviation):
         exhibit = {"exhibit": error.exhibit} if error.exhibit else {}
-        shown = {"expected": error.expected, "observed": error.observed, **exhibit}
-        if error.raised_at is not None:
-            shown["raised_at"] = error.raised_at
+        shown = {"expected": error.expected, "observed": error.observed, **exhibit, **error.raised}
         level = {"level": "should"} if isinstance(error, UnclearRefusal) else {}
         return {"outcome": "failed", "reason": error.reason, **shown, **level}
     if isinstance(error, Unsupported):
@@ -102,10 +105,19 @@ def _ending(error: BaseException) -> Entry:
     return {"outcome": "error", "reason": f"the rule itself broke: {problem}"}
 
 
+def _trainers(evidence: Evidence) -> dict[str, bool]:
+    """The entrypoints that a case asked, and whether for a step."""
+    asked: dict[str, bool] = {}
+    for request in evidence.requests:
+        if isinstance(name := request["args"].get("entrypoint") or request["args"].get("route"), str):
+            asked[name] = asked.get(name, False) or request["op"] in STEPS
+    return asked
+
+
 def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
     entry = case.entry() | ending
     if ending["outcome"] in ("failed", "error"):
-        entry["input"] = evidence.requests
+        entry["input"] = redacted(evidence.requests)
     if evidence.tolerance_used is not None:
         entry["tolerance_used"] = round(evidence.tolerance_used, 4)
     if evidence.devices:

@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlconform.supervisor import supervised
+
 LOG_TAIL_BYTES = 200_000
 
 
@@ -25,9 +27,9 @@ class WorkerProcess:
         self._log, self._log_read = folder / "output.log", 0
         self._log.write_bytes(b"")
         with self._log.open("ab") as log:
-            # In a session of its own it has no terminal to prompt on, and one signal ends all that it started.
+            # In a session of its own it has no terminal to prompt on.
             self._process = subprocess.Popen(
-                command,
+                supervised(command),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -91,7 +93,6 @@ class WorkerProcess:
             return log.read(max(end - start, 0)).decode(errors="replace")
 
     def stop(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.terminate()
         self._outbox.put(None)
         self._process.wait()

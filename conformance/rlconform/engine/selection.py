@@ -9,9 +9,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from rlconform.errors import UsageError
+from rlconform.errors import NothingJudged, UsageError
 from rlconform.rules import all_rules, import_ours
-from rlconform.testing.catalog import RULES, Case, Own, Rule, Scope
+from rlconform.testing.catalog import RULES, Case, Rule, Scope
 from rlconform.testing.options import Options
 
 
@@ -110,5 +110,9 @@ def cases_before_skipping(scope: Scope) -> list[Case]:
         for case, case_id in zip(everything, ids, strict=True)
         if case_id in options.case or (case.rule.id in chosen and case.tier in ("quick", options.tier))
     ]
-    own = [case for case in selected if any(isinstance(value, Own) for value in case.params.values())]
+    for glob in options.rule if options.tier == "quick" else ():
+        ids_of_glob = {rule.id for rule in matching_rules([glob])}
+        if {case.tier for case in everything if case.rule.id in ids_of_glob} == {"full"} and not selected:
+            raise NothingJudged(f"--rule {glob} has cases only in the full tier. Add --tier full.")
+    own = [case for case in selected if case.own]
     return own if own and not options.rule and not options.case else selected

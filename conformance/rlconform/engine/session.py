@@ -15,6 +15,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from rlconform.engine.client import BackendClient, KernelClient, OracleClient
 from rlconform.engine.plugin import Plugin
 from rlconform.errors import NothingJudged
+from rlconform.protocol.host import is_full
 from rlconform.reports.report import Entry
 from rlconform.resources import PACKAGE
 from rlconform.testing import Backend, Oracle
@@ -38,8 +39,12 @@ class Session:
     def backend(self) -> Backend:
         return Backend(self.client, self.client.options, self.kernel_client)
 
+    @property
+    def modules(self) -> set[str]:
+        return self.client.modules | self.oracle_client.modules | self.kernel_client.modules
+
     def run(self, cases: Sequence[Case], record: Callable[[Entry], None], *pytest_flags: str) -> None:
-        """Call `record` with each case's entry for the report. Its `ran`, the stack's functions, is not for that."""
+        """Call `record` with each case's entry for the report. Its `ran` and `trainers` are not for that."""
         if not cases:
             return
         ini = ["-c", str(PACKAGE / "engine/pytest.ini"), "--rootdir", str(PACKAGE), "--confcutdir", str(PACKAGE)]
@@ -58,6 +63,8 @@ def open_session(options: Options, start_oracles: bool = True) -> Iterator[Sessi
     """Without `start_oracles`, they start at their first request."""
     with tempfile.TemporaryDirectory(prefix="rlconform-", ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve()
+        if is_full(root):
+            raise NothingJudged(f"the disk under {root.parent} is full. Make room there, or set TMPDIR.")
         set_hypothesis_home_dir(root / "hypothesis")
         with (
             closing(BackendClient(options, root / "backend")) as backend,
@@ -68,7 +75,7 @@ def open_session(options: Options, start_oracles: bool = True) -> Iterator[Sessi
                 if start_oracles:
                     oracle.launch()  # It imports its libraries while the backend does.
                 lacking = backend.describe()["offers"]["lacks"]
-            except (NothingJudged, OSError) as error:
+            except NothingJudged as error:
                 raise NothingJudged(f"the {options.backend} backend did not start: {error}") from error
             workspace = Workspace(root, lacking, options.source)
             yield Session(backend, oracle, workspace, backend if options.device in ("cpu", "sim") else kernels)

@@ -66,6 +66,7 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
         rule=rule.statement,
         effect=CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why),
         trigger=as_settings(rule.id, params) if keyed else None,
+        workaround=first.get("workaround"),
         source=first.get("raised_at"),
         suspects=None if first.get("raised_at") else cause.suspects,
     )

@@ -59,6 +59,7 @@ class Offers(TypedDict, total=False):
     recipes: dict[str, str]  # Launch scripts, from name to path.
     pinned_recipes: list[str]  # Those of them that are rlconform's own.
     devices: int  # How many accelerators are visible. The worker fills it in.
+    whole_runs: bool  # Whether the adapter has `train`. The worker fills it in.
     unreachable: dict[str, str]  # For any key above that could not be found out, why.
 
 
@@ -78,3 +79,4 @@ class Description(_Identity, total=False):
     default_precision: dict[str, str]  # Of the device's products and convolutions: "full" or "reduced".
     libraries: dict[str, str]
     environment: str  # A digest of what is installed.
+    network: bool  # Whether the stack can reach the host's.

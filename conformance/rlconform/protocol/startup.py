@@ -103,6 +103,7 @@ class Composed(_Composed, total=False):
     changed: list[str]
     entrypoint: str | None
     own: bool
+    secrets: list[str]  # The values of such keys in the config, so that no report shows them.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The three causes for which a case gets no verdict."""
+"""Why a case, or a whole run, gets no verdict."""
 
 from typing import ClassVar, Literal
 
@@ -17,10 +17,22 @@ class NotAdapted(Unsupported):
     cause = "not-adapted"
 
 
+class Obstructed(NotAdapted):
+    """The stack raises even on the plainest request of a route. `update.step` reports that, once."""
+
+    def __init__(self, message: str, raised: dict[str, str], advice: str) -> None:
+        super().__init__(message)
+        self.raised, self.advice = raised, advice
+
+
 class WrongEnvironment(Unsupported):
     """A package, a device or a permission is missing on this machine."""
 
     cause = "environment"
+
+
+class WrongUsage(Exception):
+    """A user's adapter names something that the stack does not have. It ends the run."""
 
 
 BY_CAUSE = {kind.cause: kind for kind in (Unsupported, NotAdapted, WrongEnvironment)}

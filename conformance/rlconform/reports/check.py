@@ -8,7 +8,8 @@ from rlconform.reports.text import describe_backend, one_line
 def exit_status(report: Report) -> int:
     if any(finding["certain"] for finding in report["findings"]):
         return DEVIATES
-    return CONFORMS if any(launch["checked"] for launch in report["launches"]) else NOTHING_JUDGED
+    checked = any(launch["checked"] for launch in report["launches"])
+    return CONFORMS if checked and not report["not_judged"] else NOTHING_JUDGED
 
 
 def _count(number: int, noun: str) -> str:
@@ -21,6 +22,10 @@ def verdict(report: Report) -> str:
     checked = sum(launch["checked"] for launch in report["launches"])
     if errors:
         return f"This job would meet a fault: {counts}."
+    if gaps := report["not_judged"]:
+        return f"Not checked. {one_line(gaps[0])[:600]}" + (
+            f" There are {len(gaps) - 1} more gaps." if gaps[1:] else ""
+        )
     if not checked:
         return "Nothing was checked: the adapter cannot check any of the script's launches."
     return f"No certain fault: {counts}, in {checked} of the script's {len(report['launches'])} launches."

@@ -10,7 +10,7 @@ from rlconform.reports.text import details, printable
 
 def _element(case: Entry, strict: bool) -> ElementTree.Element:
     element = ElementTree.Element("testcase", classname=case["rule"], name=printable(case["id"]), time="0")
-    blocking = fails_the_run(case, strict)
+    blocking = fails_the_run(case, strict) or case["outcome"] == "error"
     if blocking or case["outcome"] != "passed":
         lines = details(case)
         kind = "skipped" if not blocking else "error" if case["outcome"] == "error" else "failure"
@@ -21,6 +21,7 @@ def _element(case: Entry, strict: bool) -> ElementTree.Element:
 
 def as_junit(report: Report) -> str:
     problems = [{"id": name, "stale": "this entry of the list matches no case"} for name in report.get("unmatched", [])]
+    problems += [{"id": f"judged-{n}", "stale": why} for n, why in enumerate(report.get("not_judged", []), start=1)]
     problems += [] if report["complete"] else [{"id": "complete", "stale": "the run did not reach its end"}]
     cases = [*report["cases"], *({"rule": "rlconform.run", "level": "must", "outcome": "error", **p} for p in problems)]
     root = ElementTree.Element("testsuites", name="rlconform")
@@ -32,5 +33,6 @@ def as_junit(report: Report) -> str:
         tags = Counter(element.tag for element in node.iter())
         counts = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
         node.attrib |= {name: str(tags[tag]) for name, tag in counts.items()}
+    del root.attrib["skipped"]  # The schema of Jenkins's xUnit plug-in has it only on a <testsuite>.
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

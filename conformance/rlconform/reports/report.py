@@ -2,11 +2,13 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlconform import __version__
 from rlconform.errors import UsageError
+from rlconform.files import is_a_stream, replace_file
 from rlconform.testing.options import Options
 from rlconform.testing.own import read_file
 
@@ -40,22 +42,21 @@ def has_verdict(case: Entry) -> bool:
 
 
 def fails_the_run(case: Entry, strict: bool) -> bool:
-    if "stale" in case:
+    """With exit status 1. A base or a list has turned the failures that it accepts into `known`."""
+    if "stale" in case or case.get("change") == "no longer judged":
         return True
     if strict:
         return case["outcome"] not in ("passed", "known")
-    if "base" in case:
-        return case["level"] == "must" and case.get("change") in REGRESSIONS
     return case["level"] == "must" and case["outcome"] in ("failed", "error")
 
 
 def exit_status(report: Report) -> int:
     cases = report["cases"]
-    if all(case["outcome"] == "unsupported" and "stale" not in case and "change" not in case for case in cases):
+    if all(case["outcome"] == "unsupported" and "change" not in case for case in cases):
         return NOTHING_JUDGED
     if report.get("unmatched") or any(fails_the_run(case, report["strict"]) for case in cases):
         return DEVIATES
-    return NOTHING_JUDGED if all(case["outcome"] in ("unsupported", "error") for case in cases) else CONFORMS
+    return NOTHING_JUDGED if report.get("not_judged") or any(case["outcome"] == "error" for case in cases) else CONFORMS
 
 
 def as_json(report: Report) -> str:
@@ -94,14 +95,23 @@ def load_complete(path: str) -> Report:
 def check_writable(path: str, flag: str) -> None:
     """Before the run, so that no result is lost to a mistyped path."""
     file = Path(path)
-    existing = next(place for place in (file, *file.absolute().parents) if place.exists())
-    if file.is_dir() or (existing != file and not existing.is_dir()) or not os.access(existing, os.W_OK):
+    folder = next(place for place in file.resolve().parents or [file] if place.exists())
+    if file.is_dir() or not (is_a_stream(file) or (folder.is_dir() and os.access(folder, os.W_OK))):
         raise UsageError(f"{flag} {path}: cannot write a file there. Name a file in a folder that you can write to.")
 
 
 def write_text(path: str, text: str) -> None:
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, encoding="utf-8")
+        replace_file(Path(path), text)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def withdraw(path: str, incomplete: str) -> None:
+    """An earlier report must not pass for this run's, however that ends. A full disk still lets it be deleted."""
+    if Path(path).is_file() and not is_a_stream(Path(path)):
+        try:
+            replace_file(Path(path), incomplete)
+        except OSError:
+            with suppress(OSError):
+                Path(path).unlink()

@@ -11,7 +11,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from rlconform.reports.diff import KINDS
 from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Entry, Finding, Report, exit_status, has_verdict
 from rlconform.reports.text import describe_backend, details, explain, one_line, partly_judged, printable, tags, verdict
 from rlconform.rules import all_rules
@@ -19,6 +18,12 @@ from rlconform.testing.catalog import Case, Rule
 from rlconform.testing.options import Options
 
 STYLES = {"passed": "green", "failed": "red", "known": "blue", "unsupported": "yellow", "error": "magenta"}
+HEADINGS = {
+    "newly failing": "broke",
+    "fails differently": "fails differently",
+    "no longer judged": "no longer tested",
+    "fixed": "fixed",
+}
 LACK = re.compile(r"the stack has no (?P<thing>[^,;]+)(?P<advice>; .*)?")
 FILES_NAMED, FUNCTIONS_NAMED = 12, 3
 THINGS_NAMED = 8
@@ -26,7 +31,7 @@ IN_FULL, NEW_IN_FULL, IN_SHORT = 5, 12, 60  # Findings.
 
 
 def _state(case: Entry) -> str:
-    return "stale" if "stale" in case and "change" not in case else case["outcome"]
+    return "stale" if "stale" in case and case["outcome"] != "unsupported" else case["outcome"]
 
 
 class Terminal:
@@ -142,11 +147,15 @@ class Terminal:
             other = "base" if "against" in report else "list"
             self.line((f"No longer judged, though the {other} has a verdict ({len(lost)})", "bold red"))
             self._reasons(lost, name_rules=True)
-        self._by_rule("Fixed", "green", [case for case in cases if case.get("change") == "fixed"])
-        stale = [case for case in cases if "stale" in case and case["outcome"] == "passed"]
+        fixed = [case for case in cases if case.get("change") == "fixed"]
+        self._by_rule("Fixed", "green", [case for case in fixed if "stale" not in case])
+        stale = [case for case in fixed if "stale" in case]
         self._by_rule("STALE: in the list, but passing. `rlconform accept` removes them", "red", stale)
         for case_id in report.get("unmatched", []):
             self.line(("STALE ", "red"), f"{case_id} is in the list, and matches no case. Remove it.")
+        if errors := report.get("against", {}).get("errors"):
+            heading = "Errors in the base, which excuse no failure"
+            self._errors([{"id": case_id, "reason": reason} for case_id, reason in errors.items()], heading)
         if "functions" in report.get("against", {}):
             self._changed_and_not_run(report["against"]["functions"])
 
@@ -158,13 +167,13 @@ class Terminal:
             first, *others = group
             self.line(f"  {first['id']}", (f" and {len(others)} more" if others else "", "dim"))
 
-    def _errors(self, cases: list[Entry]) -> None:
+    def _errors(self, cases: list[Entry], heading: str = "Errors of the adapter, an oracle or a worker") -> None:
         by_reason = defaultdict(list)
         for case in cases:
             by_reason[one_line(case["reason"])[:600]].append(case["id"])
         if cases:
             self.line()
-            self.line((f"Errors of the adapter, an oracle or a worker ({len(cases)})", "bold magenta"))
+            self.line((f"{heading} ({len(cases)})", "bold magenta"))
         for reason, (first, *others) in by_reason.items():
             self.line(f"  {first}", (f" and {len(others)} more" if others else "", "dim"), f": {reason}")
 
@@ -244,11 +253,17 @@ class Terminal:
                 self.line((f"  {label}", "dim"), text)
             self.line()
 
-    def changes(self, found: dict[str, list[Entry]]) -> None:
-        for kind, cases in found.items():
-            self.line((f"{kind} ({len(cases)})", "bold red" if KINDS[kind] else "bold green"))
+    def changes(self, report: Report, newly_judged: list[Entry]) -> None:
+        """Between two runs, for `diff`."""
+        found = {heading: [c for c in report["cases"] if c.get("change") == kind] for kind, heading in HEADINGS.items()}
+        found["newly tested"] = [case for case in newly_judged if case["outcome"] in ("passed", "known")]
+        for heading, cases in ((heading, cases) for heading, cases in found.items() if cases):
+            worse = heading not in ("fixed", "newly tested")
+            self.line((f"{heading} ({len(cases)})", "bold red" if worse else "bold green"))
             for case in cases:
-                reason = " ".join(case["reason"].split())[:200] if KINDS[kind] else ""
+                reason = one_line(case["reason"])[:200] if worse else ""
                 self.line(f"  {case['id']} ({case['level']})", (f"  {reason}".rstrip(), "dim"))
-        if not found:
+        if not any(found.values()):
             self.line("No case changed.")
+        for reason in report["not_judged"]:
+            self.line((one_line(reason), "bold yellow"))

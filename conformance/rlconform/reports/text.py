@@ -37,7 +37,7 @@ def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     if reduced := _reduced(case.get("precision", {})):
         lines.append(("precision", f"TF32 or HF32 was on for {reduced}"))
     if base := case.get("base"):
-        lines.append(("base", shown(base["observed"], limit) if "observed" in base else base["outcome"]))
+        lines.append(("base", printable(str(base.get("observed", base["outcome"])))[:limit]))
     return lines
 
 
@@ -91,6 +91,7 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
         ("python", backend.get("python") and f"{backend['python']} ({backend.get('python_version')})"),
         ("libraries", libraries),
         ("device", report["device"] + (f" ({backend['device_name']})" if backend.get("device_name") else "")),
+        ("network", {True: "the host's", False: "none"}.get(backend.get("network"))),
         ("stand-ins", "; ".join(backend.get("stand_ins", []))),
     ]
     if by_default := _reduced(backend.get("default_precision", {})):
@@ -122,8 +123,12 @@ def verdict(report: Report) -> str:
     cases, partly = report["cases"], partly_judged(report)
     if not report["complete"]:
         return f"Incomplete: the run stopped after {len(cases)} cases."
+    gaps = " ".join(one_line(reason) for reason in report.get("not_judged", []))
     if exit_status(report) == DEVIATES:
-        return f"{_why_it_fails(report)} {partly}".strip()
+        return f"{_why_it_fails(report)} {gaps or partly}".strip()
+    if exit_status(report) != CONFORMS and any(map(has_verdict, cases)):
+        errors = sum(case["outcome"] == "error" for case in cases)
+        return f"Not judged. {gaps or f'{errors} cases ended in an error.'}"
     if exit_status(report) != CONFORMS:
         return "Nothing was judged: no selected case got a verdict."
     if "against" in report:
@@ -144,6 +149,11 @@ def verdict(report: Report) -> str:
 def _why_it_fails(report: Report) -> str:
     blocking = sum(fails_the_run(case, report["strict"]) for case in report["cases"])
     heading = f"Worse than {report['against']['ref']}" if "against" in report else "Deviates"
+    if (
+        all(case["outcome"] == "error" for case in report["cases"] if fails_the_run(case, report["strict"]))
+        and blocking
+    ):
+        return f"Not judged: {blocking} of {len(report['cases'])} cases ended in an error."
     text = f"{heading}: the run fails on {blocking} of {len(report['cases'])} cases"
     if unmatched := report.get("unmatched"):
         return f"{text}, and on {len(unmatched)} entries of the list that match no case."

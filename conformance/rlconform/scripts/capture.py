@@ -5,9 +5,7 @@
 
 import os
 import re
-import select
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,9 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlconform.protocol import Unsupported, WrongEnvironment
+from rlconform.protocol.host import is_full
+from rlconform.protocol.secrets import redacted, remember, secrets_in
 from rlconform.resources import RECIPES
 from rlconform.scripts import sandbox
 from rlconform.scripts.launches import Launch, launch_in
+from rlconform.supervisor import supervised
 from rlconform.testing.own import read_text
 
 TIME_LIMIT, BACKGROUND_LIMIT = 20, 2
@@ -103,14 +104,19 @@ def capture(
     command = [bash, str(script.absolute()), *arguments]
     if not script.resolve().is_relative_to(RECIPES.resolve()):  # Ours write nothing, and must run on any system.
         command = sandboxed(command, private, script.parent)
-    result = Capture(*_run(command, environment | dict(variables), folder, private / "shared/errors"))
+    status, output = _run(command, environment | dict(variables), folder, private / "shared/errors")
     require_sandbox(private)
-    if result.status and not any(calls.iterdir()) and "Read-only file system" in result.errors:
+    if is_full(private):  # A launch may not have been recorded.
+        raise OSError(f"the disk under {scratch.parent} is full")
+    recorded = list(_calls(calls))
+    remember(secrets_in([read_text(script), arguments, dict(variables), recorded, _unexported(calls)]))
+    result = Capture(status, _last_lines(output))
+    if result.status and not recorded and "Read-only file system" in result.errors:
         raise WrongEnvironment(
             f"the script stops because it may not write outside its own tree and /tmp: {result.errors}"
         )
 
-    for kind, place, words, exported in _calls(calls):
+    for kind, place, words, exported in recorded:
         own = {name: value for name, value in exported.items() if name not in (*environment, *SET_BY_BASH)}
         if kind == "absent":
             result.absent += words
@@ -148,33 +154,37 @@ def _programs(folder: Path, bash: str) -> Path:
 
 
 def _run(command: list[str], environment: dict[str, str], folder: Path | None, log: Path) -> tuple[int | None, str]:
-    """Its status and its last words. What it has left in the background gets a moment to finish."""
-    ended, held = os.pipe()  # Each descendant inherits one end.
+    """Its status and its output. What it has left in the background gets a moment to finish."""
     with log.open("a+b") as errors:
         process = subprocess.Popen(
-            command,
+            supervised(command, linger=BACKGROUND_LIMIT),
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=errors,
             stderr=errors,
-            pass_fds=[held],
             start_new_session=True,
         )
-        os.close(held)
         try:
-            status = process.wait(TIME_LIMIT)
-            select.select([ended], [], [], BACKGROUND_LIMIT)
+            status = process.wait(TIME_LIMIT + BACKGROUND_LIMIT)
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            os.close(ended)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.terminate()
             process.wait()
-        errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
-        lines = errors.read().decode(errors="replace").split("\n")
-    return status, " | ".join([line for line in lines if line][-2:])
+        errors.seek(max(errors.seek(0, os.SEEK_END) - 100_000, 0))
+        return status, errors.read().decode(errors="replace")
+
+
+def _last_lines(output: str) -> str:
+    return " | ".join([line for line in redacted(output)[-2000:].split("\n") if line][-2:])
+
+
+def _unexported(calls: Path) -> list[dict[str, str]]:
+    """The script's variables that may be secrets, as `prelude.sh` notes them."""
+    file = calls.with_name("variables")
+    pairs = (entry.partition("=") for entry in os.fsdecode(file.read_bytes() if file.exists() else b"").split("\0"))
+    return [{name: value} for name, _, value in pairs]
 
 
 def _calls(folder: Path) -> Iterator[tuple[str, Path, list[str], dict[str, str]]]:

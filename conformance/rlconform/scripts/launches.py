@@ -36,6 +36,11 @@ class Launch:
         """Its overrides, by key."""
         return {word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in self.arguments if "=" in word}
 
+    @property
+    def looks_like_a_job(self) -> bool:
+        """Whether it has Hydra's arguments."""
+        return any(re.match(r"[+~]*\w+\.[\w.]+=|--config-(name|path|dir)", word) for word in self.arguments)
+
     def request(self, keys: Sequence[str]) -> ComposeCommand:
         files = (str(root / self.path) for root in self.roots if (root / self.path).is_file())
         file = None if self.module.startswith(STACKS) else next(files, None)

@@ -54,6 +54,11 @@ _rlconform_source() {
 # Prints what has to happen before the command in RLCONFORM_BUSY. It runs in a subshell, with the script's arguments.
 _rlconform_plan() {
     set +eu
+    # A secret need not be exported to reach a command line.
+    local _name _secret='TOKEN|KEY|SECRET|PASS|AUTH|CRED|_PAT'
+    [[ $RLCONFORM_CALLS && ${RLCONFORM_BUSY^^} =~ $_secret ]] && while read -r _name; do
+        [[ $_name != _* && ${_name^^} =~ $_secret ]] && printf '%s\0' "$_name=${!_name}"
+    done < <(compgen -v) >>"${RLCONFORM_CALLS%/*}/variables"
     export RLCONFORM_CALLS=
     local _rest=${RLCONFORM_BUSY#exec } _word _words=() _target=()
     local _pattern='^[[:space:]]*(([^[:space:]"'\''\\]|\\.|"([^"\\]|\\.)*"|'\''[^'\'']*'\'')+)'

@@ -6,13 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
-from rlconform.errors import BackendError, Deviation, UnclearRefusal
+from rlconform.errors import BackendError, Deviation, DeviceFault, UnclearRefusal
 from rlconform.protocol import NotAdapted, Request, Unsupported
 from rlconform.protocol.conventions import USUAL, Conventions
 from rlconform.protocol.offers import Description, Names, Offers, Trait
 from rlconform.protocol.request import Answer
 from rlconform.protocol.shapes import Malformed
-from rlconform.protocol.unsupported import BY_CAUSE
+from rlconform.protocol.unsupported import BY_CAUSE, Obstructed
 from rlconform.testing.evidence import current_evidence
 from rlconform.testing.options import Options
 
@@ -34,12 +34,19 @@ class Refusal:
     message: str
     line: str = ""
     place: str = ""  # The file and line of its innermost frame in the stack.
+    function: str = ""  # Which has that line.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
 
-    def deviation(self) -> Deviation:
-        return Deviation(f"it raised {self}", "a result", f"raised {self.type}", raised_at=self.place)
+    @property
+    def origin(self) -> dict[str, str]:
+        return {"raised_at": self.place, "raised_in": self.function}
+
+    def deviation(self, workaround: str = "") -> Deviation:
+        kind = DeviceFault if self.type == DeviceFault.__name__ else Deviation
+        raised = self.origin | ({"workaround": workaround} if workaround else {})
+        return kind(f"it raised {self}", "a result", f"raised {self.type}", raised=raised)
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,8 @@ class Reply(Generic[Answer]):
 
 
 def _raise_unless_answered(message: dict[str, Any], whose: str = "") -> None:
+    if "obstacle" in message:
+        raise Obstructed(message["unsupported"], *message["obstacle"])
     if "unsupported" in message:
         raise BY_CAUSE[message["cause"]](message["unsupported"])
     if "error" in message:
@@ -141,14 +150,14 @@ class Backend:
         """
         reply = self._send(request, patience)
         if refusal := reply.refusal:
-            if refusal.type in crashes:
+            if refusal.type in (*crashes, DeviceFault.__name__):
                 raise refusal.deviation()
             self.call(control, patience=patience)
             del current_evidence().requests[-1:]
             if not re.search(cause, f"{refusal.message} {refusal.line}", re.IGNORECASE):
                 reason = f"it refuses the input, but does not say what is wrong with it: {refusal}"
                 expected = "a refusal that names the cause"
-                raise UnclearRefusal(reason, expected, f"raised {refusal.type}", raised_at=refusal.place)
+                raise UnclearRefusal(reason, expected, f"raised {refusal.type}", raised=refusal.origin)
         return reply
 
     def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:

@@ -62,6 +62,11 @@ class Case:
         """Safe in a shell without quotes."""
         return "/".join([self.rule.id, *(re.sub(r"[^\w.+=,/-]", "_", str(value)) for value in self.params.values())])
 
+    @property
+    def own(self) -> str:
+        """The name of the user's file that it is about, if any."""
+        return next((value for value in self.params.values() if isinstance(value, Own)), "")
+
     def entry(self) -> dict[str, Any]:
         """What a report says of it, before any outcome."""
         entry = {"id": self.id, "rule": self.rule.id, "level": self.level, "params": self.params}

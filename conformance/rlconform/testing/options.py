@@ -4,6 +4,8 @@ import shlex
 import sys
 from dataclasses import dataclass, fields
 
+from rlconform.testing.own import is_hub_id
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,10 +31,17 @@ class Options:
     jobs: int | None = None
     coverage: bool = False
     verbose: bool = False
+    network: bool = False
+    is_base: bool = False  # No flag: the stack is the base of `--against`.
 
     @property
     def selects_all(self) -> bool:
         return "*" in self.rule or not (self.rule or self.case or self.model or self.templates or self.recipe)
+
+    @property
+    def needs_network(self) -> bool:
+        """A real accelerator's collectives choose an interface of the host."""
+        return self.network or self.device in ("cuda", "npu") or (self.model is not None and is_hub_id(self.model))
 
     def rerun_command(self, case_id: str) -> str:
         """The command that runs just this case in the same way."""

@@ -11,7 +11,7 @@ import hypothesis
 from hypothesis.errors import Flaky
 from hypothesis.strategies import SearchStrategy
 
-from rlconform.errors import Deviation
+from rlconform.errors import Deviation, DeviceFault
 from rlconform.protocol import Unsupported
 from rlconform.testing.evidence import current_evidence
 
@@ -78,6 +78,7 @@ def for_all(strategy: SearchStrategy[T], check: Callable[[T], None], *, first: I
             check(value)
         except Deviation as deviation:
             smallest = deviation, list(evidence.requests)
+            shrinks += SHRINK_BUDGET if isinstance(deviation, DeviceFault) else 0
             raise
         except Unsupported as error:
             raise _NoVerdict(error) from None

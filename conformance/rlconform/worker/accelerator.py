@@ -26,9 +26,26 @@ def open_device(device: str) -> list[str]:
     if not module.is_available():
         raise WrongEnvironment(f"--device {device}: {_why_none_is_available(device, torch)}")
     try:
-        return [module.get_device_name(index) for index in range(module.device_count())]
+        names = [module.get_device_name(index) for index in range(module.device_count())]
     except RuntimeError as error:
         raise WrongEnvironment(f"--device {device}: {_why_none_is_available(device, torch)} ({error})") from error
+    if failure := fault_of(device):
+        advice = "a torch that is built for its architecture" if device == "cuda" else "CANN's kernels for this chip"
+        raise WrongEnvironment(
+            f"--device {device}: torch {torch.__version__} cannot compute on the {names[0]} ({failure}). "
+            f"See that it has free memory, and install {advice}."
+        )
+    return names
+
+
+def fault_of(device: str) -> str:
+    """Why a small kernel does not run, if it does not. After a failed assertion in one, none does in this process."""
+    torch = sys.modules["torch"]
+    try:
+        total = (torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)).sum().item()
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    return "" if total == 8 else f"a product of ones sums to {total}, and not to 8"
 
 
 def _why_it_does_not_load(device: str, error: Exception) -> str:

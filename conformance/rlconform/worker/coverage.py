@@ -15,6 +15,7 @@ from pathlib import Path
 from types import CodeType
 
 from rlconform import __version__
+from rlconform.files import replace_file
 from rlconform.protocol.functions import functions_in
 from rlconform.resources import CACHE
 
@@ -42,12 +43,13 @@ def _cached(file: Path, label: str) -> CodeType:
     key = hashlib.sha256(repr([__version__, sys.version, sys.flags.optimize, label]).encode() + source).hexdigest()
     kept = CACHE / "probed" / key[:32]
     with suppress(OSError, EOFError, ValueError):
-        return _moved(marshal.loads(kept.read_bytes()), str(file))
+        code = _moved(marshal.loads(kept.read_bytes()), str(file))
+        with suppress(OSError):
+            os.utime(kept)  # Those that are not used are pruned.
+        return code
     code = _with_probes(source, file, label)
     with suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        (staged := kept.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
-        staged.replace(kept)
+        replace_file(kept, marshal.dumps(code), durable=False)
     return code
 
 

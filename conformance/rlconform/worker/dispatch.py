@@ -21,11 +21,12 @@ from rlconform.protocol.offers import Offers
 from rlconform.protocol.shapes import Malformed, checked
 from rlconform.resources import FIXTURES
 from rlconform.worker import precision
-from rlconform.worker.accelerator import open_device
-from rlconform.worker.blame import blame
+from rlconform.worker.accelerator import fault_of, open_device
+from rlconform.worker.blame import blame, host_failure
 from rlconform.worker.coverage import record_calls, take_calls
 from rlconform.worker.examination import library_versions
 from rlconform.worker.isolation import isolate
+from rlconform.worker.network import leave_the_network
 from rlconform.worker.ranks import RELAYED
 
 
@@ -36,6 +37,7 @@ class Dispatcher:
         self.adapter: Adapter | None = None
         self.package = "rlconform.oracles"  # Whose modules answer without an adapter.
         self.switches: precision.Switches | None = None
+        self.imported: set[str] = set()
 
     def answer(self, request: dict[str, Any]) -> str:
         devices: set[str] = set()
@@ -58,15 +60,32 @@ class Dispatcher:
                 result = json.dumps(self.perform(request["op"], request["args"]), default=plain)
                 about = {"devices": sorted(devices), "precision": switches and precision.current(switches.device)}
             about |= self.adapter.cache.pop(RELAYED, {}) if self.adapter else {}
-            about["ran"] = take_calls()
-            return f'{{"id": {request["id"]}, "result": {result}, {json.dumps(about)[1:]}'
+            if not (lost := self._lost_device(None)):
+                return f'{{"id": {request["id"]}, "result": {result}, {json.dumps(about | self._traces())[1:]}'
+            return json.dumps({"id": request["id"], **lost, **self._traces()})
         except (Exception, SystemExit) as error:
-            return json.dumps({"id": request["id"], **blame(error, self.adapter), "ran": take_calls()})
+            ending = self._lost_device(error) or blame(error, self.adapter)
+            return json.dumps({"id": request["id"], **ending, **self._traces()})
         finally:
             # Left to itself, the collector walks the libraries' objects for a third of a typical request's time.
             if len(sys.modules) <= modules + 100:
                 gc.collect(0)
             gc.freeze()
+
+    def _traces(self) -> dict[str, list[str]]:
+        """Since the last answer: the stack's functions that ran, and the files that were imported."""
+        names = sys.modules.keys() - self.imported if len(sys.modules) != len(self.imported) else set()
+        self.imported |= names
+        files = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in names)
+        return {"ran": take_calls(), "modules": [file for file in files if isinstance(file, str)]}
+
+    def _lost_device(self, error: BaseException | None) -> dict[str, Any]:
+        """The answer, if the request has left the accelerator unusable. Kernels fail late, so no place is known."""
+        if not (self.switches and (fault := fault_of(self.switches.device))):
+            return {}
+        if failure := host_failure(RuntimeError(fault)) or (error and host_failure(error)):
+            return blame(RuntimeError(failure), None)
+        return {"raised": {"type": "DeviceFault", "message": fault}, "replace": True}
 
     def perform(self, op: str, args: dict[str, Any]) -> Any:
         if op == "start":
@@ -89,9 +108,12 @@ class Dispatcher:
         kernels: bool = False,
         examine: bool = False,
         probes: bool = True,
+        network: bool = True,
+        is_base: bool = False,
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
+        network = network or not leave_the_network()
         libraries = library_versions(device)
         isolate(device, kernels or examine)
         if examine:
@@ -109,6 +131,8 @@ class Dispatcher:
         devices = open_device(device)
         if devices:
             self.switches = precision.Switches(device)
+        if device == "npu" and not kernels:  # torch-npu cannot be hidden, and stacks take this wherever they find it.
+            vars(sys.modules["torch_npu"]).pop("npu_cross_entropy_loss", None)
         adapter_class = _adapter_class(adapter)
         if source and adapter_class.package:
             _find_in_subfolder(Path(source), adapter_class.package)
@@ -117,7 +141,7 @@ class Dispatcher:
             record_calls(Path(spec.origin).parent)
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
-        self.adapter.greeting["kernels"] = kernels
+        self.adapter.greeting |= {"kernels": kernels, "is_base": is_base}
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
@@ -128,6 +152,7 @@ class Dispatcher:
         if unknown := set(description.get("offers", {}).get("conventions", ())) - set(USUAL):
             raise Unsupported(f"the adapter declares `{min(unknown)}`. The conventions are {', '.join(USUAL)}.")
         description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
+        description["offers"]["whole_runs"] = hasattr(self.adapter, "train")
         python = {"python": sys.executable, "python_version": platform.python_version()}
         if self.switches:
             description["offers"]["devices"] = len(devices)
@@ -138,6 +163,7 @@ class Dispatcher:
             "device_name": devices[0] if devices else "",
             "environment": environment,
             "libraries": libraries,
+            "network": network,
             **description,
         }
 

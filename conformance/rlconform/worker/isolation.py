@@ -27,8 +27,10 @@ KERNELS = (
     "xformers",
 )
 DEVICE_TOOLS = ("nvidia-smi", "npu-smi", "rocm-smi", "amd-smi")
-DEVICE_VARIABLES = re.compile(r"\w+_VISIBLE_DEVICES|RAY_EXPERIMENTAL_NOSET_\w+|VERL_(PLATFORM|ENGINE_\w+)")
-LAUNCHER_VARIABLES = re.compile(r"(RAY_)?(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|RAY_ADDRESS")
+DEVICE_VARIABLES = re.compile(r"\w+_VISIBLE_DEVICES|VERL_(PLATFORM|ENGINE_\w+)")
+LAUNCHER_VARIABLES = re.compile(
+    r"(RAY_)?(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|RAY_ADDRESS|RAY_EXPERIMENTAL_NOSET_\w+"
+)
 
 HIDDEN: set[str] = set()
 
@@ -82,4 +84,6 @@ def isolate(device: str = "cpu", kernels: bool = False) -> None:
     elif not kernels:
         hide_packages(name for name in KERNELS if name != f"torch_{device}")
         os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
+    if device in ("cpu", "sim") or not kernels:
+        os.environ["USE_HUB_KERNELS"] = "NO"  # transformers takes them by default, and fails if `kernels` is hidden.
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # NVIDIA's images set it.

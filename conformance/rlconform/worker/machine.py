@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,10 +18,17 @@ COLLECTIVES = {"cuda": "nccl", "npu": "hccl"}
 TORCH_NPU_FOR_CANN = {
     "8.3": ("2.8.0", "2.7.1"),
     "8.5": ("2.9.0", "2.8.0.post2", "2.7.1.post2"),
-    "9.0": ("2.9.0.post2", "2.8.0.post4", "2.7.1.post4"),
+    "9.0": ("2.9.0.post2", "2.10.0.post2", "2.8.0.post4", "2.7.1.post4"),
     "9.1": ("2.10.0.post4", "2.12.0", "2.11.0", "2.9.0.post6", "2.7.1.post8"),
     "9.2": ("2.14.0",),
 }
+NEWEST_PYTHON_FOR_CANN = {
+    "8.3": (3, 11),
+    "8.5": (3, 12),
+    "9.0": (3, 13),
+    "9.1": (3, 13),
+    "9.2": (3, 14),
+}  # With wheels.
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -74,12 +82,20 @@ def missing(device: str) -> list[str]:
 
 
 def torch_npu_for(cann: str) -> tuple[str, ...]:
-    return TORCH_NPU_FOR_CANN.get(".".join(map(str, release(cann))), ())
+    return TORCH_NPU_FOR_CANN.get(_series(cann), ())
+
+
+def _series(cann: str) -> str:
+    return ".".join(map(str, release(cann)))
+
+
+def _python_is_too_new(cann: str) -> bool:
+    return sys.version_info[:2] > NEWEST_PYTHON_FOR_CANN[_series(cann)]
 
 
 def npu_requirements(cann: str) -> list[str]:
     """Empty if no release is known to fit. torch-npu refuses to load beside a CUDA build of torch."""
-    if not (fitting := torch_npu_for(cann)):
+    if not (fitting := torch_npu_for(cann)) or _python_is_too_new(cann):
         return []
     torch = fitting[0].partition(".post")[0]
     _, minor, patch = map(int, torch.split("."))
@@ -90,6 +106,9 @@ def npu_requirements(cann: str) -> list[str]:
 def advice_for_cann(cann: str) -> str:
     if requirements := npu_requirements(cann):
         return f"For CANN {cann}, install {' '.join(requirements)}."
+    if torch_npu_for(cann):
+        newest = ".".join(map(str, NEWEST_PYTHON_FOR_CANN[_series(cann)]))
+        return f"The torch-npu for CANN {cann} has wheels up to Python {newest}. Use that Python, or a newer CANN."
     known = ", ".join(TORCH_NPU_FOR_CANN)
     return f"No torch-npu from 2.7.1 on is known to fit CANN {cann}. Install one of CANN {known}."
 

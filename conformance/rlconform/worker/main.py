@@ -3,12 +3,9 @@
 import importlib.util
 import json
 import os
-import queue
-import signal
 import sys
-import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 
 def import_own_package() -> None:
@@ -31,30 +28,20 @@ def claim_streams() -> tuple[IO[bytes], IO[bytes]]:
     return requests, answers
 
 
-def listen(requests: IO[bytes], inbox: "queue.SimpleQueue[dict[str, Any]]") -> None:
-    for line in requests:
-        inbox.put(json.loads(line))
-    # The suite is gone, perhaps killed. Take along whatever the stack started, even in the middle of a request.
-    if os.getpgrp() == os.getsid(0):
-        os.killpg(0, signal.SIGKILL)
-    os._exit(0)
-
-
 def serve() -> None:
     requests, answers = claim_streams()
     import_own_package()
     from rlconform.worker.dispatch import Dispatcher
 
     dispatcher = Dispatcher()
-    inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(requests, inbox), daemon=True).start()
-    while True:
-        answer = dispatcher.answer(inbox.get())
+    for line in requests:
+        answer = dispatcher.answer(json.loads(line))
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream and not stream.closed:
                 stream.flush()
         answers.write(b"\n" + answer.encode() + b"\n")
         answers.flush()
+    os._exit(0)  # Whatever threads the stack has left.
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from rlconform.backends.adapter import Adapter, StackRaised
 from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.unsupported import BY_CAUSE
 from rlconform.worker.accelerator import open_device
+from rlconform.worker.blame import RankRaised
 from rlconform.worker.coverage import RAN
 from rlconform.worker.machine import VISIBLE
 
@@ -70,7 +71,7 @@ def _answer_of(worker: Any) -> dict[str, Any]:
 
 def _raise_unless_answered(answer: dict[str, Any]) -> None:
     if "raised" in answer:
-        raise StackRaised from type(answer["raised"]["type"], (Exception,), {})(answer["raised"]["message"])
+        raise StackRaised from RankRaised(answer["raised"])
     if "unsupported" in answer:
         raise BY_CAUSE[answer["cause"]](answer["unsupported"])
     if "error" in answer:

@@ -1,11 +1,15 @@
-"""A simulated accelerator, `sim`. It computes on the CPU, and refuses what a real one does: mixed devices and float64.
+"""A simulated accelerator, `sim`. It computes on the CPU, and has a real one's habits.
 
-As on a GPU, float32 convolutions are rounded to TF32 until that is turned off, and products once it is turned on.
+It refuses mixed devices. As an NPU does, it warns of float64 and takes float32. As on CUDA, an index that is out of
+range ends the use of the device in this process, and float32 convolutions are rounded to TF32 until that is turned off,
+and products once it is turned on.
 It rests on a private interface of torch, changes the whole process, and says nothing about any real device's numerics.
 """
 
 import functools
+import re
 import types
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -28,6 +32,9 @@ REDUCIBLE = {
     aten.convolution: ("conv", (0, 1)),
     aten.convolution_backward: ("conv", (0, 1, 2)),
 }
+BAD_INDEX = re.compile(r"^(?!select\(\)).*(index|target).*out of (range|bounds)", re.IGNORECASE)
+INDEX_TYPES = (torch.int32, torch.int64)
+_failed_kernels: list[Any] = []
 
 
 def _name() -> str:
@@ -41,6 +48,19 @@ def _as_tf32(tensor: torch.Tensor) -> torch.Tensor:
     return ((tensor.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
 
 
+def _launch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A kernel checks only the indices that lie on the device."""
+    if not _failed_kernels:
+        try:
+            return function(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+            if not (BAD_INDEX.search(str(error)) and any(tensor.dtype in INDEX_TYPES for tensor in tensors)):
+                raise
+            _failed_kernels.append(function)
+    raise RuntimeError(f"sim error: device-side assert triggered in {_failed_kernels[0]}")
+
+
 class SimTensor(torch.Tensor):
     host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -48,7 +68,8 @@ class SimTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, host: torch.Tensor) -> "SimTensor":
         if host.dtype == torch.float64:
-            raise TypeError("the sim device has no float64")
+            warnings.warn("the sim device has no float64, and takes float32 in its place", stacklevel=1)
+            host = host.float()
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=torch.device(_name(), 0), **layout)  # type: ignore[arg-type]
         tensor.host = host
@@ -87,7 +108,7 @@ class SimTensor(torch.Tensor):
             plain_args = [_as_tf32(value) if place in factors else value for place, value in enumerate(plain_args)]
         if packet is aten.histc:  # Accelerators take integers too.
             plain_args = [plain_args[0].float(), *plain_args[1:]]
-        result = function(*plain_args, **plain_kwargs)
+        result = _launch(function, *plain_args, **plain_kwargs)
         if to_host or (packet is aten.copy_ and not isinstance(args[0], SimTensor)):
             return result
         wrapped = tree_map(lambda leaf: SimTensor(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
@@ -95,7 +116,7 @@ class SimTensor(torch.Tensor):
 
 
 def _create(function: Any, *args: Any, **kwargs: Any) -> SimTensor:
-    return SimTensor(function(*args, **{**kwargs, "device": torch.device("cpu"), "pin_memory": False}))
+    return SimTensor(_launch(function, *args, **{**kwargs, "device": torch.device("cpu"), "pin_memory": False}))
 
 
 def _copy_from(source: Any, target: Any, non_blocking: bool = False) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlref.algorithms.losses import Fields, Loss
 from rlref.config import HFModelConfig
 from rlref.config.schema import EngineConfig, MixedPrecision, OptimizerConfig
-from rlref.device import Ranks
+from rlref.device import Ranks, has_grouped_mm
 from rlref.training.batch import Batch, Sample, Split
 from rlref.training.model import Scorer
 
@@ -51,6 +51,8 @@ class Engine:
         for parameter in self.scorer.vision_parameters() if freeze_vision else ():
             parameter.requires_grad_(False)
         self._place(DTYPES[precision.model_dtype], DTYPES[mixed.reduce_dtype])
+        if ranks.device.type == "npu" and not has_grouped_mm(ranks.device):
+            self.scorer.model.set_experts_implementation("eager")
         self.excess = ranks.gradient_excess()
         self.steps = torch.zeros((), dtype=torch.long)  # Training steps so far, which set the learning rate.
         self.trained = {

@@ -18,7 +18,7 @@ class VerlAdapter(Devices, VerlMaths, VerlJobs, Recipes, Containers, Engines):
         "the request's values in place of those that a step computed, and no checkpoint after a single update",
         "a CPU in the role of a CUDA device, unless --device names one, and simulated hosts in the device area",
         "sdpa for flash attention, plain torch for its padding helpers and no torch.compile, except in kernel cases",
-        "no autocast in float32 cases",
+        "no autocast in float32 cases, and no patches for an NPU except in kernel cases",
         "datasets that record what they are given",
         "a scripted teacher, and modules for inference engines that only record their arguments",
         "inert modules for imports that are not installed",

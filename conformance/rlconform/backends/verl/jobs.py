@@ -11,7 +11,7 @@ from unittest import mock
 from rlconform.backends.journal import Journal
 from rlconform.backends.verl.samplers import Episode
 from rlconform.backends.verl.tokens import Tokens
-from rlconform.backends.verl.training import PLAIN_UPDATE, VerlTraining
+from rlconform.backends.verl.training import VerlTraining
 from rlconform.backends.verl_like import under
 from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol import NotAdapted, Unsupported
@@ -74,9 +74,7 @@ class VerlJobs(Tokens, VerlTraining, Jobs):
             raise Unsupported("the stack has no sampler of its own")
         if request.get("tools") and not self.samples_in_an_agent_loop:
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
-        with self.blamed_only_if(
-            f"a run of its {entrypoint} trainer", lambda: self.update("actor", entrypoint, **PLAIN_UPDATE, ranks=1)
-        ):
+        with self.blamed_only_if(f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)):
             return super().run_job(entrypoint, **request)
 
     def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:

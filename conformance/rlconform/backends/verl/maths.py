@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from rlconform.backends.intercept import arguments_for, recording_entry, takes
 from rlconform.backends.verl.dispatcher import Dispatcher
+from rlconform.backends.verl.stack import IF_RENAMED
 from rlconform.backends.verl_like.maths import Maths
 from rlconform.oracles.advantages import ADVANTAGES
 from rlconform.oracles.losses import POLICY_LOSSES
@@ -15,7 +16,7 @@ from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Advantages, Divergence, LossWithMetrics
 from rlconform.protocol.offers import Names, Offers, Trait
 from rlconform.protocol.request import Settings
-from rlconform.worker.blame import located
+from rlconform.worker.blame import host_failure, located
 
 ACTOR = "actor_rollout_ref.actor"
 NEEDS: dict[str, dict[str, Any]] = {
@@ -63,6 +64,8 @@ class VerlMaths(Dispatcher, Maths):
             try:
                 offers[kind] = getattr(self, kind)()
             except Exception as error:
+                if host_failure(error):
+                    raise
                 offers["unreachable"][kind] = str(error) if isinstance(error, Unsupported) else located(error, self)
         return offers
 
@@ -71,12 +74,15 @@ class VerlMaths(Dispatcher, Maths):
             return super().estimators()
         branches = inspect.getsource(self.public("compute_advantage"))
         names = re.findall(r"""adv_estimator\s*==\s*(?:["'](\w+)["']|AdvantageEstimator\.(\w+))""", branches)
+        if not names:
+            raise NotAdapted(f"the stack has no `ADV_ESTIMATOR_REGISTRY`; {IF_RENAMED}")
         return list(dict.fromkeys(text or self.public("AdvantageEstimator")[member].value for text, member in names))
 
     def losses(self) -> list[str]:
         registered = super().losses() if self.has("POLICY_LOSS_REGISTRY") else []
         if "vanilla" not in registered:
             self.public("compute_policy_loss")
+            self.keys("v0")  # With a config of its own, it may choose among other losses there.
         return list(dict.fromkeys(["vanilla", *registered]))
 
     def modes(self) -> list[str]:

@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import re
+import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +18,8 @@ from rlconform.backends.verl_like import VerlLike, schema_of, under
 from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
 from rlconform.protocol.offers import Description
 from rlconform.protocol.request import Settings
-from rlconform.worker.blame import OTHER_VERSIONS, located, stack_raised
+from rlconform.protocol.unsupported import Obstructed, WrongUsage
+from rlconform.worker.blame import OTHER_VERSIONS, host_failure, located, raised, stack_raised
 
 REFUSES_A_LIBRARY = re.compile(r"\b(transformers|torch) [<>=]*\d\S* is not supported", re.IGNORECASE)
 # A checkout that does not even mention a feature has not renamed its parts.
@@ -28,6 +31,7 @@ FEATURES = {
     "compute_rollout_correction_and_add_to_batch": "rollout_correction",
     "create_continuous_token_builder": "(?i)continuous_?token",
 }
+NPU_PATCHES = "verl.models.transformers.npu_patch"
 IF_RENAMED = "if it has another name, add that to `renamed` in a subclass of VerlAdapter"
 
 
@@ -43,7 +47,27 @@ class Stack(VerlLike):
         self.config_folder = Path(spec.origin).parent / "trainer" / "config"
 
         stand_in_for_the_host(self.device, self.package)
-        return super().describe()
+        if self.device == "npu" and not self.sees_kernels:  # It puts fused kernels into transformers' models.
+            vars(inert := types.ModuleType(NPU_PATCHES))["apply_npu_patches"] = lambda: None
+            sys.modules[NPU_PATCHES] = inert
+        description = super().describe()
+        if not self.is_base:
+            self._check_hooks()
+        return description
+
+    def _check_hooks(self) -> None:
+        """With a name that is not there, upstream's code or its defaults would be judged in place of the fork's."""
+        for name, own in self.renamed.items():
+            is_member = self.code.mentions(rf"(def |self\.|import .*){re.escape(own)}\b")
+            if not (self.code.defines(own) or own in self.code.texts or is_member):
+                raise WrongUsage(f"`renamed` gives `{own}` for `{name}`, and the {self.package} package defines none")
+        for key in self.overrides:
+            if not self.keys("v0").spelling(key):
+                raise WrongUsage(f"`overrides` sets {key}, which the stack neither declares nor reads")
+
+    @property
+    def is_base(self) -> bool:
+        return self.greeting.get("is_base", False)
 
     @property
     def sees_kernels(self) -> bool:
@@ -52,14 +76,16 @@ class Stack(VerlLike):
     def has(self, name: str) -> bool:
         return self._own_name(name) is not None
 
+    def _spellings(self, name: str) -> list[str]:
+        """The base of `--against` may have either."""
+        return [self.renamed.get(name, name), *([name] if self.is_base else [])]
+
     def _own_name(self, name: str) -> str | None:
-        """Upstream's serves where the fork's is absent, as in the base of `--against`."""
-        names = (self.renamed.get(name, name), name)
-        return next((own for own in names if self.code.defines(own) or own in self.code.texts), None)
+        return next((own for own in self._spellings(name) if self.code.defines(own) or own in self.code.texts), None)
 
     def public(self, name: str) -> Any:
         """A dotted name is a module's."""
-        own = self._own_name(name) or name
+        own = self._own_name(name) or self._spellings(name)[-1]
         found = importlib.import_module(own) if own in self.code.texts else self.code.find(own)
         if found is None and name in FEATURES and not self.code.mentions(FEATURES[name]):
             raise Unsupported(f"the stack has no `{name}`")
@@ -69,7 +95,7 @@ class Stack(VerlLike):
 
     def member(self, owner: Any, name: str) -> str:
         """The name that a method has in this checkout."""
-        for own in (self.renamed.get(name, name), name):
+        for own in self._spellings(name):
             if hasattr(owner, own):
                 return own
         raise NotAdapted(f"the stack has no `{name}`; {IF_RENAMED}")
@@ -94,6 +120,8 @@ class Stack(VerlLike):
         import hydra
 
         if not folder and not (self.config_folder / f"{name.removesuffix('.yaml')}.yaml").is_file():
+            if not (self.config_folder / "ppo_trainer.yaml").is_file():  # It has a config system of its own.
+                raise NotAdapted("the stack has no trainer/config/ppo_trainer.yaml; override `compose` for its config")
             raise Unsupported(f"the stack has no config {name}.yaml")
         search = (
             [f"hydra.searchpath=['file://{self.config_folder}']"]
@@ -133,20 +161,23 @@ class Stack(VerlLike):
             values["algorithm.adv_estimator"] = "grpo"  # It needs no second model.
         return self.present(entrypoint, values | dict(self.overrides))
 
-    def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> str | None:
+    def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> NotAdapted | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
 
-        def attempt() -> str | None:
+        def attempt() -> NotAdapted | None:
             self.cache[f"obstacle {route}"] = None  # The plain request takes the same route.
             try:
                 plain_request()
-            except Unsupported as error:
-                return str(error)
             except Exception as error:
+                if isinstance(error, Unsupported) and not host_failure(error):
+                    return error if isinstance(error, Obstructed) else NotAdapted(str(error))
                 if not stack_raised(error, self):
                     raise
                 advice = f"If it needs a config key, add that to `{hook}` in a subclass of VerlAdapter"
-                return f"the stack does not get through {route}: {located(error, self)}. {advice}"
+                message = f"the stack does not get through {route}: {located(error, self)}. {advice}"
+                return Obstructed(message, raised(error, self), f"{advice}.")
+            finally:
+                del self.cache[f"obstacle {route}"]
             return None
 
         return self.once(f"obstacle {route}", attempt)
@@ -169,7 +200,7 @@ class Stack(VerlLike):
             if REFUSES_A_LIBRARY.search(str(error)):
                 raise WrongEnvironment(f"{OTHER_VERSIONS}: {located(error, self)}") from error
             if obstacle := self.obstacle(route, plain_request, hook):
-                raise NotAdapted(obstacle) from error
+                raise obstacle from error
             raise
 
 

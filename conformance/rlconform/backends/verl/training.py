@@ -53,7 +53,7 @@ class VerlTraining(Dispatcher, Training):
         if ranks > 1:  # Each attempt that fails costs a new start of the ranks.
             route += " with FSDP2 on two ranks"
             if obstacle := self.obstacle(route, control):
-                raise NotAdapted(obstacle)
+                raise obstacle
         with self._loss_may_need_more(control, request["settings"]), self.blamed_only_if(route, control):
             return super().update(role, entrypoint, **request)
 
@@ -156,15 +156,18 @@ class VerlTraining(Dispatcher, Training):
             sft.main(config)
 
     def train(self, entrypoint: str, **request: Any) -> Trained:  # type: ignore[override]
-        role = "sft" if entrypoint == "sft" else "actor"
-        with self.blamed_only_if(
-            f"a run of its {entrypoint} trainer", lambda: self.update(role, entrypoint, **PLAIN_UPDATE, ranks=1)
-        ):
+        with self.blamed_only_if(f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)):
             result = super().train(entrypoint, **request)
         # An engine inside the worker reads the sampling keys itself, and the adapter has replaced it.
         if entrypoint != "sft" and not self.samples_in_an_agent_loop:
             result["sampling"] = None
         return result
+
+    def plain_run(self, entrypoint: str) -> None:
+        """An update alone may go around a trainer's `fit`."""
+        self.update("sft" if entrypoint == "sft" else "actor", entrypoint, **PLAIN_UPDATE, ranks=1)
+        if not self.through_fit:
+            self._plain_step(entrypoint)
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:

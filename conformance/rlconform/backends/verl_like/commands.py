@@ -13,6 +13,7 @@ from typing import Any
 from rlconform.backends.adapter import StackRaised, stack_call
 from rlconform.backends.verl_like import VerlLike
 from rlconform.protocol import NotAdapted
+from rlconform.protocol.secrets import remember, secrets_in
 from rlconform.protocol.startup import Composed
 
 
@@ -110,6 +111,8 @@ class Commands(VerlLike):
                 raise
 
     def compose_command(self, module: str, arguments: list[str], keys: list[str], file: str | None = None) -> Composed:
+        from omegaconf import OmegaConf
+
         program = self.program(module, file)
         config, overrides = self.config_of(program, arguments)
         unread = self.unread_keys(overrides, config)
@@ -119,7 +122,9 @@ class Commands(VerlLike):
         values = {key: self.value_of(config, key) for key in keys}
         unset = self.unset(entrypoint) if entrypoint and keys else config
         changed = [key for key in keys if values[key] not in (None, self.value_of(unset, key))]
-        return {"values": values, "unread": unread, "changed": changed, "entrypoint": entrypoint, "own": program.own}
+        remember(secrets := list(secrets_in(OmegaConf.to_container(config))))
+        about: Composed = {"values": values, "unread": unread, "changed": changed, "entrypoint": entrypoint}
+        return about | {"own": program.own, "secrets": secrets}
 
     def value_of(self, config: Any, key: str) -> Any:
         """None if it has none, also if that depends on a variable of the job's own host."""

@@ -20,7 +20,7 @@ from rlconform.backends.verl_like.samples import Sample, can_be_sampled, sample_
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearsed, Stage
 from rlconform.resources import FIXTURES
-from rlconform.worker.blame import place_in_the_stack, stack_raised
+from rlconform.worker.blame import host_failure, message_of, origin, stack_raised
 from rlconform.worker.isolation import DEVICE_VARIABLES, LAUNCHER_VARIABLES
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -55,7 +55,7 @@ SWITCHED_BY = {
 }
 KL_NAMES = ["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
 MOST_FILES, MOST_SOURCES = 16, 8
-OF_THIS_MACHINE = (ImportError, OSError, MemoryError)  # A package, a service or a file may be on the job's own hosts.
+OF_THIS_MACHINE = (ImportError, OSError)  # A package, a service or a file may be on the job's own hosts.
 
 
 @dataclass
@@ -140,20 +140,25 @@ class Rehearsal:
         try:
             yield
         except Unsupported as error:
+            if stage == "start":
+                raise
             self.answer["skipped"].append(f"The {stage}: {error}")
         except (Exception, SystemExit) as error:
+            if host_failure(error):
+                raise
             cause: Any = error
             while cause.__cause__:
                 cause = cause.__cause__
             # Code that was written for another release of the stack fails so on any machine.
             outdated = isinstance(cause, ImportError) and (cause.name or "").partition(".")[0] == self.stack.package
-            elsewhere_too = isinstance(error, Exception) and not isinstance(cause, OF_THIS_MACHINE) and sure(error)
+            of_this_machine = isinstance(cause, OF_THIS_MACHINE) or isinstance(cause.__context__, OF_THIS_MACHINE)
+            elsewhere_too = not of_this_machine and (isinstance(error, SystemExit) or sure(error))
             self.answer["setbacks"].append(
                 {
                     "stage": stage,
                     "subject": subject,
-                    "error": f"{type(cause).__name__}: {str(cause)[:1000]}",
-                    "place": place_in_the_stack(cause, self.stack),
+                    "error": f"{type(cause).__name__}: {message_of(cause)}",
+                    "place": origin(cause, self.stack)["place"],
                     "sure": outdated or elsewhere_too,
                 }
             )
@@ -163,7 +168,7 @@ class Rehearsal:
         samples = self._sample_files()
         has_model, own_dataset = self.model_key not in self.answer["absent"], self.value(DATASET_PATH)
         real_rows = has_model and DATASET_PATH not in self.answer["absent"] and bool(samples[0])
-        rows = [] if own_dataset else [(origin, row) for split in samples for origin, row in _numbered(split)]
+        rows = [] if own_dataset else [(where, row) for split in samples for where, row in _numbered(split)]
         self._stand_in(has_model, samples if real_rows else None)
         if has_model:
             self._read_architecture()
@@ -258,14 +263,14 @@ class Rehearsal:
     def _read_rows(self, started: Started, samples: list[list[Sample]]) -> list[tuple[str, Any]]:
         items = []
         for dataset, split in zip(started.datasets, samples, strict=False):
-            for index, (origin, _) in zip(range(len(dataset or ())), _numbered(split), strict=False):
-                with self.trying("row", origin, lambda _: True):
-                    items.append((origin, dataset[index]))
+            for index, (where, _) in zip(range(len(dataset or ())), _numbered(split), strict=False):
+                with self.trying("row", where, lambda _: True):
+                    items.append((where, dataset[index]))
         renderer = started.processor if getattr(started.processor, "chat_template", None) else started.tokenizer
         options = self.value("data.apply_chat_template_kwargs") or {}
-        for origin, item in items:
+        for where, item in items:
             if "raw_prompt" in item:
-                with self.trying("template", origin, lambda _: True):
+                with self.trying("template", where, lambda _: True):
                     messages = list(item["raw_prompt"])
                     text = renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
                     self.answer["prompt_lengths"].append(len(started.tokenizer.encode(text, add_special_tokens=False)))
@@ -298,9 +303,9 @@ class Rehearsal:
             function = self.stack.reward_function(self.config)
         if function is None or elsewhere:  # Another caller may give it other arguments.
             return
-        by_source = {str(row.get("data_source")): (origin, row) for origin, row in reversed(rows)}
-        for origin, row in list(by_source.values())[:MOST_SOURCES]:
-            with self.trying("reward", origin, _is_of_any_response):
+        by_source = {str(row.get("data_source")): (where, row) for where, row in reversed(rows)}
+        for where, row in list(by_source.values())[:MOST_SOURCES]:
+            with self.trying("reward", where, _is_of_any_response):
                 truth = row["reward_model"]["ground_truth"]
                 given = {"data_source": row["data_source"], "ground_truth": truth}
                 given["extra_info"] = {"num_turns": 2, "rollout_reward_scores": {}, **(row.get("extra_info") or {})}

@@ -80,7 +80,7 @@ def config_subclass(backend: Backend, oracle: Oracle, files: Workspace, entrypoi
 
 
 @rule("wiring.use-fast-default", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=("qwen3_5", OLDER_VISION), use_fast=("unset", "false"))
+@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, use_fast=("unset", "false"))
 @cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, use_fast=("unset", "true", "false"), tier="full")
 def use_fast_default(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, use_fast: str

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlconform.protocol.startup import Wire, Wiring
 from rlconform.rules.shared import checkpoints as edits
-from rlconform.rules.shared.checkpoints import MODELS, OLDER_VISION, VISION_MODELS
+from rlconform.rules.shared.checkpoints import MODELS, VISION_MODELS
 from rlconform.rules.wiring.parts import ENTRYPOINTS, ONE_AUTHORITY, UNTRUSTED, custom_code_that_ran, expect_everywhere
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
 from rlconform.testing.backend import Reply
@@ -43,7 +43,7 @@ def check_trust(
 
 
 @rule("wiring.trust-source", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=("qwen3_5", OLDER_VISION), trust=("data-only", "model-only"))
+@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, trust=("data-only", "model-only"))
 @cases(entrypoint=ENTRYPOINTS, model_type=["llama"], trust=("neither", "model-only"))
 @cases(entrypoint=ENTRYPOINTS, model_type=MODELS, trust=TRUST, tier="full")
 def trust_source(
