@@ -174,11 +174,10 @@ def test_a_device_that_cannot_launch_a_kernel_judges_nothing(cli, image):
 @pytest.mark.parametrize("trouble", ["bad index", "swallowed bad index"])
 def test_a_kernel_that_loses_the_device_costs_one_case(cli, trouble):
     target = ["--python", REFERENCE_PYTHON, "--device", "sim", *ON_A_DEVICE, "--rule=loss.kl"]
-    cases = cli("run", *target, "--skip=*/extreme", env={"TROUBLE": trouble}).cases
+    cases = cli("run", *target, env={"TROUBLE": trouble}).cases
     assert len(cases) > 5
-    assert {case_id: case["observed"] for case_id, case in cases.items() if case["outcome"] != "passed"} == {
-        "loss.kl/k1/ordinary": "raised DeviceFault"
-    }
+    failing = {(case["params"]["name"], case["observed"]) for case in cases.values() if case["outcome"] != "passed"}
+    assert failing == {("k1", "raised DeviceFault")}
 
 
 def test_sim_loses_its_context_on_a_bad_index_and_takes_float32_for_float64():

@@ -1,7 +1,6 @@
 """The maths operations of any stack that keeps the names and signatures of verl's `core_algos`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from rlconform.backends.autograd import gradient_of
@@ -49,11 +48,14 @@ class Maths(VerlLike):
         return list(self.public("POLICY_LOSS_REGISTRY"))
 
     def modes(self) -> list[str]:
-        modes = []
-        for mode in MODES:  # They are in no registry.
-            with suppress(ValueError, NotImplementedError, KeyError):
-                self.public("agg_loss")(self.tensor([[1.0]]), self.tensor([[1]]), mode)
-                modes.append(mode)
+        """They are in no registry. One that crashes, and is not refused by its name, is there."""
+        modes, aggregate = list(MODES), self.public("agg_loss")
+        for mode in MODES:
+            try:
+                aggregate(self.tensor([[1.0]]), self.tensor([[1]]), mode)
+            except (ValueError, NotImplementedError, KeyError) as error:
+                if isinstance(error, NotImplementedError) or mode in str(error):
+                    modes.remove(mode)
         return modes
 
     def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
