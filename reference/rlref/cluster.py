@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,7 +33,7 @@ def launch(function: str, config: Any, trainer: Any) -> None:
     """Call `function`, given as `module:name`, with `config` on as many devices as the `trainer` section asks for."""
     on_cluster = bool(os.environ.get("RAY_ADDRESS")) and os.environ["RAY_ADDRESS"] != "local"
     if on_cluster and trainer.nnodes * (trainer.n_gpus_per_node or 1) > 1:
-        name, per_node = trainer.device, trainer.n_gpus_per_node or 1  # This machine may have no accelerator itself.
+        name, per_node = trainer.device, trainer.n_gpus_per_node  # This machine may have no accelerator itself.
     else:
         name = resolve_device(trainer.device)
         per_node = trainer.n_gpus_per_node or (device_count(name) if name in PLATFORMS else 1)
@@ -124,11 +125,12 @@ def _ray_options(platform: Platform, count: int) -> dict[str, Any]:
     return named.get(platform.ray_resource, {"resources": {platform.ray_resource: count}})
 
 
-def _run_ranks(ray: Any, name: str, per_node: int, nodes: int, function: str, config: Any) -> None:
+def _run_ranks(ray: Any, name: str, per_node: int | None, nodes: int, function: str, config: Any) -> None:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     resource = PLATFORMS[name].ray_resource
     offered = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+    per_node = per_node or (1 if name == "cpu" else min(sorted(offered)[-nodes:]) or 1)
     if sum(count >= per_node for count in offered) < nodes:
         problem = (
             f"the run needs {nodes} nodes with {per_node} {resource} each, and the cluster's nodes have {offered}."
@@ -217,6 +219,8 @@ class _Rank:
         if rank:
             logging.getLogger("rlref").setLevel(logging.ERROR)
         store = dist.TCPStore(*address, size) if rank else self.store
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        seconds = config and config.get("actor_rollout_ref", {}).get("nccl_timeout")
+        timeout = timedelta(seconds=seconds) if seconds else None
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         _find(function)(config)
         dist.destroy_process_group()

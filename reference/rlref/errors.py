@@ -1,11 +1,21 @@
 """Errors that the user can fix. The commands print them without a traceback."""
 
 import logging
+import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+from rlref.secrets import redacted
+
+# Libraries wrap these in types of their own.
+EXHAUSTED = {
+    r"No space left on device|Disk quota exceeded|File too large": "the disk is full. Make room, and run it again",
+    r"MemoryError|out of memory|can(not|'t) allocate|bad_alloc": "out of memory. Lower the micro-batch or max_num_seqs",
+}
 
 
 class UsageError(ValueError):
@@ -42,8 +52,8 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out: a file's text must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    """Without secrets, and with control characters spelled out: a file's text must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], redacted(text))
 
 
 def show_logs() -> None:
@@ -57,7 +67,13 @@ def plain_errors() -> Iterator[None]:
     show_logs()
     try:
         yield
-    except (UsageError, OSError) as error:
-        sys.exit(f"error: {printable(str(error))}")
+    except Exception as error:
+        if isinstance(error, UsageError):
+            sys.exit(f"error: {printable(str(error))}")
+        for pattern, message in EXHAUSTED.items():
+            if re.search(pattern, f"{type(error).__name__}: {error}"):
+                sys.exit(f"error: {message} ({printable(first_line(error))}). Earlier checkpoints are whole.")
+        sys.exit(printable(f"error: {error}" if isinstance(error, OSError) else traceback.format_exc()))
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.stdout.flush()
+        os._exit(130)  # Python would wait for the threads of a tool that hangs.

@@ -1,8 +1,10 @@
 """A run is never lost, and never silently changed."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +15,12 @@ from safetensors.torch import load_file, save_file
 
 from rlref.config import load_config
 from rlref.config.schema import TrainerConfig
-from rlref.errors import UsageError
+from rlref.errors import UsageError, printable
 from rlref.main_ppo import run_ppo
 from rlref.training.checkpoint import Checkpoints
 
 MODEL = "actor_rollout_ref.model"
+REWARD = "reward.custom_reward_function.path"
 SHORT = [
     "data.train_max_samples=8",
     "data.val_max_samples=4",
@@ -140,9 +143,129 @@ def test_the_saved_config_runs_again(toy):
     assert run.metrics("again") == metrics
 
 
-def test_a_checkpoint_of_the_first_release_resumes_to_the_weights_that_it_did_then(tmp_path, monkeypatch):
-    """That release ran these words for four steps. Its folder was kept as it was after the second."""
+@pytest.mark.parametrize("release", ["run", "run-of-the-second-release"])
+def test_a_checkpoint_of_a_release_resumes_to_the_weights_that_it_did_then(tmp_path, monkeypatch, release):
+    """Each ran these words for four steps, to the same weights. Its folder was kept as it was after the second."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "stored"))
-    run_ppo(load_config("ppo_trainer", json.loads(Path("words.json").read_text())))
-    now, then = load_file("run/global_step_4/actor/huggingface/model.safetensors"), load_file("step_4.safetensors")
-    torch.testing.assert_close(now, then, rtol=0, atol=1e-5)  # Another machine rounds otherwise. A step moves 1e-3.
+    words = [*json.loads(Path("words.json").read_text()), f"trainer.default_local_dir={release}"]
+    run_ppo(load_config("ppo_trainer", [*words, "trainer.max_ckpt_to_keep=1"]))
+    now = load_file(f"{release}/global_step_4/actor/huggingface/model.safetensors")
+    # Another machine rounds otherwise. A step moves 1e-3.
+    torch.testing.assert_close(now, load_file("step_4.safetensors"), rtol=0, atol=1e-5)
+    assert (steps_in(Path(release)), len(Path(release, "metrics.jsonl").read_text().splitlines())) == ([2, 4], 4)
+
+
+def steps_in(folder):
+    return sorted(int(step.name.rpartition("_")[2]) for step in folder.glob("global_step_*"))
+
+
+@pytest.mark.parametrize(("frequency", "kept"), [("null", [4]), ("-1", [])])
+def test_the_last_step_is_saved_unless_that_is_turned_off(toy, frequency, kept):
+    run = toy()
+    assert TrainerConfig().save_freq is None
+    run.run("run", *SHORT, f"trainer.save_freq={frequency}")
+    assert steps_in(run.folder / "run") == kept
+
+
+def test_a_run_prunes_its_own_checkpoints_across_a_resume_and_no_others(toy):
+    run, limit = toy(), "trainer.max_ckpt_to_keep=1"
+    run.run("run", *HALF, limit)
+    run.run("run", *SHORT, limit)
+    assert steps_in(run.folder / "run") == [4]
+    anew = [
+        *SHORT,
+        limit,
+        "trainer.resume_mode=disable",
+        f"{MODEL}.path={run.folder}/run/global_step_4/actor/huggingface",
+    ]
+    run.run("run", *anew, "trainer.total_training_steps=6", "trainer.save_freq=3")
+    assert steps_in(run.folder / "run") == [4, 6]
+    with pytest.raises(UsageError, match="would save its own step 4 there"):
+        run.run("run", *anew)
+
+
+def test_a_users_config_and_another_runs_files_are_kept(toy):
+    run = toy()
+    (folder := run.folder / "run").mkdir()
+    (folder / "config.yaml").write_text(mine := "# Mine.\ndata: {seed: 3}\n")
+    for _ in range(2):
+        words = run.words("run", *HALF, "trainer.resume_mode=disable", f"trainer.rollout_data_dir={folder}/rows")
+        run_ppo(load_config("config", words, str(folder), "ppo_trainer"))
+    assert (folder / "config.yaml").read_text() == mine
+    assert yaml.safe_load((folder / "config.1.yaml").read_text())["data"]["seed"] == 3
+    assert sorted(file.name for file in (folder / "rows").iterdir()) == ["1.1.jsonl", "1.jsonl", "2.1.jsonl", "2.jsonl"]
+
+
+def test_no_secret_is_stored_or_printed_and_the_saved_config_asks_for_it(toy, logs, monkeypatch):
+    run, options = toy(), "+reward.custom_reward_function.reward_kwargs"
+    (reward := run.folder / "reward.py").write_text("def compute_score(api_key, **_):\n    return len(api_key)")
+    for steps, key in ((2, "zq_first_key"), (4, "zq_second_key")):
+        monkeypatch.setenv("KEY", key)
+        secrets = [f"{options}.api_key=${{oc.env:KEY}}", f"{options}.password=zq_typed_{steps}"]
+        metrics = run.run("run", *SHORT, *secrets, f"trainer.total_training_steps={steps}", f"{REWARD}={reward}")
+    assert metrics[-1][1]["critic/score/mean"] == len("zq_second_key")
+    files = [file for file in (run.folder / "run").rglob("*") if file.is_file()]
+    assert ([file for file in files if b"zq_" in file.read_bytes()], "zq_" in logs.text) == ([], False)
+    assert printable("401 for zq_second_key") == "401 for [secret]"
+    with pytest.raises(UsageError, match="password has no value"):
+        load_config("config", [], str(run.folder / "run"))
+
+
+class Runs:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return Path.touch, (self.file,)
+
+
+@pytest.mark.parametrize("place", ["index", "data"])
+def test_opening_a_checkpoint_runs_none_of_its_code(toy, place):
+    run = toy()
+    run.run("run", *HALF)
+    (run.folder / "run/global_step_2/SHA256SUMS").unlink()
+    state, code = run.folder / "run/global_step_2/actor/state", Runs(run.folder / "ran")
+    if place == "index":
+        (state / ".metadata").write_bytes(pickle.dumps(code))
+    else:
+        torch.distributed.checkpoint.save({"steps": code}, checkpoint_id=state, no_dist=True)
+    with pytest.raises(UsageError, match="its index would run"):
+        run.run("run", *SHORT)
+    assert not (run.folder / "ran").exists()
+
+
+def test_a_named_checkpoint_is_never_passed_over(toy):
+    run = toy()
+    run.run("run", *HALF)
+    with pytest.raises(UsageError, match="Set resume_mode=resume_path"):
+        run.run("other", *SHORT, f"trainer.resume_from_path={run.folder}/run/global_step_2")
+
+
+def test_a_resume_names_a_reward_whose_file_was_edited(toy, logs):
+    run = toy()
+    for score, words in enumerate((HALF, SHORT)):
+        (reward := run.folder / "reward.py").write_text(f"def compute_score(**_):\n    return {score}")
+        run.run("run", *words, f"{REWARD}={reward}")
+    assert "the content of reward.py (reward.custom_reward_function.path)" in logs.text
+
+
+def test_stop_ids_that_only_hf_config_path_names_are_exported(toy):
+    run = toy()
+    other = shutil.copytree(run.folder / "model", run.folder / "other")
+    (other / "generation_config.json").write_text('{"eos_token_id": [17, 3], "temperature": 0.6}')
+    run.run("run", *HALF, f"{MODEL}.hf_config_path={other}")
+    exported = run.folder / "run/global_step_2/actor/huggingface"
+    assert transformers.GenerationConfig.from_pretrained(exported).eos_token_id == [17, 3]
+
+
+def test_a_disk_that_fills_during_the_export_gets_a_message_and_leaves_no_part(toy):
+    run = toy()
+    run.run("run", *HALF)
+
+    def fills(*_, **__):
+        save_file({"weight": torch.ones(4)}, "/dev/full/model.safetensors")
+
+    with mock.patch.object(transformers.PreTrainedModel, "save_pretrained", fills):  # noqa: SIM117
+        with pytest.raises(UsageError, match=r"cannot save step 4 .* Earlier checkpoints are whole"):
+            run.run("run", *SHORT)
+    assert (steps_in(run.folder / "run"), (run.folder / "run/.partial").exists()) == ([2], False)

@@ -101,6 +101,31 @@ def test_a_lost_worker_ends_the_run(toy, tmp_path):
     assert "error: worker 1 was lost" in done.stderr
 
 
+def test_a_rank_knows_a_users_estimator_and_a_collective_ends_at_nccl_timeout(toy, tmp_path, monkeypatch):
+    (tmp_path / "my_idea.py").write_text(
+        "import time, torch\nfrom rlref.algorithms import register_adv_est\n"
+        "@register_adv_est('mine')\ndef mine(token_level_rewards):\n"
+        "    time.sleep(400 * torch.distributed.get_rank())\n    return token_level_rewards, token_level_rewards\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    own = ["actor_rollout_ref.model.external_lib=my_idea", "algorithm.adv_estimator=mine"]
+    words = toy().words("run", *SHORT, *own, "trainer.n_gpus_per_node=2", "actor_rollout_ref.nccl_timeout=20")
+    done = on_loopback("-m", "rlref.main_ppo", *words)
+    assert (done.returncode, "20000ms" in done.stderr) == (1, True), done.stderr
+
+
+def test_without_a_count_each_node_gives_all_its_devices(monkeypatch):
+    nodes = [{"Alive": True, "Resources": resources} for resources in ({"CPU": 4}, {"GPU": 8}, {"GPU": 8})]
+    ray = mock.Mock(nodes=lambda: nodes, cluster_resources=lambda: {"GPU": 16})
+    ray.util.placement_group.side_effect = InterruptedError
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    monkeypatch.setattr(cluster, "_import_ray", lambda: ray)
+    modules = dict.fromkeys(("ray", "ray.util", "ray.util.scheduling_strategies"), ray)
+    with mock.patch.dict(sys.modules, modules), pytest.raises(InterruptedError):
+        cluster.launch("any:function", mock.Mock(), TrainerConfig(nnodes=2))
+    assert ray.util.placement_group.call_args.args[0] == [{"GPU": 8}] * 2
+
+
 def test_a_cluster_of_another_release_is_named_without_a_traceback(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     ray = mock.Mock(**{"init.side_effect": RuntimeError("Version mismatch: The cluster was started with Ray: 2.41.0")})

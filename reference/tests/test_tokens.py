@@ -13,7 +13,8 @@ import transformers
 from rlconform.rules.tokens.conversations import SCENARIOS, TOOLS, conversation
 from rlref.errors import UsageError
 from rlref.tokens import QwenVLContinuousTokenBuilder, TemplateMismatch, create_continuous_token_builder, function_tool
-from rlref.tokens.tools import Call, FunctionTool, find_calls, run_call
+from rlref.tokens.calls import Call, find_calls
+from rlref.tokens.tools import FunctionTool, run_call
 
 ASKED = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -1,5 +1,5 @@
 """Faults planted in the reference's source, at least one for each rule."""
 
-from broken import config, jobs, maths, tokens, training, wiring
+from broken import config, jobs, maths, mistakes, tokens, training, wiring
 
-BROKEN = [fault for module in (config, wiring, tokens, maths, training, jobs) for fault in module.FAULTS]
+BROKEN = [fault for module in (config, wiring, tokens, maths, training, jobs, mistakes) for fault in module.FAULTS]

@@ -39,7 +39,7 @@ FAULTS = [
         "a sample is tokenized again",
         BUILDER,
         "        return MergeResult([*runtime_token_ids, *assistant_token_ids], len(assistant_token_ids), ",
-        "        again = self._vocabulary.encode(self._vocabulary.decode(assistant_token_ids))\n"
+        "        again = self.vocabulary.encode(self.vocabulary.decode(assistant_token_ids))\n"
         "        again += again[-1:] * (len(assistant_token_ids) - len(again))\n"
         "        return MergeResult([*runtime_token_ids, *again], len(again), ",
     ),

@@ -10,6 +10,7 @@ import sys
 import warnings
 
 import job_faults  # noqa: F401 - Their patterns are narrower, and so come first.
+import mistake_faults  # noqa: F401
 import older_faults  # noqa: F401
 import openrlhf_faults  # noqa: F401
 import skyrl_faults  # noqa: F401

@@ -40,6 +40,20 @@ def test_the_example_adapter_judges_a_stack(cli, tmp_path):
     assert [run.cases[f"loss.kl/{name}/ordinary"]["outcome"] for name in ("k1", "k2")] == ["passed", "failed"]
 
 
+@pytest.mark.parametrize(("edit", "status"), [("", 0), ("-", 1)])
+def test_one_command_holds_the_example_idea_to_the_general_laws(cli, tmp_path, edit, status):
+    (tmp_path / "my_idea.py").write_text(example("training.md").replace("= advantages", f"= {edit}advantages"))
+    command = re.search(r"rlconform (run --external-lib \S+)", (ROOT / "docs/training.md").read_text("utf-8"))[1]
+    run = cli(*command.split(), "--python", REFERENCE_PYTHON)
+    assert run.status == status, run.out
+    assert {case["rule"] for case in run.cases.values() if case["outcome"] != "unsupported"} >= {
+        "advantage.direction",
+        "advantage.masked",
+        "loss.on-policy",
+    }
+    assert all({"curious", "annealed"} & set(case["params"].values()) for case in run.cases.values())
+
+
 def test_the_example_of_the_builder_closes_a_turn_that_was_cut_off():
     out = subprocess.check_output([REFERENCE_PYTHON, "-c", example("architecture.md")], cwd=ROOT, text=True)
     assert "It is<|im_end|>\n<|im_start|>user\nSure?" in out

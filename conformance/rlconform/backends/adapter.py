@@ -1,6 +1,7 @@
 """What every adapter builds on."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Description, Offers
+from rlconform.protocol.unsupported import WrongUsage
 
 
 class StackRaised(Exception):
@@ -55,8 +57,22 @@ class Adapter:
                 raise ModuleNotFoundError(f"{self.package} is only a folder without code", name=self.package)
             description["version"] = str(getattr(module, "__version__", ""))
             description["path"] = str(Path(module.__file__).parent)
-        description["offers"] = self.offers()
+        description["offers"] = self._offers_with(self.greeting.get("external_libs", []))
         return description
+
+    def _offers_with(self, files: list[str]) -> Offers:
+        """Once a user's files have registered their own estimators and losses."""
+        before = self.offers()
+        if not files:
+            return before
+        for file in map(Path, files):
+            sys.path.append(str(file.parent))
+            importlib.import_module(file.stem)
+        after: Any = self.offers()
+        known = {*before.get("estimators", ()), *before.get("losses", ())}
+        if not (added := sorted({*after.get("estimators", ()), *after.get("losses", ())} - known)):
+            raise WrongUsage(f"--external-lib {files[0]} registers no new estimator and no new loss")
+        return after | {"added": added}
 
     def offers(self) -> Offers:
         """Above all the names that the stack registers. Each gets the general rules."""

@@ -33,6 +33,9 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
     parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
     parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
+    parser.add_argument(
+        "--external-lib", action="append", metavar="FILE", help="check the estimators and losses that it registers"
+    )
     parser.add_argument("--network", action="store_true", help="let the stack reach the host's network")
     add_rule_files(parser)
 
@@ -56,7 +59,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         raise UsageError(f"--templates {options.templates}: not a folder that holds .jinja files.")
     if options.model is not None and not Path(options.model, "config.json").is_file() and not is_hub_id(options.model):
         raise UsageError(f"--model {options.model}: not a folder with a config.json, nor a Hub id such as org/name.")
-    for file in (*map(Path, options.recipe), *(templates or {}).values()):
+    for file in (*map(Path, options.recipe + options.external_lib), *(templates or {}).values()):
         read_file(file)
     if not options.timeout > 0:
         raise UsageError(f"--timeout {options.timeout:g}: give a number of seconds above 0.")

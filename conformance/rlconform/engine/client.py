@@ -169,6 +169,7 @@ class BackendClient(Client):
             "device": self.options.device,
             "network": self.options.needs_network,
             "is_base": self.options.is_base,
+            "external_libs": [str(Path(file).absolute()) for file in self.options.external_lib],
         }
 
 

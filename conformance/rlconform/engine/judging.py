@@ -8,7 +8,7 @@ from rlconform.engine.baseline import Baseline, compared
 from rlconform.engine.coverage import changed_functions, functions_of
 from rlconform.engine.jobs import Jobs, start_jobs
 from rlconform.engine.known import KnownList
-from rlconform.engine.reach import not_judged, plainest_jobs
+from rlconform.engine.reach import not_judged, plainest_jobs, telling
 from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, select_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import findings_in
@@ -69,17 +69,15 @@ def run_cases(
         record(entry)
         advance(entry)
 
-    def record_if_it_tells(entry: Entry) -> None:
-        if entry["outcome"] == "failed" or (entry["outcome"] != "passed" and entry["id"] in needed):
-            cases.append(next(case for case in plainest if case.id == entry["id"]))
-            record(entry)
-
     cases, scope = list(cases), session.scope
     everything = all_cases(scope)
     try:
         (jobs or Jobs([], Path())).run(session, cases, record_and_advance)
         plainest, needed = plainest_jobs(scope.options, everything, entries, trainers)
-        session.run(plainest, record_if_it_tells)
+        session.run(plainest, (tried := list[Entry]()).append)
+        for entry in telling(tried, needed):
+            cases += [case for case in plainest if case.id == entry["id"]]
+            record(entry)
     finally:
         order = {case.id: place for place, case in enumerate(everything)}
         entries.sort(key=lambda entry: order[entry["id"]])

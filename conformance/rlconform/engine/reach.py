@@ -24,20 +24,30 @@ def plainest_jobs(
     return cases, {f"{STEP}/{entrypoint}" for entrypoint, for_a_step in asked if for_a_step}
 
 
+def telling(tried: Sequence[Entry], needed: set[str]) -> list[Entry]:
+    """Of the plainest jobs that a run added: those that failed, and those that it needed and did not see."""
+    stuck = [entry for entry in _stuck(tried, lenient=False) if entry["id"] in needed]
+    return [entry for entry in tried if entry["outcome"] == "failed" or entry in stuck]
+
+
 def not_judged(options: Options, cases: Sequence[Case], entries: Sequence[Entry]) -> list[str]:
     """A sentence for each thing without which the run is no pass, whatever a base or a list accepts."""
     return [*_trainers(options, entries), *_named(options, cases, entries)]
 
 
+def _stuck(steps: Sequence[Entry], lenient: bool) -> list[Entry]:
+    """Once one trainer has taken a step, another may be absent, and SFT out of reach."""
+    others = [entry for entry in steps if entry["outcome"] != "passed"]
+    existing = [entry for entry in others if entry.get("cause") != "not-applicable"]
+    if len(others) == len(steps) and not lenient:
+        return existing or others
+    return [entry for entry in existing if entry["params"]["entrypoint"] in RL_TRAINERS or "cause" not in entry]
+
+
 def _trainers(options: Options, entries: Sequence[Entry]) -> Iterator[str]:
-    steps = {entry["params"]["entrypoint"]: entry for entry in entries if entry["rule"] == STEP}
-    stuck = {name: entry for name, entry in steps.items() if entry["outcome"] != "passed"}
     skipped = any(glob.startswith(f"{STEP}/") for glob in options.skip)
-    if len(stuck) < len(steps) or skipped:  # Then a trainer may be absent, and SFT out of reach.
-        stuck = {name: entry for name, entry in stuck.items() if entry.get("cause") != "not-applicable"}
-        stuck = {name: entry for name, entry in stuck.items() if name in RL_TRAINERS or has_verdict(entry)}
-    if stuck:
-        names, first = " or ".join(stuck), max(stuck.values(), key=has_verdict)
+    if stuck := _stuck([entry for entry in entries if entry["rule"] == STEP], lenient=skipped):
+        names, first = " or ".join(entry["params"]["entrypoint"] for entry in stuck), max(stuck, key=has_verdict)
         skip = STEP if len(stuck) > 1 else first["id"]
         yield f"No step of the {names} trainer was seen: {first['reason']}. To do without, pass --skip {skip}."
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import AutoProcessor, AutoTokenizer
+from transformers.utils import cached_file
 
 from rlconform.oracles.media import picture
-from rlconform.protocol import WrongEnvironment
+from rlconform.protocol import Unsupported, WrongEnvironment
 
 PROBE_TEXT = "The Tool is <marker>in use.\n\n"
 PROBE_CHAT = [{"role": "user", "content": "Is it on?"}]
@@ -58,6 +60,13 @@ def _observe_processor(processor: Any) -> dict[str, Any]:
         "ids": output["input_ids"][0].tolist(),
         "pixel_values": output["pixel_values"].flatten()[::PIXEL_STRIDE][:100].tolist(),
     }
+
+
+def decode_by_the_file(path: str, ids: list[int]) -> str:
+    """Without transformers' classes, which may put a pipeline of their own in place of the file's."""
+    if not (file := cached_file(path, "tokenizer.json", _raise_exceptions_for_missing_entries=False)):
+        raise Unsupported(f"{path} has no tokenizer.json")
+    return Tokenizer.from_file(file).decode(ids, skip_special_tokens=False)
 
 
 def load(

@@ -59,6 +59,7 @@ class Offers(TypedDict, total=False):
     recipes: dict[str, str]  # Launch scripts, from name to path.
     pinned_recipes: list[str]  # Those of them that are rlconform's own.
     devices: int  # How many accelerators are visible. The worker fills it in.
+    added: list[str]  # The estimators and losses that `--external-lib` registered.
     whole_runs: bool  # Whether the adapter has `train`. The worker fills it in.
     unreachable: dict[str, str]  # For any key above that could not be found out, why.
 

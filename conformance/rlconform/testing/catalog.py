@@ -34,7 +34,7 @@ Grid = Callable[[Scope], Iterable[dict[str, str]]]
 
 
 class Own(str):
-    """A parameter that stands for a user's own checkpoint, template or script."""
+    """A parameter that stands for a user's own checkpoint, template, script, estimator or loss."""
 
 
 class Spare(str):
@@ -102,9 +102,10 @@ class Rule:
     def cases(self, scope: Scope) -> list[Case]:
         """Of both tiers. A case that both have belongs to the quick one."""
         found: dict[str, Case] = {}
-        lacking = scope.offers.get("lacks", ())
+        lacking, added = scope.offers.get("lacks", ()), scope.offers.get("added", ())
         for tier, level, artificial, grid in getattr(self.check, "grids", [("quick", None, "", lambda _: [{}])]):
-            for params in grid(scope):
+            for given in grid(scope):
+                params = {key: Own(value) if value in added else value for key, value in given.items()}
                 unneeded = any(isinstance(value, Spare) and value.usual not in lacking for value in params.values())
                 case = Case(self, params, "full" if unneeded else tier, level or self.level, artificial)
                 if case.tier == "quick" or case.id not in found:

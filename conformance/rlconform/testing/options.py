@@ -31,12 +31,14 @@ class Options:
     jobs: int | None = None
     coverage: bool = False
     verbose: bool = False
+    external_lib: tuple[str, ...] = ()
     network: bool = False
     is_base: bool = False  # No flag: the stack is the base of `--against`.
 
     @property
     def selects_all(self) -> bool:
-        return "*" in self.rule or not (self.rule or self.case or self.model or self.templates or self.recipe)
+        own = self.model or self.templates or self.recipe or self.external_lib
+        return "*" in self.rule or not (self.rule or self.case or own)
 
     @property
     def needs_network(self) -> bool:

@@ -1,6 +1,6 @@
 """A user's own checkpoint, templates and scripts."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -37,7 +37,7 @@ def read_file(file: Path) -> str:
             data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(f"{file} is larger than the limit of {MAX_BYTES:,} bytes.")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}.") from error
     except UnicodeError as error:

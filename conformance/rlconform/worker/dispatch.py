@@ -10,6 +10,7 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,7 @@ class Dispatcher:
         probes: bool = True,
         network: bool = True,
         is_base: bool = False,
+        external_libs: Sequence[str] = (),
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
@@ -141,7 +143,7 @@ class Dispatcher:
             record_calls(Path(spec.origin).parent)
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
-        self.adapter.greeting |= {"kernels": kernels, "is_base": is_base}
+        self.adapter.greeting |= {"kernels": kernels, "is_base": is_base, "external_libs": external_libs}
         description = self.adapter.describe()
         if source and "path" in description and not Path(description["path"]).is_relative_to(source):
             raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")

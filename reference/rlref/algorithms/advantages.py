@@ -4,7 +4,6 @@ Rewards, values and masks are [rows, tokens]. Each estimator returns the advanta
 the mask is. Observations, such as tool results, are masked: they earn no reward and take no step of the discount.
 """
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlref.algorithms.groups import Groups
+from rlref.algorithms.inputs import named_inputs
 from rlref.algorithms.masked import check_finite, check_shapes, discounted_sums, live, masked_whiten, widened
 from rlref.errors import UsageError
 from rlref.registry import Registry
@@ -30,8 +30,7 @@ ROWS_AT_ONCE = 128
 def compute_advantage(batch: Mapping[str, Any], config: Any) -> Estimate:
     """Call `config.adv_estimator` with whatever it names among the batch's fields and the config's keys."""
     estimator = get_adv_estimator_fn(config.adv_estimator)
-    available = {**vars(config), **batch, "config": config}
-    return estimator(**{name: available[name] for name in inspect.signature(estimator).parameters if name in available})
+    return estimator(**named_inputs(estimator, {**vars(config), **config.custom, **batch, "config": config}))
 
 
 class Outcomes:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlref.algorithms.aggregation import agg_loss
+from rlref.algorithms.inputs import LOSS_ARGUMENTS, named_inputs
 from rlref.algorithms.kl import kl_penalty
 from rlref.algorithms.masked import check_shapes, live, masked_mean, widened
 from rlref.algorithms.policy_losses import get_policy_loss_fn
@@ -51,7 +52,7 @@ def compute_value_loss(
     return loss, masked_mean(bounded > free, response_mask)
 
 
-def ppo_loss(config: Any, output: Fields, batch: Fields, whole: Mapping[str, Any]) -> Loss:
+def ppo_loss(config: Any, output: Fields, batch: Fields, whole: Mapping[str, Any], /, **custom: Any) -> Loss:
     """The policy loss, minus the entropy bonus, plus the KL to the reference policy."""
     config = copy.copy(config)
     config.global_batch_info = whole = {**whole, "loss_scale_factor": config.loss_scale_factor}
@@ -59,8 +60,10 @@ def ppo_loss(config: Any, output: Fields, batch: Fields, whole: Mapping[str, Any
     log_prob = live(output["log_probs"], mask)
     # Before the first update on a batch, the policy is the one that sampled it.
     old_log_prob = batch.get("old_log_probs", log_prob.detach())
-    loss, metrics = get_policy_loss_fn(config.policy_loss.loss_mode)(
-        old_log_prob, log_prob, batch["advantages"], mask, mode, config, batch.get("rollout_is_weights")
+    function = get_policy_loss_fn(config.policy_loss.loss_mode)
+    more = named_inputs(function, {**custom, **batch, **output, "old_log_probs": old_log_prob}, LOSS_ARGUMENTS)
+    loss, metrics = function(
+        old_log_prob, log_prob, batch["advantages"], mask, mode, config, batch.get("rollout_is_weights"), **more
     )
     metrics = {**metrics, "actor/pg_loss": loss.item()}
     if config.entropy_coeff:

@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,11 +13,11 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlref.config.model import import_external_libs
 from rlref.config.schema import PPO_LINKS, PPOConfig, SFTConfig
 from rlref.config.section import defaults
 from rlref.config.verl_keys import settle_verl_keys
 from rlref.errors import UsageError, first_line, plain_errors
+from rlref.secrets import without_secrets
 
 # Under verl's names, so that a user's YAML file can start with `defaults: [ppo_trainer, _self_]`.
 SCHEMAS = {"ppo_trainer": (PPOConfig, PPO_LINKS), "sft_trainer_engine": (SFTConfig, {})}
@@ -58,6 +57,9 @@ def load_config(
                 DictConfig, OmegaConf.merge(nodes[schema], _without_verls_classes(OmegaConf.to_container(config)))
             )
         OmegaConf.resolve(config)
+        without_secrets(OmegaConf.to_container(config))  # From here on, no message shows them.
+        if missing := OmegaConf.missing_keys(config):
+            raise ValueError(f"{min(missing)} has no value. A saved config holds no secret: set it again.")
     except OverrideParseException as error:
         raise UsageError(
             f"cannot read {error.override.lstrip('+')!r}. Write key=value, and put a value with commas, brackets or "
@@ -68,9 +70,6 @@ def load_config(
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UsageError(f"cannot compose {name}: {' '.join(str(error).split())}") from error
     settle_verl_keys(config, defaults(SCHEMAS[schema][0]))
-    # Before any name is checked: a library may register an estimator or a loss.
-    with suppress(Exception):  # The model config imports it again, and reports what went wrong.
-        import_external_libs(OmegaConf.select(config, "actor_rollout_ref.model.external_lib"))
     return config
 
 
@@ -93,6 +92,6 @@ def run_command(schema_name: str, run: Callable[[DictConfig], None]) -> None:
     with plain_errors():
         config = load_config(arguments.config_name, arguments.overrides, arguments.config_path, schema_name)
         if arguments.cfg:
-            print(OmegaConf.to_yaml(config), end="")
+            print(OmegaConf.to_yaml(without_secrets(OmegaConf.to_container(config))), end="")
         else:
             run(config)

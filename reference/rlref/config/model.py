@@ -159,7 +159,11 @@ def _settings(source: str, name: str) -> dict[str, Any]:
 
 
 def _override(config: Any, overrides: Mapping[str, Any]) -> None:
+    text_config = getattr(config, "text_config", None)
     for key, value in overrides.items():
+        if hasattr(text_config, key) and not hasattr(config, key):
+            problem = f"{config.model_type} keeps this in its text model. Set override_config.text_config.{key}."
+            raise ConfigError(f"override_config.{key}", problem)
         current = getattr(config, key, None)
         if key == "attn_implementation":
             config._attn_implementation = value

@@ -1,12 +1,13 @@
 """Every config key, with its type and default. Names and nesting are verl's. `verl_keys` has the rest of verl's."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rlref.algorithms import ADV_ESTIMATOR_REGISTRY, KL_ESTIMATORS, LOSS_AGG_MODES, POLICY_LOSS_REGISTRY
 from rlref.algorithms.correction import bounds, rejection_criteria
-from rlref.config.model import HFModelConfig
+from rlref.config.model import HFModelConfig, import_external_libs
 from rlref.config.section import Between, Count, Fraction, NonNegative, Positive, Section, defaults
 from rlref.errors import ConfigError
 
@@ -114,7 +115,7 @@ class CheckpointConfig(Section):
 @dataclass
 class EngineConfig(Section):
     dtype: Dtype | None = None  # Of the computation. Unset, it is float32 on a CPU and bfloat16 elsewhere.
-    model_dtype: Dtype = "fp32"  # Of the weights and the optimizer's state.
+    model_dtype: Dtype = "fp32"  # Of the weights and the optimizer's state, unless that would round updates away.
     mixed_precision: MixedPrecision | None = field(default_factory=MixedPrecision)
 
 
@@ -221,6 +222,15 @@ class ActorRolloutRefConfig(Section):
     actor: ActorConfig = field(default_factory=ActorConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     ref: RefConfig = field(default_factory=RefConfig)
+    nccl_timeout: Count | None = None  # Of every collective, in seconds. Unset, it is torch's.
+
+    def __post_init__(self) -> None:
+        # Before any name is checked, and in each rank's process: a library may register an estimator or a loss.
+        try:
+            import_external_libs(self.model.get("external_lib") if isinstance(self.model, Mapping) else None)
+        except Exception as error:
+            raise ConfigError("model.external_lib", f"importing it raised {error!r}.") from error
+        super().__post_init__()
 
 
 @dataclass
@@ -269,6 +279,7 @@ class AlgoConfig(Section):
     kl_ctrl: KLControlConfig = field(default_factory=KLControlConfig)
     rollout_correction: RolloutCorrectionConfig = field(default_factory=RolloutCorrectionConfig)
     filter_groups: FilterGroupsConfig = field(default_factory=FilterGroupsConfig)
+    custom: dict[str, Any] = field(default_factory=dict)  # For a user's estimator and loss.
 
 
 @dataclass
@@ -313,7 +324,7 @@ class TrainerConfig(Section):
     logger: str | list[str] = field(default_factory=lambda: ["console"])
     total_epochs: Count = 30
     total_training_steps: Count | None = None  # The run ends here, or with its last epoch if that comes first.
-    save_freq: Limit | Literal["after_each_epoch"] = -1
+    save_freq: Limit | Literal["after_each_epoch"] | None = None  # Unset, only the last step is saved.
     test_freq: Limit | Literal["after_each_epoch"] = -1
     max_ckpt_to_keep: Count | None = None
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"

@@ -80,7 +80,7 @@ no_effect:
   - in: ~.model critic.model model
     keys: use_remove_padding use_liger use_fused_kernels enable_activation_offload fused_kernel_options.impl_backend
       tiled_mlp.enabled tiled_mlp.num_shards
-  - { in: "~", keys: hybrid_engine nccl_timeout }
+  - { in: "~", keys: hybrid_engine }
   - { in: ~.actor.policy_loss, keys: clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef dro_beta }
   - in: algorithm
     keys: filter_groups.max_inflight_gen_batches pf_ppo.reweight_method pf_ppo.weight_pow

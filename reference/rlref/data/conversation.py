@@ -16,8 +16,10 @@ from rlref.errors import first_line
 from rlref.tokens import ContinuousTokenBuilder, ContinuousTokenModelFamily, VLContinuousTokenBuilder
 from rlref.tokens.builder import ROLES
 from rlref.tokens.messages import Message, map_text, media_parts
+from rlref.tokens.vision import IMAGE_SIZES
 
 MAX_CHARACTERS = 4_000_000  # Of text in one row. A tokenizer needs hundreds of bytes for each.
+SOURCES = ("bytes", "image", "video", "path")
 LIKE_MESSAGES = re.compile(r"""[\s"\[]*\{\s*\\?["'](role|content|from)\\?["']\s*:""")
 
 
@@ -92,6 +94,7 @@ def _parts(content: Any, waiting: dict[str, list[Any]], has_media: bool, row: Ro
         kind = part.get("type")
         if kind in waiting:
             source = waiting[kind].pop(0) if kind not in part and waiting[kind] else _located(part.get(kind), row)
+            source = _sized(source, part, row)
             yield part if source is None else {**part, kind: source}
         elif kind == "text" and has_media:
             for piece in filter(None, re.split("(<image>|<video>)", part.get("text", ""))):
@@ -105,14 +108,22 @@ def _parts(content: Any, waiting: dict[str, list[Any]], has_media: bool, row: Ro
 
 def _located(source: Any, row: Row) -> Any:
     """A relative path is looked for beside the data file, and then in the working directory."""
-    if isinstance(source, dict):
-        source = next(
-            (source[key] for key in ("bytes", "image", "video", "path") if source.get(key) is not None), source
-        )
+    if isinstance(source, dict) and (found := [source[key] for key in SOURCES if source.get(key) is not None]):
+        return _sized(_located(found[0], row), source, row)
     if isinstance(source, list):
         return [_located(frame, row) for frame in source]
     beside = isinstance(source, str) and os.path.isfile(row.file.parent / source)  # noqa: PTH113 - Any text may come.
     return str(Path(row.file.parent, source)) if beside else source
+
+
+def _sized(source: Any, fields: dict[str, Any], row: Row) -> Any:
+    """An image with the fields that choose its size, if it has any."""
+    options = {key: value for key, value in without_nulls(fields).items() if key not in ("type", "url", *SOURCES)}
+    is_video = "video" in (fields.get("type"), *without_nulls(fields))
+    if unread := [key for key in options if is_video or key not in IMAGE_SIZES]:
+        fix = f"An image takes {', '.join(IMAGE_SIZES)}. Set anything else in data.mm_processor_kwargs"
+        raise row.error(f"its media have a field {unread[0]!r}, which the reference does not read. {fix}.")
+    return {"image": source, **options} if options else source
 
 
 def read_json(row: Row, value: Any, what: str) -> Any:

@@ -1,6 +1,5 @@
 """Rows from Parquet and JSON Lines files, each knowing where it came from."""
 
-import codecs
 import json
 import random
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from rlref.data.nulls import settle_arguments, without_filler
 from rlref.errors import UsageError, first_line
 
 
@@ -58,10 +58,12 @@ def choose_rows(rows: list[Row], max_samples: int | None, shuffle: bool, seed: i
 
 
 def _parquet(file: Path) -> Iterator[tuple[str, Any]]:
-    table = pyarrow.parquet.ParquetFile(file).read()
-    kind = pyarrow.struct(table.schema)
-    for number, values in enumerate(table.to_pylist(), start=1):
-        yield f"row {number}", _without_filler(values, kind)
+    """In batches, since Arrow cannot hold more than 2 GiB of one nested column."""
+    source = pyarrow.parquet.ParquetFile(file)
+    kind = pyarrow.struct(source.schema_arrow)
+    rows = [without_filler(values, kind) for batch in source.iter_batches(16) for values in batch.to_pylist()]
+    settle_arguments(file, rows)
+    return ((f"row {number}", values) for number, values in enumerate(rows, start=1))
 
 
 def _json_lines(file: Path) -> Iterator[tuple[str, Any]]:
@@ -90,7 +92,7 @@ def _json_lines(file: Path) -> Iterator[tuple[str, Any]]:
 def _decode(file: Path) -> str:
     data = file.read_bytes()
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8, uncompressed.") from error
@@ -99,17 +101,3 @@ def _decode(file: Path) -> str:
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     """A field of a row or of a message that is null, or in pandas' way NaN, is absent."""
     return {key: value for key, value in fields.items() if value is not None and value == value}
-
-
-def _without_filler(value: Any, kind: Any) -> Any:
-    """Parquet gives each row its neighbours' fields as nulls. A field that no row fills has none to blame."""
-    if value is None:
-        return None
-    if pyarrow.types.is_map(kind):
-        return {key: _without_filler(item, kind.item_type) for key, item in value}
-    if pyarrow.types.is_struct(kind):
-        fields = [field for field in kind if value[field.name] is not None or pyarrow.types.is_null(field.type)]
-        return {field.name: _without_filler(value[field.name], field.type) for field in fields}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_without_filler(item, kind.value_type) for item in value]
-    return json.loads(value) if getattr(kind, "extension_name", "") == "arrow.json" else value

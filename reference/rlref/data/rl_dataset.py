@@ -7,6 +7,7 @@ from typing import Any
 from rlref.config import omega_conf_to_dataclass
 from rlref.config.schema import RLDataConfig
 from rlref.data.conversation import blaming, create_builder, read_messages
+from rlref.data.fidelity import check_text
 from rlref.data.files import Row, choose_rows, read_rows
 from rlref.errors import ConfigError
 from rlref.fs import load_extern_object
@@ -50,7 +51,8 @@ class RLHFDataset:
         with blaming(row):
             toolbox = tools_of(row.values, self.toolbox, self.config.default_agent_loop, [])
             schemas = [tool.schema for tool in toolbox.values()]
-            length = len(self.builder.build_initial_tokens(messages, tools=schemas, mm_inputs_out=features))
+            length = len(ids := self.builder.build_initial_tokens(messages, tools=schemas, mm_inputs_out=features))
+            check_text(self.builder, messages, schemas, ids)
             if toolbox:
                 rehearse(self.builder, messages, toolbox)
         if length <= limit or self.config.filter_overlong_prompts:

@@ -1,7 +1,9 @@
 """The built-in rewards, by data source. They pay on verl's scales, and math-verify compares the answers."""
 
+import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -18,13 +20,32 @@ def last_boxed(text: str) -> str | None:
     return "".join(pieces[: depths.index(-1)]).strip() if -1 in depths else None
 
 
+def _labels(text: str) -> dict[str, str]:
+    """What math-verify drops, or reads as a product: a word, a number's unit, and its base."""
+    plain = re.sub(r"\\(text\w*|mathrm|mbox)\b|\\[ ,;!]|[{}$~]", "", text).strip().lower()
+    found = re.fullmatch(
+        r"(?P<word>[a-z][a-z .]{2,})|[-\d.,:/]+\s*(_(?P<base>\d+)|(?P<unit>[a-z][a-z./^\d ]*?)s?)", plain
+    )
+    labels = {name: re.sub(r"[ .]", "", label) for name, label in found.groupdict().items() if label} if found else {}
+    return {name: "".join(sorted(label)) if name == "unit" else label for name, label in labels.items()}
+
+
 def is_right(answer: str | None, truth: Any) -> bool:
     from math_verify import LatexExtractionConfig, parse, verify
 
     if not answer or answer == str(truth).strip():
         return bool(answer)
+    wanted, labels = _labels(str(truth)), _labels(answer)
+    if any(labels.get(name, label) != label for name, label in wanted.items()):
+        return False
     gold, given = (parse(f"${str(text).strip().strip('$')}$", [LatexExtractionConfig()]) for text in (truth, answer))
-    return verify(gold, given)
+    if not verify(gold, given):
+        return False
+    # It compares six decimal places, in which small numbers are all alike.
+    with suppress(TypeError, ValueError):  # They may be no numbers.
+        right, seen = float(gold[0]), float(given[0])
+        return abs(right) >= 1e-2 or math.isclose(right, seen, rel_tol=1e-4)
+    return True
 
 
 def grade_school(solution_str: str, ground_truth: Any, **_: Any) -> Scores:

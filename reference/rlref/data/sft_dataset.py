@@ -6,6 +6,7 @@ from typing import Any
 from rlref.config import omega_conf_to_dataclass
 from rlref.config.schema import SFTDataConfig
 from rlref.data.conversation import blaming, create_builder, read_messages, read_records, truncated
+from rlref.data.fidelity import check_text
 from rlref.data.files import choose_rows, read_rows
 from rlref.fs import load_extern_object
 
@@ -33,12 +34,15 @@ class MultiTurnSFTDataset:
         }
         self.rows = choose_rows(read_rows(parquet_files), max_samples, self.config.shuffle, self.config.seed)
         for index in range(len(self.rows)):  # So that a bad row stops the run before it starts.
-            self[index]
+            self._item(index, checked=True)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._item(index)
+
+    def _item(self, index: int, checked: bool = False) -> dict[str, Any]:
         row, config = self.rows[index], self.config
         thinking = row.values.get(config.enable_thinking_key)
         if thinking not in (None, True, False):
@@ -51,11 +55,16 @@ class MultiTurnSFTDataset:
         features: dict[str, Any] = {}
         with blaming(row):
             ids, mask = builder.build_conversation(messages, tools=tools, mm_inputs_out=features)
+            if checked:
+                last = max(place for place, message in enumerate(messages) if message["role"] == "assistant")
+                check_text(builder, messages[: last + 1], tools, ids)
         if len(ids) > config.max_length:
             if config.truncation == "error" or features:
                 fixes = "Raise it" + ("." if features else ", or set data.truncation.")
                 raise row.error(f"it has {len(ids)} tokens, and data.max_length is {config.max_length}. {fixes}")
             ids, mask = (truncated(values, config.max_length, config.truncation) for values in (ids, mask))
+        if not any(mask[1:]):
+            raise row.error(f"no token of a reply is within data.max_length={config.max_length}. Raise it.")
         return {"input_ids": ids, "loss_mask": mask, "multi_modal_inputs": features}
 
 

@@ -70,7 +70,7 @@ class ContinuousTokenBuilder:
     ) -> list[int]:
         """The first prompt, tokenized as the template gives it. Media that are not given are read from the messages."""
         given = {"image": images, "video": videos, "audio": audios}
-        return self._encode(self._render(list(messages), True, tools), messages, mm_inputs_out, given)
+        return self._encode(self.render(list(messages), True, tools), messages, mm_inputs_out, given)
 
     def merge_assistant_tokens(
         self, runtime_token_ids: Sequence[int], assistant_token_ids: Sequence[int]
@@ -136,9 +136,9 @@ class ContinuousTokenBuilder:
                 anchor, prompt = self._seam.text(history, context[:-1], ids[-3:], tools)
                 _, whole = self._seam.text(history, context, ids[-3:], tools, prompt=False)
             else:
-                prompt = self._render(context[:-1], True, tools)
-                whole = self._render(context, False, tools)
-            prompt, reply, ending = self._split_reply(prompt, whole)
+                prompt = self.render(context[:-1], True, tools)
+                whole = self.render(context, False, tools)
+            prompt, reply, ending = self.split_reply(prompt, whole)
             if any(call.get("name", "") not in reply for call in calls_in(context[-1:])):
                 raise TemplateMismatch(f"The chat template leaves out a tool call of message {index}. Use another.")
             context_ids = self._continue(anchor, prompt, context[:-1], mm_inputs_out)
@@ -155,15 +155,15 @@ class ContinuousTokenBuilder:
         ending_ids = self._continue("x", ending, [], None)
         return ids + ending_ids, mask + [0] * len(ending_ids)
 
-    def _split_reply(self, prompt: str, whole: str) -> tuple[str, str, str]:
+    def split_reply(self, prompt: str, whole: str) -> tuple[str, str, str]:
         """`whole` in three: what it shares with `prompt`, the reply through its stop token, and what follows."""
         start = len(os.path.commonprefix([prompt, whole]))
-        marks = [mark for mark in self._vocabulary.control_pattern.finditer(whole) if mark.end() > start]
+        marks = [mark for mark in self.vocabulary.control_pattern.finditer(whole) if mark.end() > start]
         start = min([start, *(mark.start() for mark in marks[:1])])
         stops = [mark.end() for mark in marks if mark[0] in self._seam.stops]
         # A reply may quote a stop token, and Phi-3 prints a second one after its own.
         end = stops[-1] if stops else len(whole)
-        while len(stops) > 1 and self._vocabulary.control_pattern.fullmatch(whole[stops[-2] : end].strip()):
+        while len(stops) > 1 and self.vocabulary.control_pattern.fullmatch(whole[stops[-2] : end].strip()):
             end = stops[-2]
             stops.pop()
         return whole[:start], whole[start:end], whole[end:]
@@ -175,7 +175,7 @@ class ContinuousTokenBuilder:
             stops = self._seam.stops
         except TemplateMismatch:  # A template that shows only the question still serves a single turn.
             stops = self._seam.declared_stops
-        return sorted(token_id for token_id, text in self._vocabulary.control.items() if text in stops)
+        return sorted(token_id for token_id, text in self.vocabulary.control.items() if text in stops)
 
     @cached_property
     def _declared_stop_ids(self) -> list[int]:
@@ -183,19 +183,19 @@ class ContinuousTokenBuilder:
         return [i for i in (self.tokenizer.eos_token_id, *self._given_stop_ids, *named) if i is not None]
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
         template = self.chat_template_kwargs.get("chat_template") or self._renderer.chat_template
         return Vocabulary(self.tokenizer, str(template), self._declared_stop_ids)
 
     @cached_property
     def _seam(self) -> Seam:
-        return Seam(self._render, self._vocabulary, self._declared_stop_ids)
+        return Seam(self.render, self.vocabulary, self._declared_stop_ids)
 
     @property
     def _renderer(self) -> Any:
         return self.tokenizer
 
-    def _render(self, messages: list[Message], prompt: bool, tools: Tools) -> str:
+    def render(self, messages: list[Message], prompt: bool, tools: Tools) -> str:
         options = {**self.chat_template_kwargs, **({"tools": list(tools)} if tools else {})}
         render = partial(self._renderer.apply_chat_template, tokenize=False, add_generation_prompt=prompt, **options)
         as_objects = with_arguments(messages, _as_object)
@@ -212,15 +212,15 @@ class ContinuousTokenBuilder:
         self, text: str, messages: Sequence[Message], features: Features | None, given: dict[str, Any] | None = None
     ) -> list[int]:
         """Without a processor, media stay as the template's placeholders."""
-        return self._vocabulary.encode(text)
+        return self.vocabulary.encode(text)
 
     def _continue(self, anchor: str, text: str, messages: Sequence[Message], features: Features | None) -> list[int]:
         """The ids that `text` has after `anchor`."""
         # Any control token serves as an anchor that merges with nothing.
-        if anchor and self._vocabulary.after(anchor, self._vocabulary.encode(anchor + text[:16])) is None:
-            anchor = next(iter(self._vocabulary.control.values()))
-        ids = self._vocabulary.after(anchor, self._encode(anchor + text, messages, features)) or []
-        return self._vocabulary.unescape(ids) if ESCAPE in text else ids
+        if anchor and self.vocabulary.after(anchor, self.vocabulary.encode(anchor + text[:16])) is None:
+            anchor = next(iter(self.vocabulary.control.values()))
+        ids = self.vocabulary.after(anchor, self._encode(anchor + text, messages, features)) or []
+        return self.vocabulary.unescape(ids) if ESCAPE in text else ids
 
     def _prepared(self, history: list[Message], context: list[Message]) -> list[Message]:
         return [self._escaped(message) for message in with_tool_names(history[-1], context)]
@@ -229,7 +229,7 @@ class ContinuousTokenBuilder:
         if message["role"] != "tool" or not self.escape_tool_output:
             return message
         untrusted = (key for key in ("content", "name") if key in message)
-        return {**message, **{key: map_text(message[key], self._vocabulary.escape) for key in untrusted}}
+        return {**message, **{key: map_text(message[key], self.vocabulary.escape) for key in untrusted}}
 
     def _check_append(self, history: list[Message], kept: list[Message], context: list[Message]) -> None:
         if not _equal(kept, history):

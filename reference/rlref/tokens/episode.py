@@ -1,15 +1,19 @@
 """The tool-calling loop, for one conversation. The sampler stays outside, so that it can batch many of them."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from jinja2 import TemplateError
+
+from rlref.background import in_a_thread
 from rlref.config.schema import MultiTurnConfig
+from rlref.errors import ConfigError
 from rlref.tokens.builder import ContinuousTokenBuilder, Features
-from rlref.tokens.calls import Call, find_calls
+from rlref.tokens.calls import TOOL_PARSERS, Call, find_calls
 from rlref.tokens.messages import Message
-from rlref.tokens.tools import Toolbox, run_call
+from rlref.tokens.tools import KEYS, Toolbox, run_call
 
 
 def _round(turn: int, calls: list[Call], results: list[Any]) -> tuple[Message, list[Message]]:
@@ -29,6 +33,20 @@ def rehearse(builder: ContinuousTokenBuilder, messages: list[Message], tools: To
     builder.merge_context_tokens(history, history + answers, builder.stop_token_ids[:1], tools=schemas)
 
 
+def check_format(builder: ContinuousTokenBuilder, tools: Toolbox, chosen: str) -> None:
+    """A model writes a call as its template does. One whose template writes none is left to its prompt."""
+    question, call = [{"role": "user", "content": "?"}], Call(next(iter(tools)), {"argument": "text"})
+    schemas = [tool.schema for tool in tools.values()]
+    with suppress(TemplateError, TypeError):
+        prompt = builder.render(question, True, schemas)
+        whole = builder.render([*question, _round(1, [call], [""])[0]], False, schemas)
+        written = builder.split_reply(prompt, whole)[1]
+        fitting = [name for name in TOOL_PARSERS if list(find_calls(written, name, tools)) == [call]]
+        if call.name in written and chosen not in fitting:
+            fix = f"Set it to {fitting[0]}" if fitting else "No format does: use a custom_chat_template"
+            raise ConfigError(f"{KEYS}.format", f"{chosen} does not parse the template's own call, {written!r}. {fix}.")
+
+
 @dataclass
 class Episode:
     """Until it is `done`: sample at most `room` tokens after `ids`, and pass them to `add_sample`."""
@@ -46,6 +64,8 @@ class Episode:
     turns: int = 0
     done: bool = False
     tool_rewards: list[float] = field(default_factory=list)
+    calls: int = 0
+    failures: list[str] = field(default_factory=list)  # For each call that was `invalid`, or `failed` in its tool.
 
     @property
     def room(self) -> int:
@@ -70,8 +90,8 @@ class Episode:
 
     def _answer(self, calls: list[Call]) -> bool:
         """Append the results, unless they would leave no room for a reply. Half an image cannot be trained on."""
-        with ThreadPoolExecutor(len(calls)) as pool:
-            results = list(pool.map(lambda call: run_call(call, self.tools), calls))
+        running = [in_a_thread(run_call, call, self.tools, self.failures) for call in calls]
+        results, self.calls = [future.result() for future in running], self.calls + len(calls)
         reply, answers = _round(self.turns, calls, [self._content(*result) for result in results])
         history = [*self.messages, reply]
         features, schemas = dict(self.features), [tool.schema for tool in self.tools.values()]

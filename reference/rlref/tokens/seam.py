@@ -103,7 +103,7 @@ class Seam:
             prompted, plain = (self.render(opening, prompt, tools) for prompt in (True, False))
             shown = os.path.commonprefix([prompted, plain])
             if prompted == plain:  # It always adds its generation prompt, which history need not keep.
-                marked = self.render([*opening[:-1], _with_text(opening[-1], SENTINEL)], True, tools)
+                marked = self.render([*opening[:-1], with_text(opening[-1], SENTINEL)], True, tools)
                 shown = shown.removesuffix(marked.rpartition(SENTINEL)[2])
             if not head.startswith(shown):
                 problem = (
@@ -111,7 +111,7 @@ class Seam:
                 )
                 raise TemplateMismatch.between(problem, shown, head)
         for place, message in enumerate(context):
-            other = [*context[:place], _with_text(message, "?" + SENTINEL[1:]), *context[place + 1 :]]
+            other = [*context[:place], with_text(message, "?" + SENTINEL[1:]), *context[place + 1 :]]
             if message["role"] != "assistant" and self._split(history, other, tools, prompt=True)[1] == tail:
                 raise TemplateMismatch(f"The chat template leaves out a {message['role']} message. {OTHER_TEMPLATE}")
         closing_length = len(self.vocabulary.control_pattern.findall(self._split(history, [], tools, prompt=False)[1]))
@@ -162,7 +162,7 @@ class Seam:
         return end.start() if end else marks[-1].start()
 
 
-def _with_text(message: Message, text: str) -> Message:
+def with_text(message: Message, text: str) -> Message:
     return {
         **message,
         "content": [{"type": "text", "text": text}] if isinstance(message.get("content"), list) else text,

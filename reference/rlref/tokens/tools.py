@@ -1,12 +1,11 @@
 """Tools: declaring them, and running a call."""
 
-import asyncio
 import copy
 import functools
-import inspect
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,16 @@ from omegaconf import OmegaConf
 from PIL import Image
 from transformers.utils import get_json_schema
 
-from rlref.errors import ConfigError, UsageError, first_line
+from rlref.background import awaited
+from rlref.errors import ConfigError, UsageError, first_line, printable
 from rlref.fs import load_extern_module
-from rlref.tokens.calls import TOOL_PARSERS, Call, find_calls, parse_json_call, parse_xml_call  # noqa: F401
+from rlref.secrets import redacted
+from rlref.tokens.calls import Call
 
 logger = logging.getLogger(__name__)
 
 KEYS = "actor_rollout_ref.rollout.multi_turn"
+_reported: set[tuple[str, type]] = set()  # Each tool's kinds of exception.
 
 
 @dataclass(frozen=True)
@@ -133,21 +135,29 @@ def tools_of(row: Mapping[str, Any], tools: Toolbox, default_loop: str | None, r
     return chosen
 
 
-def run_call(call: Call, tools: Toolbox) -> tuple[str, list[Image.Image]]:
+def run_call(call: Call, tools: Toolbox, failures: list[str] | None = None) -> tuple[str, list[Image.Image]]:
     """The text and the images that answer a call.
 
-    Whatever goes wrong is the answer, so that the model can learn from it.
+    Whatever goes wrong is the answer, so that the model can learn from it. `failures` gets its kind.
     """
+
+    def failed(kind: str, text: str) -> tuple[str, list[Image.Image]]:
+        if failures is not None:
+            failures.append(kind)
+        return f"Error: {redacted(text)}", []
+
     if call.malformed:
-        return "Error: the call could not be parsed.", []
+        return failed("invalid", "the call could not be parsed.")
     if call.name not in tools:
-        return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}.", []
+        return failed("invalid", f"there is no tool {call.name!r}. The tools are: {', '.join(tools)}.")
     try:
-        result = tools[call.name].function(**copy.deepcopy(call.arguments))
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        result = awaited(tools[call.name].function(**copy.deepcopy(call.arguments)))
     except (Exception, SystemExit) as error:
-        logger.debug("Tool %s raised.", call.name, exc_info=True)
-        return f"Error: {type(error).__name__}: {error}", []
+        if (call.name, type(error)) not in _reported:
+            _reported.add((call.name, type(error)))
+            trace = printable(traceback.format_exc(limit=-2).strip())
+            logger.warning("The tool %s raised, which tools/failed counts from here on.\n%s", call.name, trace)
+        return failed("failed", f"{type(error).__name__}: {error}")
     items = result if isinstance(result, list) and any(isinstance(item, Image.Image) for item in result) else [result]
     others = [item for item in items if item is not None and not isinstance(item, Image.Image)]
     texts = [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=str) for item in others]

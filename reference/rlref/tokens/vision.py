@@ -14,6 +14,7 @@ from rlref.errors import UsageError, first_line
 from rlref.tokens.builder import ContinuousTokenBuilder, Features
 from rlref.tokens.messages import Message, media_parts
 
+IMAGE_SIZES = ("max_pixels", "min_pixels", "resized_height", "resized_width")  # As in qwen_vl_utils.
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")  # They follow from the stream.
 
 
@@ -83,7 +84,7 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
                 raise UsageError(f"The chat template rendered {count} {placeholder} for {len(sources)} {kind} parts.")
         arguments = dict(self.mm_processor_kwargs)
         if "image" in media:
-            arguments["images"] = [open_image(source) for source in media["image"]]
+            arguments["images"] = [self._image(source) for source in media["image"]]
         if "audio" in media:
             arguments["audio"] = media["audio"]
         if videos := media.get("video"):
@@ -94,6 +95,19 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
                 list(map(open_image, video)) if isinstance(video, list) else video for video in videos
             ]
         return arguments
+
+    def _image(self, source: Any) -> Any:
+        """At the size that its own fields ask for, in whole tokens. The processor's limits still apply."""
+        image, sizes = open_image(source), source if isinstance(source, dict) else {}
+        if not any(sizes.get(key) for key in IMAGE_SIZES):
+            return image
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        images = self.processor.image_processor
+        token = (getattr(images, "patch_size", None) or 1) * (getattr(images, "merge_size", None) or 1)
+        asked = sizes.get("resized_height") or image.height, sizes.get("resized_width") or image.width
+        height, width = smart_resize(*asked, token, sizes.get("min_pixels") or 1, sizes.get("max_pixels") or 2**40)
+        return image.resize((width, height))
 
 
 class QwenVLContinuousTokenBuilder(VLContinuousTokenBuilder):

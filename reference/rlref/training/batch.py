@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rlref.errors import UsageError
 
@@ -37,9 +38,9 @@ class Batch(dict[str, Any]):
         super().__init__(response_mask=padded([sample.mask for sample in samples], torch.bool).to(device))
         self.samples = samples
 
-    def select(self, rows: Sequence[int]) -> dict[str, Tensor]:
+    def select(self, rows: Sequence[int]) -> dict[str, Any]:
         index = torch.tensor(rows).to(self["response_mask"].device)
-        return {name: value[index] for name, value in self.items() if isinstance(value, Tensor)}
+        return tree_map_only(Tensor, lambda value: value[index], {key: self[key] for key in self if key != "index"})
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,29 @@ global_step_N/actor/huggingface/     what `from_pretrained` loads
 """
 
 import fcntl
-import itertools
+import io
 import json
 import logging
-import os
+import pickle
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 
 from rlref.config.schema import TrainerConfig
 from rlref.device import Ranks
 from rlref.errors import ConfigError, UsageError, first_line
 from rlref.training.engine import Engine
 from rlref.training.export import export
+from rlref.training.folder import unused_name, write_atomically
 from rlref.training.identity import digest
 
 logger = logging.getLogger(__name__)
@@ -33,22 +38,26 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 LATEST = "latest_checkpointed_iteration.txt"
 SUMS = "SHA256SUMS"
+# Not the record of an object that is no tensor: torch would unpickle that too.
+IN_AN_INDEX = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata:(?!Bytes)[A-Z_]\w+|filesystem:_StorageInfo)"
+    r"|torch:Size|torch\.serialization:_get_layout|pathlib(\._local)?:PosixPath"
+)
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-def write_atomically(file: Path, text: str) -> None:
-    staged = file.with_name(f".{file.name}.partial")
-    with staged.open("w", encoding="utf-8") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    staged.replace(file)
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(getattr(torch, name, None), torch.dtype)
+        if not is_dtype and not IN_AN_INDEX.fullmatch(f"{module}:{name}"):
+            raise pickle.UnpicklingError(f"its index would run {module}.{name}, which no checkpoint of ours does")
+        return super().find_class(module, name)
 
 
-def unused_name(stem: Path, suffix: str = "") -> Path:
-    names = (stem.with_name(f"{stem.name}.{number}{suffix}") for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
+class _TensorReader(dcp.FileSystemReader):
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        return _IndexUnpickler(io.BytesIO(Path(self.path, ".metadata").read_bytes())).load()
 
 
 def _checksum(file: Path) -> str:
@@ -62,6 +71,7 @@ class Checkpoints:
     def __init__(self, config: TrainerConfig, ranks: Ranks, engines: Mapping[str, Engine]) -> None:
         self.config, self.ranks, self.engines = config, ranks, engines
         self.root = Path(config.default_local_dir).expanduser()
+        self.run = uuid4().hex  # A run that resumes by itself takes its checkpoint's. It deletes only those with it.
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -85,14 +95,14 @@ class Checkpoints:
         try:
             for role, engine in self.engines.items():
                 dcp.save(engine.state(), checkpoint_id=staged / role / "state", no_dist=self.ranks.size == 1)
-        except dcp.CheckpointException as error:
-            cause = first_line(next(iter(error.failures.values()))[0])
-            raise UsageError(
-                f"cannot save step {step} in {self.root} ({cause}). Earlier checkpoints are whole."
-            ) from error
-        export(self.engines["actor"], staged / "actor")
+            export(self.engines["actor"], staged / "actor")
+        except (dcp.CheckpointException, SafetensorError, OSError) as error:
+            shutil.rmtree(staged, ignore_errors=True)
+            problem = f"cannot save step {step} in {self.root} ({_cause(error)})"
+            raise UsageError(f"{problem}. Earlier checkpoints are whole.") from error
         if self.ranks.leads:
-            write_atomically(staged / "trainer.json", json.dumps({"format": FORMAT, "step": step, **state}))
+            about = {"format": FORMAT, "step": step, "run": self.run}
+            write_atomically(staged / "trainer.json", json.dumps(about | state))
         self.ranks.gather(None)
         names = ["trainer.json", *sorted(str(file.relative_to(staged)) for file in staged.glob("*/state/*"))]
         sums = self._checksums(staged, names)
@@ -128,20 +138,30 @@ class Checkpoints:
         return dict(sorted((int(number), folder) for number, folder in found.items() if number.isdigit()))
 
     def _prune(self, step: int) -> None:
-        earlier = [folder for number, folder in self._folders().items() if number <= step]
+        folders, mark = self._folders().items(), f'"run": "{self.run}"'.encode()
+        earlier = [old for number, old in folders if number <= step and mark in (old / "trainer.json").read_bytes()]
         for old in earlier[: -self.config.max_ckpt_to_keep] if self.config.max_ckpt_to_keep else ():
             shutil.rmtree(old.rename(self.root / ".partial"))
 
     def _source(self) -> Path | None:
-        if self.config.resume_mode == "resume_path":
-            if not self.config.resume_from_path:
-                raise ConfigError(
-                    "trainer.resume_from_path", "resume_mode=resume_path needs a global_step_N folder here."
-                )
-            return Path(self.config.resume_from_path).expanduser()
-        if self.config.resume_mode == "auto" and (self.root / LATEST).exists():
+        mode, named = self.config.resume_mode, Path(self.config.resume_from_path or "").expanduser()
+        if mode == "resume_path" and not self.config.resume_from_path:
+            raise ConfigError("trainer.resume_from_path", "resume_mode=resume_path needs a global_step_N folder here.")
+        # verl's own examples name the folder of all runs there, and mean nothing by it.
+        if mode == "auto" and (re.search(r"\d", named.name) or any((named / n).exists() for n in (LATEST, SUMS))):
+            fix = f"Set resume_mode=resume_path to resume from a global_step_N, or remove the key for {self.root}"
+            raise ConfigError("trainer.resume_from_path", f"resume_mode=auto does not read it. {fix}.")
+        if mode == "auto" and (self.root / LATEST).exists():
             return self.root / f"global_step_{(self.root / LATEST).read_text('utf-8-sig', 'replace').strip()}"
-        return None
+        return named if mode == "resume_path" else None
+
+    def check_sources(self, will_save: Callable[[int], bool]) -> None:
+        """Each export reads the starting weights again."""
+        for step, folder in self._folders().items():
+            for config in (engine.model_config for engine in self.engines.values() if will_save(step)):
+                if Path(config.path).expanduser().resolve().is_relative_to(folder.resolve()):
+                    problem = f"this run starts from {folder}, and would save its own step {step} there."
+                    raise ConfigError("trainer.default_local_dir", f"{problem} Name another folder.")
 
     def restore(
         self,
@@ -164,18 +184,33 @@ class Checkpoints:
             check(folder, state)
             for role, engine in self.engines.items():
                 tensors = engine.state(contents[role]) if contents else engine.state()
-                dcp.load(tensors, checkpoint_id=folder / role / "state", no_dist=self.ranks.size == 1)
+                reader = _TensorReader(folder / role / "state")
+                reader.read_metadata()  # torch would not say why it fails.
+                dcp.load(tensors, storage_reader=reader, no_dist=self.ranks.size == 1)
         except ConfigError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, dcp.CheckpointException) as error:
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            EOFError,
+            pickle.PickleError,
+            dcp.CheckpointException,
+        ) as error:
             others = (other for other in reversed(self._folders().values()) if other.name != folder.name)
             sound = next((other for other in others if not self._damaged(other)), None)
             fix = f"For the last sound checkpoint, set {resuming_from(sound)}. Or start" if sound else "Start"
             raise UsageError(
-                f"cannot resume from {folder}: {first_line(cause)}. {fix} anew in another trainer.default_local_dir."
+                f"cannot resume from {folder}: {_cause(error)}. {fix} anew in another trainer.default_local_dir."
             ) from error
+        if self.config.resume_mode == "auto":
+            self.run = state.get("run", self.run)
         return state
+
+
+def _cause(error: BaseException) -> str:
+    return first_line(next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error)
 
 
 def resuming_from(folder: Path) -> str:

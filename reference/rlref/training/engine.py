@@ -50,7 +50,11 @@ class Engine:
         self.scorer = Scorer(model_config, critic, trained=optim is not None)
         for parameter in self.scorer.vision_parameters() if freeze_vision else ():
             parameter.requires_grad_(False)
-        self._place(DTYPES[precision.model_dtype], DTYPES[mixed.reduce_dtype])
+        kept_in = DTYPES[precision.model_dtype]
+        if optim is not None and kept_in != torch.float32 and self._rounds_away(optim.lr, kept_in):
+            logger.warning("At a rate of %g, %s loses most updates. The weights stay in float32.", optim.lr, kept_in)
+            kept_in = torch.float32
+        self._place(kept_in, DTYPES[mixed.reduce_dtype])
         if ranks.device.type == "npu" and not has_grouped_mm(ranks.device):
             self.scorer.model.set_experts_implementation("eager")
         self.excess = ranks.gradient_excess()
@@ -62,6 +66,12 @@ class Engine:
             self.optim, fused = optim, ranks.device.type in ("cpu", "cuda") and ranks.size == 1
             options: dict[str, Any] = {"betas": tuple(optim.betas), "weight_decay": optim.weight_decay, "fused": fused}
             self.optimizer = torch.optim.AdamW(self.trained.values(), optim.lr, **options)
+
+    def _rounds_away(self, lr: float, dtype: torch.dtype) -> bool:
+        """Whether a tenth of the weights would not move. A step of AdamW is at most about its rate."""
+        trained = (parameter for parameter in self.scorer.parameters() if parameter.requires_grad)
+        some = torch.cat([weights.detach().flatten()[:: weights.numel() // 256 + 1].to(dtype) for weights in trained])
+        return lr > 0 and (some + lr / 2 == some).float().mean().item() > 0.1
 
     def _place(self, dtype: torch.dtype, reduce_dtype: torch.dtype) -> None:
         """One layer at a time, so that no device ever holds more than its shard and a layer."""

@@ -33,6 +33,8 @@ def export(engine: Engine, folder: Path) -> None:
     folder /= "huggingface"
     model.save_pretrained(folder, state_dict=weights)
     config.get_processor().save_pretrained(folder)
+    if config.hf_config_path != config.path:  # Its stop ids ended the samples. `save_pretrained` would refuse some.
+        config.generation_config.to_json_file(folder / "generation_config.json")
     _carry_over(model, weight_files(config), folder)
     if config.trust_remote_code and hasattr(config.hf_config, "auto_map"):
         # transformers saves a checkpoint's own code only if it has none for that model type.

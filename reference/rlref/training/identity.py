@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rlref.config import HFModelConfig
@@ -38,6 +40,17 @@ def identify(models: Mapping[str, HFModelConfig], train_set: Any) -> dict[str, s
         )
     tokenizer = models["actor"].tokenizer
     return found | {"the tokenizer or its chat template": digest([tokenizer.get_vocab(), tokenizer.chat_template])}
+
+
+def code_digests(config: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Of the user's own code that a config names: rewards, tools, datasets, estimators and losses."""
+    if isinstance(config, dict | list):
+        for name, value in config.items() if isinstance(config, dict) else ((None, item) for item in config):
+            yield from code_digests(value, f"{key}.{name}".lstrip(".") if name else key)
+    elif isinstance(config, str) and key.endswith(("path", "external_lib")):
+        file = Path(getattr(sys.modules.get(config), "__file__", None) or config).expanduser()
+        if file.suffix in (".py", ".yaml", ".yml") and file.is_file():
+            yield f"the content of {file.name} ({key})", digest([file.read_bytes()])
 
 
 def changed_keys(old: Any, new: Any, key: str = "") -> Iterator[str]:

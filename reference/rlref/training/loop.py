@@ -16,9 +16,11 @@ from rlref.config.schema import CheckpointConfig
 from rlref.config.section import defaults
 from rlref.device import Ranks
 from rlref.errors import ConfigError
-from rlref.training.checkpoint import Checkpoints, resuming_from, write_atomically
+from rlref.secrets import without_secrets
+from rlref.training.checkpoint import Checkpoints, resuming_from
 from rlref.training.engine import Engine
-from rlref.training.identity import changed_keys, identify
+from rlref.training.folder import save_config
+from rlref.training.identity import changed_keys, code_digests, identify
 from rlref.training.tracking import Tracking
 
 logger = logging.getLogger(__name__)
@@ -79,8 +81,8 @@ class Loop:
                 random.Random(f"{self.seed if data.seed is None else data.seed} {epoch}").shuffle(self._order[1])
         return self._order[1]
 
-    def _is_due(self, frequency: int | str, step: int) -> bool:
-        every = self.per_epoch if isinstance(frequency, str) else frequency
+    def _is_due(self, frequency: int | str | None, step: int) -> bool:
+        every = self.per_epoch if isinstance(frequency, str) else self.total if frequency is None else frequency
         if step == self.total:
             return every > 0 or self.always_ends_with_checkpoint
         return every > 0 and step % every == 0
@@ -97,20 +99,23 @@ class Loop:
             self._run(checkpoints)
 
     def _run(self, checkpoints: Checkpoints) -> None:
-        trainer, resolved = self.config.trainer, yaml.safe_dump(defaults(self.config), sort_keys=False)
+        trainer, resolved = self.config.trainer, yaml.safe_dump(without_secrets(defaults(self.config)), sort_keys=False)
         models = {role: engine.model_config for role, engine in self.engines.items()}
         self.about = {"identity": identify(models, self.train_set), "config": yaml.safe_load(resolved)}
+        self.about["code"] = dict(code_digests(self.about["config"]))
         start = self._resume(checkpoints)
         val_only = getattr(trainer, "val_only", False)
-        if not self._is_due(trainer.save_freq, self.total) and not val_only:
-            logger.warning("trainer.save_freq is not set, so the trained weights will not be saved.")
-        if self.ranks.leads and not val_only:
-            write_atomically(checkpoints.root / "config.yaml", resolved)
+        steps = range(0) if val_only else range(start + 1, self.total + 1)
+        checkpoints.check_sources(lambda step: step in steps and self._is_due(trainer.save_freq, step))
+        if steps and not self._is_due(trainer.save_freq, self.total):
+            logger.warning("With trainer.save_freq=%s, the trained weights will not be saved.", trainer.save_freq)
+        if self.ranks.leads and steps:
+            save_config(checkpoints.root, resolved)
         with Tracking(self.config, start, self.total) if self.ranks.leads else nullcontext() as tracking:
             log = tracking.log if tracking else lambda step, metrics: None
             if self.val_set and (val_only or (self.validates_first and not start)):
                 log(start, self.validate(start))
-            for step in () if val_only else range(start + 1, self.total + 1):
+            for step in steps:
                 transformers.set_seed((self.seed + step) % 2**32)  # For dropout, and for users' rewards and tools.
                 self.timings = {}
                 with self.timed("step"):
@@ -134,7 +139,9 @@ class Loop:
             problem = f"{folder} is of another run: {', and '.join(changed)} changed."
             fix = f"Name another folder, or go on from it regardless with {resuming_from(folder)}"
             raise ConfigError("trainer.default_local_dir", f"{problem} {fix}")
-        keys = [key for key in changed_keys(stored.get("config", {}), self.about["config"]) if "trainer." not in key]
+        earlier = without_secrets(stored.get("config", {}))  # An earlier release stored them.
+        keys = [key for key in changed_keys(earlier, self.about["config"]) if "trainer." not in key]
+        keys += [name for name, value in self.about["code"].items() if stored.get("code", {}).get(name, value) != value]
         if changed or keys:
             logger.warning("Changed since %s: %s.", folder, ", ".join([*changed, *keys]))
 
@@ -146,4 +153,6 @@ class Loop:
             logger.warning("The checkpoint was trained with %s, so rows may be repeated or skipped.", stored["data"])
         self.state |= {key: stored[key] for key in self.state if key != "data" and key in stored}
         logger.info("Resuming after step %d of %d.", stored["step"], self.total)
+        if stored["step"] >= self.total:
+            logger.info("No step is left. To train anew, name another trainer.default_local_dir.")
         return stored["step"]

@@ -35,7 +35,7 @@ def weight_files(model_config: HFModelConfig) -> list[Path]:
     return sorted(folder.glob("model.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def load_model(model_config: HFModelConfig, dtype: Any = "auto") -> Any:
+def load_model(model_config: HFModelConfig, dtype: Any = "auto", needs_head: bool = True) -> Any:
     """With its vision tower, if the checkpoint has one. It gains `unexpected_keys` and `excluded_ids`."""
     config = model_config.hf_config
     vision = getattr(config, "vision_config", None) is not None
@@ -48,6 +48,10 @@ def load_model(model_config: HFModelConfig, dtype: Any = "auto") -> Any:
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise UsageError(f"cannot load the weights of {model_config.path}: {first_line(error)}") from error
+    if missing := sorted(key for key in about["missing_keys"] if needs_head or not key.startswith("lm_head.")):
+        others = f" It has {min(about['unexpected_keys'])}: rename its tensors." if about["unexpected_keys"] else ""
+        problem = f"{len(missing)} weights would be random, such as {missing[0]}, since {model_config.path} lacks them."
+        raise UsageError(f"{problem}{others or ' Check that it is whole, and that its config fits.'}")
     model.unexpected_keys = set(about["unexpected_keys"])
     # A head is padded with rows that have no token. A media placeholder without features would crash the model.
     rows = set(range(model.get_output_embeddings().weight.shape[0]))
@@ -79,7 +83,7 @@ class Scorer(nn.Module):
 
     def __init__(self, model_config: HFModelConfig, critic: bool = False, trained: bool = True) -> None:
         super().__init__()
-        self.model, self.critic = load_model(model_config), critic
+        self.model, self.critic = load_model(model_config, needs_head=not critic), critic
         self.share_prompts = can_share_prompts(self.model)
         if critic:
             self.model.set_output_embeddings(_value_head(model_config, self.model.get_output_embeddings()))
@@ -91,6 +95,14 @@ class Scorer(nn.Module):
             # It was renamed in transformers 5. A model that cannot do it just needs more memory.
             with suppress(ValueError):
                 getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
+
+    def remove_dropout(self) -> None:
+        """With it, even a step's first update would be off-policy."""
+        for module in self.modules():
+            for name, value in list(vars(module).items()):
+                is_a_rate = "drop" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
+                if is_a_rate and isinstance(value, float):
+                    setattr(module, name, 0.0)
 
     def vision_parameters(self) -> list[nn.Parameter]:
         """All that text alone leaves without a gradient."""

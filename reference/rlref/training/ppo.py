@@ -1,6 +1,6 @@
 """The one RL loop, under both entrypoints: sample, score, estimate advantages, update."""
 
-import inspect
+import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,10 +13,12 @@ import torch
 from omegaconf import DictConfig
 
 from rlref import algorithms
+from rlref.algorithms.inputs import LOSS_ARGUMENTS, check_custom_keys, parameters
 from rlref.algorithms.masked import masked_mean
 from rlref.config import PPOConfig, omega_conf_to_dataclass
 from rlref.config.schema import LearnerConfig, PolicyLossConfig, SamplingConfig
 from rlref.errors import ConfigError
+from rlref.tokens.episode import check_format
 from rlref.training import reporting
 from rlref.training.batch import Batch, Sample, padded
 from rlref.training.engine import Engine, LossFunction
@@ -38,6 +40,8 @@ class Trial(Sample):
     source: Any = None
     truth: Any = None
     scores: Any = None
+    calls: int = 0
+    failures: Sequence[str] = ()
 
     @property
     def reward(self) -> float:
@@ -64,16 +68,25 @@ class PPOLoop(Loop):
         self.actor_config, self.sampling = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
         super().__init__(config, train_set, val_set, self.sampling.seed)
         self.reward, self.validates_first = reward, config.trainer.val_before_train
-        with_ref = config.algorithm.use_kl_in_reward or self.actor_config.use_kl_loss
+        estimator = algorithms.get_adv_estimator_fn(config.algorithm.adv_estimator)
+        loss = algorithms.get_policy_loss_fn(self.actor_config.policy_loss.loss_mode)
+        check_custom_keys(config.algorithm.custom, estimator, loss)
+        self.estimator_takes = set(parameters(estimator))
+        self.inputs = self.estimator_takes | set(parameters(loss, LOSS_ARGUMENTS))
+        with_ref = config.algorithm.use_kl_in_reward or self.actor_config.use_kl_loss or "ref_log_prob" in self.inputs
         self.worker = ActorRolloutRefWorker(raw.actor_rollout_ref, self.ranks, with_ref)
         self.worker.init_model()
         self.rollout = Rollout(config, self.worker.model_config, self.worker.generate)
+        if self.rollout.tools and self.sampling.agent.default_agent_loop != "single_turn_agent":
+            check_format(self.rollout.builder, self.rollout.tools, self.sampling.multi_turn.format)
         self.engines["actor"] = self.worker.actor
         if config.use_critic:
             critic, model_config = config.critic, omega_conf_to_dataclass(raw.critic.model)
             self.engines["critic"] = Engine(
                 model_config, self.ranks, critic.fsdp, split_of(critic), critic.optim, critic=True
             )
+        for engine in self.engines.values():
+            engine.scorer.remove_dropout()
         self.contents = {"actor": self.actor_config.checkpoint, "critic": config.critic.checkpoint}
         self.state |= {"kl_coef": config.algorithm.kl_ctrl.kl_coef, "rows_skipped": 0}
         self.correction = config.algorithm.rollout_correction
@@ -93,10 +106,11 @@ class PPOLoop(Loop):
         for item, episodes in zip(items.values(), self.rollout(items, sampling), strict=True):
             about = item.get(self.config.data.reward_fn_key), item.get("reward_model", {}).get("ground_truth")
             for e in episodes:
-                scores = self.reward(item, e.response_ids, num_turns=2 * e.turns, tool_rewards=e.tool_rewards)
-                own.append(
-                    Trial(e.prompt_ids, e.response_ids, e.mask, e.features, rank, e.log_probs, e.turns, *about, scores)
+                sample = e.prompt_ids, e.response_ids, e.mask, e.features, rank
+                scores = self.reward(
+                    item, e.response_ids, e.prompt_ids, num_turns=2 * e.turns, tool_rewards=e.tool_rewards
                 )
+                own.append(Trial(*sample, e.log_probs, e.turns, *about, scores, e.calls, e.failures))
         everyone = self.ranks.gather([replace(trial, features={}) for trial in own])
         everyone[rank] = own
         n = sampling.n
@@ -135,8 +149,12 @@ class PPOLoop(Loop):
             batch["index"] = [row // n for row in range(len(trials))]
             batch["rollout_log_probs"] = padded([trial.log_probs for trial in trials], torch.float32).to(device)
             batch["token_level_scores"] = padded(list(map(_on_last_sampled, trials)), torch.float32).to(device)
-            estimator = algorithms.get_adv_estimator_fn(self.config.algorithm.adv_estimator)
-            if "reward_baselines" in inspect.signature(estimator).parameters:
+            batch["step"] = step
+            if "reward_extra" in self.inputs:
+                names = dict.fromkeys(name for trial in trials for name in trial.extras)
+                columns = {name: [trial.extras.get(name, math.nan) for trial in trials] for name in names}
+                batch["reward_extra"] = {name: torch.tensor(column).to(device) for name, column in columns.items()}
+            if "reward_baselines" in self.inputs:
                 greedy = [trial.reward for trial in self._try(self.train_set, indices, GREEDY, "")]
                 batch["reward_baselines"] = torch.tensor(greedy).repeat_interleave(n).to(device)
         self._dump(self.config.trainer.rollout_data_dir, step, trials)
@@ -149,11 +167,14 @@ class PPOLoop(Loop):
         actor, algorithm, metrics = self.actor_config, self.config.algorithm, Metrics()
         # A single update is on-policy, and its own forward pass gives the old log-probabilities.
         on_policy = actor.ppo_epochs == 1 and actor.ppo_mini_batch_size == self.config.data.train_batch_size
+        compares = algorithm.use_kl_in_reward or self.correction.rollout_is or self.correction.rollout_rs
+        needs_old = not on_policy or compares or "old_log_probs" in self.estimator_takes
+        if "entropy" in self.estimator_takes or (needs_old and not self.correction.bypass_mode):
+            with self.timed("old_log_prob"):
+                scored = self.worker.actor.infer(batch, entropy="entropy" in self.estimator_takes)
+                batch |= {"old_log_probs": scored["log_probs"], "entropy": scored.get("entropy")}
         if self.correction.bypass_mode:
             batch["old_log_probs"] = batch["rollout_log_probs"]
-        elif not on_policy or algorithm.use_kl_in_reward or self.correction.rollout_is or self.correction.rollout_rs:
-            with self.timed("old_log_prob"):
-                batch["old_log_probs"] = self.worker.actor.infer(batch)["log_probs"]
         if self.worker.with_ref:
             with self.timed("ref"):
                 batch["ref_log_prob"] = self.worker.compute_ref_log_prob(batch)
@@ -169,7 +190,8 @@ class PPOLoop(Loop):
                 )
         if step >= self.config.trainer.critic_warmup:
             with self.timed("update_actor"):
-                metrics |= self._update("actor", actor, partial(algorithms.ppo_loss, actor), batch)
+                loss = partial(algorithms.ppo_loss, actor, **{**algorithm.custom, "custom": algorithm.custom})
+                metrics |= self._update("actor", actor, loss, batch)
         return metrics
 
     def _update(self, role: str, config: LearnerConfig, loss: LossFunction, batch: Batch) -> Metrics:

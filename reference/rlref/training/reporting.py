@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rlref.training.batch import Batch
+from rlref.training.folder import set_aside
 
 
 def batch_metrics(batch: Batch, max_response_length: int) -> dict[str, float]:
@@ -28,10 +29,21 @@ def batch_metrics(batch: Batch, max_response_length: int) -> dict[str, float]:
     for sample in samples:
         for name, value in getattr(sample, "extras", {}).items():
             series.setdefault(f"reward_extra/{name}", []).append(value)
-    return _summaries(series) | {
-        "response_length/clip_ratio": fmean(length == max_response_length for length in series["response_length"]),
-        "perf/total_num_tokens": sum(map(len, samples)),
-    }
+    return (
+        _summaries(series)
+        | _tool_metrics(samples, "tools")
+        | {
+            "response_length/clip_ratio": fmean(length == max_response_length for length in series["response_length"]),
+            "perf/total_num_tokens": sum(map(len, samples)),
+        }
+    )
+
+
+def _tool_metrics(trials: Sequence[Any], section: str) -> dict[str, float]:
+    counts = Counter({"calls": 0, "failed": 0, "invalid": 0})
+    for trial in trials:
+        counts.update([*["calls"] * trial.calls, *trial.failures])
+    return {f"{section}/{name}": count for name, count in counts.items() if counts["calls"]}
 
 
 def _summaries(series: dict[str, Any]) -> dict[str, float]:
@@ -56,6 +68,7 @@ def validation_metrics(trials: Sequence[Any], n: int) -> dict[str, float]:
                 section = "val-core" if is_core and re.match(rf"(mean|best|maj)@{n}\b", metric) else "val-aux"
                 series[f"{section}/{source or 'unknown'}/{name}/{metric}"].append(value)
     metrics = {key: float(np.mean(values)) for key, values in series.items()}
+    metrics |= _tool_metrics(trials, "val-aux/tools")
     return metrics | _summaries({"val-aux/num_turns": [2 * trial.turns for trial in trials]})
 
 
@@ -83,6 +96,7 @@ def _draws(count: int, k: int) -> np.ndarray:
 def dump_trials(folder: str, step: int, trials: Sequence[Any], tokenizer: Any) -> None:
     file = Path(folder).expanduser() / f"{step}.jsonl"
     file.parent.mkdir(parents=True, exist_ok=True)
+    set_aside(file)
     with file.open("w", encoding="utf-8") as stream:
         for trial in trials:
             prompt, response = (

@@ -1,13 +1,13 @@
 """Scores for sampled responses."""
 
-import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from rlref.background import awaited
 from rlref.config import PPOConfig
 from rlref.data.scorers import BUILT_IN
 from rlref.errors import UsageError
@@ -51,7 +51,9 @@ class RewardManager:
         if not self.custom and values.get("reward_model", {}).get("ground_truth") is None:
             raise UsageError(f"{origin}: it has no reward_model.ground_truth to compare a response with.")
 
-    def __call__(self, item: Mapping[str, Any], response: list[int], **about: Any) -> dict[str, Any]:
+    def __call__(
+        self, item: Mapping[str, Any], response: list[int], prompt: Sequence[int] = (), **about: Any
+    ) -> dict[str, Any]:
         """The `score`, with the other numbers and the `pred` that the function returned. `about` joins `extra_info`."""
         origin = item.get("origin", "a row")
         self.check(item, origin)
@@ -61,11 +63,12 @@ class RewardManager:
             "ground_truth": item.get("reward_model", {}).get("ground_truth"),
             "extra_info": {**about, **item.get("extra_info", {})},
         }
+        if not self.custom and prompt and self.tokenizer.decode(prompt[-12:]).rstrip().endswith("<think>"):
+            arguments["solution_str"] = f"<think>{arguments['solution_str']}"  # The template has opened the thought.
         function: Any = self.custom or _built_in(arguments["data_source"])
         try:
-            result = function(**copy.deepcopy(arguments | self.options))  # It may change what it is given.
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            result = awaited(function(**copy.deepcopy(arguments | self.options)))  # It may change what it is given.
+        except (Exception, SystemExit) as error:
             frame = inspect.trace()[-1]
             problem = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
             raise UsageError(f"{origin}: the reward function raised {problem}") from error

@@ -15,7 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from rlref.errors import ConfigError, first_line, printable, suggest
-from rlref.training.checkpoint import unused_name, write_atomically
+from rlref.secrets import without_secrets
+from rlref.training.folder import unused_name, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ LOGGERS = ("console", "file", "tensorboard", "wandb")
 VERLS_OTHERS = ("mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb")
 ON_CONSOLE = re.compile(
     r"(critic/score|response_length|num_turns|reward_extra/.*)/mean|(actor|train)/(grad_norm|entropy|pg_loss|kl_loss)"
-    r"|(train|val)/loss|critic/vf_loss|val-core/.*(?<!/std)|timing_s/step"
+    r"|(train|val)/loss|critic/vf_loss|val-core/.*(?<!/std)|timing_s/step|tools/.*"
 )
 
 
@@ -74,7 +75,7 @@ class Tracking(ExitStack):
         import wandb
 
         names = {"project": str(config.trainer.project_name), "name": str(config.trainer.experiment_name)}
-        wandb.init(**names, config=dataclasses.asdict(config), dir=folder)
+        wandb.init(**names, config=without_secrets(dataclasses.asdict(config)), dir=folder)
         self.callback(wandb.finish)
         self.sinks.append(lambda step, metrics: wandb.log(metrics, step=step))
 

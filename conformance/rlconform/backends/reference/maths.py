@@ -1,5 +1,6 @@
 """The reference's importance weights, and its step from rewards to advantages."""
 
+from collections import defaultdict
 from typing import Any
 from unittest import mock
 
@@ -12,9 +13,22 @@ from rlconform.protocol.request import Settings
 from rlconform.resources import FIXTURES
 
 
+def _further_inputs(old_log_probs: Any) -> dict[str, Any]:
+    """What a user's estimator or loss may ask for. The requests have none of it, and each token keeps its own."""
+    zeros = old_log_probs.new_zeros(len(old_log_probs))
+    return {"entropy": -old_log_probs, "step": 1, "reward_extra": defaultdict(lambda: zeros), "custom": {}}
+
+
 class ReferenceMaths(Entrypoints, Maths):
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         return self.public("compute_rollout_is_weights")(old_log_probs, rollout_log_probs, mask, config)
+
+    def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
+        return super().estimate(route, name, _further_inputs(available["old_log_probs"]) | available)
+
+    def loss_of(self, name: str, available: dict[str, Any]) -> tuple[Any, Any]:
+        old = available["old_log_prob"]
+        return super().loss_of(name, _further_inputs(old) | {"old_log_probs": old} | available)
 
     def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
         """A real step up to its first update, in which the request's values take the place of the models'."""
@@ -37,7 +51,9 @@ class ReferenceMaths(Entrypoints, Maths):
             engines = loop.worker.actor, loop.worker.ref, loop.engines.get("critic")
             for engine, name in zip(engines, ("old_log_probs", "ref_log_prob", "values"), strict=True):
                 if engine:
-                    engine.infer = mock.Mock(return_value=dict.fromkeys(("log_probs", "values"), batch[name]))
+                    scores = {"log_probs": batch[name], "values": batch[name], "entropy": -batch[name]}
+                    engine.infer = mock.Mock(return_value=scores)
+            scored["reward_extra"] = _further_inputs(batch["old_log_probs"])["reward_extra"]
             return learn(loop, step, scored)
 
         sizes = ("data.train_batch_size", "actor_rollout_ref.actor.ppo_mini_batch_size", "critic.ppo_mini_batch_size")

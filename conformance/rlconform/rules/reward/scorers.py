@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from rlconform.protocol.jobs import ScoreAnswer
-from rlconform.rules.shared.offered import those_registered
-from rlconform.testing import Backend, Scope, cases, expect, require, rule
+from rlconform.rules.shared.jobs import Plan, stored_row
+from rlconform.rules.shared.offered import NEWEST, those_registered
+from rlconform.testing import Backend, Scope, Workspace, cases, expect, require, rule
+from rlconform.testing.tolerances import FLOAT32
 
 WORK = "We add 3 and 4, and get 7. "
 NUMBERS = {"whole": ("72", "27"), "negative": ("-5", "5"), "zero": ("0", "10"), "longer": ("12", "120")}
@@ -79,3 +82,46 @@ def built_in(backend: Backend, data_source: str, response: str) -> None:
             require(
                 most <= failing, "no answer earns more than a wrong one", expected=f"at most {failing}", observed=most
             )
+
+
+NEAR_MISSES = {
+    "base": ("10_8", "10_2"),
+    "unit": (r"5 \text{ m}", r"5 \text{ cm}"),
+    "anagram": ("silent", "listen"),
+    "small": ("0.0000001", "0.0000002"),
+}
+
+
+@rule("reward.near-miss", level="should", source="Another number, unit or word is another answer")
+@cases(data_source=those_registered("data_sources", USUAL[1:4]), answer=NEAR_MISSES, tier="full")
+def near_miss(backend: Backend, data_source: str, answer: str) -> None:
+    """A scorer that compares by meaning does not pay for an answer that only looks like the right one.
+
+    Such scorers drop units and subscripts, read a word as a product, and round.
+    """
+    source, (right, wrong) = _source(data_source), NEAR_MISSES[answer]
+    assert source
+    full, near = (
+        backend.call(ScoreAnswer(data_source=data_source, response=source.response(given), ground_truth=right))
+        for given in (right, wrong)
+    )
+    require(near < full, f"{wrong} earns as much as {right}", expected=f"below {full}", observed=near)
+
+
+def opens_a_thought(folder: Path) -> None:
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>\n")
+
+
+@rule("reward.opened-thought", level="should", source="The form that Geometry3K's prompt asks for")
+@cases(entrypoint=NEWEST, data_source=those_registered("data_sources", ["hiyouga/geometry3k"]), tier="full")
+def opened_thought(backend: Backend, files: Workspace, entrypoint: str, data_source: str) -> None:
+    """Under a template whose prompt ends in `<think>`, a perfect answer earns the whole reward.
+
+    The response then lacks the opening tag, and the reward for the form is never paid.
+    """
+    perfect = r"x</think>\boxed{7}"
+    whole = backend.call(ScoreAnswer(data_source=data_source, response=f"<think>{perfect}", ground_truth="7"))
+    row = stored_row(0) | {"data_source": data_source, "reward_model": {"style": "rule", "ground_truth": "7"}}
+    config = {"reward.custom_reward_function.path": None, "data.max_response_length": 32}
+    plan = Plan(entrypoint, config, [[perfect, "y"]], [row], model=files.checkpoint("llama", opens_a_thought))
+    expect("score of a perfect answer", sum(plan.run(backend, files).rows()[0]["scores"]), whole, FLOAT32)

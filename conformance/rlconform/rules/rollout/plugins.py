@@ -1,5 +1,8 @@
 """A user's own tools and agent loops, in a whole job."""
 
+from dataclasses import replace
+
+from rlconform.rules.rollout.formats import FORMATS
 from rlconform.rules.shared.jobs import (
     ROLLOUT,
     Plan,
@@ -127,3 +130,18 @@ def agent_loop(backend: Backend, files: Workspace, entrypoint: str, loop: str) -
     seen = [[text_of(row["response"]), sum(row["scores"])] for row in rows]
     right = [[text, len(text) + 1.0 if loop == "scoring" else score_of(prompt, text)] for prompt, text in each_sample()]
     expect("responses and their scores", seen, right, FLOAT32)
+
+
+@rule("rollout.own-call", level="should", source="The chat template's own render of a call")
+@cases(entrypoint=NEWEST, model_type=["qwen3_5"], tier="full")
+def own_call(backend: Backend, files: Workspace, entrypoint: str, model_type: str) -> None:
+    """With the default tool format, a call as the model's template writes it is run, or the job is refused.
+
+    Otherwise no tool is ever called, and the run only looks slow to learn.
+    """
+    plan, written = with_tools(entrypoint), FORMATS["qwen3_coder"].call("echo", {"text": "on"})
+    texts = [[[written, "a"], [written, "bc"]] for _ in plan.rows]
+    plan = replace(plan, texts=texts, model=files.checkpoint(model_type), validates=False)
+    record = plan.run_unless_refused(backend, files, "format")
+    ran = record is None or all(0 in row["mask"] for row in record.rows())
+    require(ran, "the template's own call is not run", expected="its result, or a refusal", observed="neither")

@@ -1,12 +1,14 @@
 """What happens at which step of a whole run, and how often."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 from rlconform.errors import UnclearRefusal
 from rlconform.protocol import NotAdapted
 from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan
+from rlconform.rules.shared.offered import NEWEST
 from rlconform.testing import Backend, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import FLOAT32
 
@@ -125,3 +127,18 @@ def retention(backend: Backend, files: Workspace, entrypoint: str, run: str) -> 
     )
     kept = [step["step"] for step in record.steps if any(record.folder.glob(f"global_step_{step['step']}/actor/*"))]
     expect("steps whose checkpoint is kept", record.job.get("checkpoints", kept), [2, 3])
+
+
+@rule("run.others-checkpoints", source="A limit on a run's checkpoints is none on another's")
+@cases(entrypoint=NEWEST, tier="full")
+def others_checkpoints(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """A run that starts anew in another's folder deletes none of that one's checkpoints.
+
+    They may be the only copy of a week's training, and what the new run starts from.
+    """
+    first = Run(backend, files, entrypoint, "shared", **{"trainer.total_training_steps": 2})
+    first.go()
+    anew = {"trainer.resume_mode": "disable", "trainer.total_training_steps": 4, "trainer.save_freq": 4}
+    first.go(config=first.config | anew | {"trainer.max_actor_ckpt_to_keep": 1})
+    kept = sorted(path.parent.name for path in Path(first.folder).glob("global_step_*/actor"))
+    expect("steps whose actor is kept", kept, [f"global_step_{step}" for step in (1, 2, 4)])

@@ -148,6 +148,20 @@ def tied(folder: Path) -> None:
     update(folder / "config.json", tie_word_embeddings=True)
 
 
+def _rename_weights(folder: Path, old: str, new: str) -> None:
+    header, body = _read_weights(folder)
+    _write_weights(folder, {name.replace(old, new, 1): header[name] for name in header}, body)
+
+
+def doubled_prefix(folder: Path) -> None:
+    _rename_weights(folder, "language_model.", "language_model.language_model.")
+
+
+def compiled_layers(folder: Path) -> None:
+    """As `torch.compile` names what it wraps."""
+    _rename_weights(folder, "mlp.", "mlp._orig_mod.")
+
+
 def soft_cap(folder: Path) -> None:
     """Llama as a Gemma 2, which has two more norms in each layer and bounds its logits."""
     names = [f"model.layers.{n}.{side}_feedforward_layernorm.weight" for n in range(2) for side in ("pre", "post")]
