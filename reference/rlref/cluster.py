@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
@@ -40,21 +41,15 @@ def launch(function: str, config: Any, trainer: Any) -> None:
         if trainer.nnodes > 1:
             raise ConfigError("trainer.nnodes", "several nodes need a running Ray cluster. Name it in RAY_ADDRESS.")
         if name != "cpu" and per_node > device_count(name):
-            raise ConfigError(
-                "trainer.n_gpus_per_node", f"{per_node} is more than the {device_count(name)} visible here."
-            )
+            problem = f"{per_node} is more than the {device_count(name)} visible here."
+            raise ConfigError("trainer.n_gpus_per_node", problem)
         if per_node == 1:
-            _find(function)(config)
+            resolve_name(function)(config)
             return
     with _connected() if on_cluster else local_ray(PLATFORMS[name or "cpu"], per_node) as ray:
         name = name or next(name for name, kind in PLATFORMS.items() if kind.ray_resource in ray.cluster_resources())
         config.trainer.device = name
         _run_ranks(ray, name, per_node, trainer.nnodes, function, config)
-
-
-def _find(function: str) -> Any:
-    module, _, name = function.partition(":")
-    return getattr(importlib.import_module(module), name)
 
 
 def _import_ray() -> Any:
@@ -132,9 +127,7 @@ def _run_ranks(ray: Any, name: str, per_node: int | None, nodes: int, function: 
     offered = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
     per_node = per_node or (1 if name == "cpu" else min(sorted(offered)[-nodes:]) or 1)
     if sum(count >= per_node for count in offered) < nodes:
-        problem = (
-            f"the run needs {nodes} nodes with {per_node} {resource} each, and the cluster's nodes have {offered}."
-        )
+        problem = f"the run needs {nodes} nodes with {per_node} {resource} each, and the cluster's have {offered}."
         raise ConfigError("trainer.nnodes" if nodes > 1 else "trainer.n_gpus_per_node", problem)
     group = ray.util.placement_group([{resource: per_node}] * nodes, strategy="STRICT_SPREAD")
     try:
@@ -222,5 +215,5 @@ class _Rank:
         seconds = config and config.get("actor_rollout_ref", {}).get("nccl_timeout")
         timeout = timedelta(seconds=seconds) if seconds else None
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        _find(function)(config)
+        resolve_name(function)(config)
         dist.destroy_process_group()

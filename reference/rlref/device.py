@@ -33,9 +33,8 @@ def device_count(name: str) -> int:
         try:
             importlib.import_module("torch_npu")  # It adds `torch.npu`.
         except (ImportError, OSError, RuntimeError) as error:
-            raise ConfigError(
-                "trainer.device", f"torch-npu does not load ({first_line(error)}). Set up CANN."
-            ) from error
+            problem = f"torch-npu does not load ({first_line(error)})."
+            raise ConfigError("trainer.device", f"{problem} Set up CANN.") from error
     module = getattr(torch, name, None)
     return module.device_count() if module and hasattr(module, "device_count") and module.is_available() else 0
 

@@ -62,7 +62,7 @@ def run_rank(config: DictConfig) -> None:
 
 def run_ppo(config: DictConfig) -> None:
     settings: PPOConfig = omega_conf_to_dataclass(config, PPOConfig)
-    settings.warn_of_ignored_keys()
+    settings.data.warn_of_trust("actor_rollout_ref.model")
     launch("rlref.main_ppo:run_rank", config, settings.trainer)
 
 

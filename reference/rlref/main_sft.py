@@ -20,7 +20,7 @@ def run_rank(config: DictConfig) -> None:
 
 def run_sft(config: DictConfig) -> None:
     settings: SFTConfig = omega_conf_to_dataclass(config, SFTConfig)
-    settings.warn_of_ignored_keys()
+    settings.data.warn_of_trust("model")
     launch("rlref.main_sft:run_rank", config, settings.trainer)
 
 

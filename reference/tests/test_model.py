@@ -14,7 +14,7 @@ from rlref.errors import UsageError
 from rlref.training.batch import Sample
 from rlref.training.layout import lay_out
 from rlref.training.model import Scorer
-from rlref.training.sampler import Request, _choose, sample
+from rlref.training.sampler import FewRows, Request, _choose, sample
 
 SAMPLES = [Sample(list(range(start, 90)), list(range(100, 100 + n)), [1] * n) for start in (50, 60) for n in (1, 5, 3)]
 
@@ -65,6 +65,17 @@ def test_tokens_are_drawn_from_the_truncated_distribution(options, right):
     draws = (torch.arange(1000) + 0.5) / 1000
     counts = Counter(_choose(logits, draws, SamplingConfig(**options))[0].tolist())
     assert [counts[token] for token in range(4)] == right
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [1, 8, 48, 49])
+def test_the_order_of_a_product_does_not_change_a_decoding_step(rows, bias):
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(200, 400, bias=bias), torch.randn(rows, 1, 200)
+    with FewRows():
+        output = layer(hidden)
+    torch.testing.assert_close(output, layer(hidden))
+    assert output.is_contiguous()
 
 
 def test_a_reward_that_is_not_finite_is_named_by_its_row_and_any_hashable_is_a_group_id():

@@ -11,6 +11,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
+
+from timing import RUNS, speedup
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 2
@@ -26,7 +29,7 @@ def reference(data, folder):
         data.train_max_samples=8 actor_rollout_ref.model.path={MODEL} actor_rollout_ref.actor.ppo_mini_batch_size=4
         actor_rollout_ref.rollout.n=8 actor_rollout_ref.rollout.ignore_eos=true algorithm.adv_estimator=rloo
         reward.custom_reward_function.path={folder}/reward.py trainer.default_local_dir={folder}
-        trainer.total_training_steps={STEPS} trainer.device=cpu data.shuffle=false
+        trainer.total_training_steps={STEPS} trainer.device=cpu data.shuffle=false trainer.save_freq=-1
     """
     run_ppo(load_config("ppo_trainer", words.split()))
     return sum(
@@ -60,14 +63,19 @@ def trl(data, folder):
     return time.perf_counter() - start
 
 
+def measure(side):
+    """Seconds and GiB."""
+    output = subprocess.check_output([sys.executable, *sys.argv, side], text=True)
+    print(side, output.splitlines()[-1], flush=True)
+    return [float(word) for word in output.split()[-2:]]
+
+
 if len(sys.argv) == 3:
     with tempfile.TemporaryDirectory() as scratch:
         seconds = {"reference": reference, "trl": trl}[sys.argv[2]](sys.argv[1], scratch) / STEPS
     print(f"\n{seconds} {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}")
 else:
-    outputs = (subprocess.check_output([sys.executable, *sys.argv, side], text=True) for side in ("reference", "trl"))
-    (mine, my_memory), (theirs, their_memory) = (map(float, output.split()[-2:]) for output in outputs)
-    print(
-        f"step: {mine:.1f} s in {my_memory:.1f} GiB, peer {theirs:.1f} s in {their_memory:.1f} GiB, "
-        f"{theirs / mine:.1f} times as fast"
-    )
+    runs = [(*measure("reference"), *measure("trl")) for _ in range(RUNS)]
+    mine, my_memory, theirs, their_memory = map(median, zip(*runs, strict=True))
+    ratio = speedup(run[::2] for run in runs)
+    print(f"step: {mine:.1f} s in {my_memory:.1f} GiB, peer {theirs:.1f} s in {their_memory:.1f} GiB, {ratio}")

@@ -17,11 +17,7 @@ from rlref.algorithms.losses import (
     sft_loss,
     value_loss,
 )
-from rlref.algorithms.policy_losses import (
-    POLICY_LOSS_REGISTRY,
-    get_policy_loss_fn,
-    register_policy_loss,
-)
+from rlref.algorithms.policy_losses import POLICY_LOSS_REGISTRY, get_policy_loss_fn, register_policy_loss
 
 __all__ = [
     "ADV_ESTIMATOR_REGISTRY",

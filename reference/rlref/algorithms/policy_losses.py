@@ -76,10 +76,8 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 
 def _clip_range(config: Any) -> tuple[float, float]:
     """How far below and above 1 a ratio may go. DAPO (arXiv:2503.14476) sets the two apart."""
-    low, high = (
-        config.clip_ratio if side is None else side for side in (config.clip_ratio_low, config.clip_ratio_high)
-    )
-    return low, high
+    low, high = config.clip_ratio_low, config.clip_ratio_high
+    return config.clip_ratio if low is None else low, config.clip_ratio if high is None else high
 
 
 def _pessimistic(ratio: Tensor, advantage: Tensor, config: Any) -> Objective:

@@ -39,9 +39,7 @@ def load_config(
     # Hydra lets every key in. The schema then refuses unknown ones, and unlike Hydra it can name the nearest.
     forced = [re.sub(r"^\+{0,2}(?=\w[^=]*=)", "++", override) for override in overrides]
     # Of verl's config groups, `engine=fsdp` and `optim=fsdp` name sections of ours.
-    forced = [
-        override for override in forced if not re.match(r"\+\+(engine|optim)=\w+$|\+\+hydra\.(?!searchpath)", override)
-    ]
+    forced = [word for word in forced if not re.match(r"\+\+(engine|optim)=\w+$|\+\+hydra\.(?!searchpath)", word)]
     start = (
         hydra.initialize_config_dir(str(Path(config_dir).expanduser().resolve()), version_base=None)
         if config_dir
@@ -53,9 +51,8 @@ def load_config(
         schema = schema if name not in SCHEMAS else name
         schema = schema or ("ppo_trainer" if {"actor_rollout_ref", "algorithm"} & set(config) else "sft_trainer_engine")
         if config_dir:
-            config = cast(
-                DictConfig, OmegaConf.merge(nodes[schema], _without_verls_classes(OmegaConf.to_container(config)))
-            )
+            own = _without_verls_classes(OmegaConf.to_container(config))
+            config = cast(DictConfig, OmegaConf.merge(nodes[schema], own))
         OmegaConf.resolve(config)
         without_secrets(OmegaConf.to_container(config))  # From here on, no message shows them.
         if missing := OmegaConf.missing_keys(config):

@@ -87,12 +87,11 @@ class HFModelConfig(Section):
         try:
             yield
         except Exception as error:
+            source = getattr(self, key)
             if not self.trust_remote_code and "trust_remote_code" in str(error):
-                problem = (
-                    f"{getattr(self, key)} needs its own Python code to load. If you trust it, set this key to true."
-                )
+                problem = f"{source} needs its own Python code to load. If you trust it, set this key to true."
                 raise ConfigError("trust_remote_code", f"{problem} (data.trust_remote_code is not read.)") from error
-            raise ConfigError(key, f"cannot load {getattr(self, key)}: {first_line(error)}") from error
+            raise ConfigError(key, f"cannot load {source}: {first_line(error)}") from error
 
     def _load(self, auto_class: Any, source: str, *settings_files: str) -> Any:
         """`from_pretrained`, which for some model types swaps untrusted code for a stock class without a word."""

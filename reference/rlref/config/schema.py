@@ -43,6 +43,10 @@ class DataConfig(Section):
     custom_cls: ExternalClass = field(default_factory=ExternalClass)
     trust_remote_code: bool = False  # Grants nothing. It is here so that setting it gets an answer.
 
+    def warn_of_trust(self, model_key: str) -> None:
+        if self.trust_remote_code:
+            logger.warning("data.trust_remote_code is not read. Only %s.trust_remote_code grants trust.", model_key)
+
 
 @dataclass
 class RLDataConfig(DataConfig):
@@ -106,10 +110,8 @@ class CheckpointConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         for key in ("save_contents", "load_contents"):
-            if set(getattr(self, key) or ()) - {"model", "optimizer", "extra", "hf_model"}:
-                raise ConfigError(
-                    key, f"expected some of model, optimizer, extra and hf_model, got {getattr(self, key)}."
-                )
+            if set(named := getattr(self, key) or ()) - {"model", "optimizer", "extra", "hf_model"}:
+                raise ConfigError(key, f"expected some of model, optimizer, extra and hf_model, got {named}.")
 
 
 @dataclass
@@ -411,9 +413,6 @@ class PPOConfig(Section):
             if holds:
                 raise ConfigError(*message.split(": ", 1))
 
-    def warn_of_ignored_keys(self) -> None:
-        _answer_data_trust(self.data, "actor_rollout_ref.model")
-
 
 @dataclass
 class SFTConfig(Section):
@@ -424,17 +423,10 @@ class SFTConfig(Section):
     trainer: SFTTrainerConfig = field(default_factory=SFTTrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
-    def warn_of_ignored_keys(self) -> None:
-        _answer_data_trust(self.data, "model")
-
-
-def _answer_data_trust(data: DataConfig, model_key: str) -> None:
-    if data.trust_remote_code:
-        logger.warning("data.trust_remote_code is not read. Only %s.trust_remote_code grants trust.", model_key)
-
 
 # Keys that follow another one until they are set.
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_SHARED = ("ppo_mini_batch_size", "use_dynamic_bsz", "ppo_epochs", "shuffle", "loss_agg_mode", "loss_scale_factor")
 PPO_LINKS = {
     "data.function_tool_path": f"{_ROLLOUT}.multi_turn.function_tool_path",
     "data.tool_config_path": f"{_ROLLOUT}.multi_turn.tool_config_path",
@@ -445,15 +437,5 @@ PPO_LINKS = {
     },
     "critic.model.path": "actor_rollout_ref.model.path",
     "critic.fsdp.dtype": f"{_ACTOR}.fsdp_config.dtype",
-    **{
-        f"critic.{key}": f"{_ACTOR}.{key}"
-        for key in (
-            "ppo_mini_batch_size",
-            "use_dynamic_bsz",
-            "ppo_epochs",
-            "shuffle",
-            "loss_agg_mode",
-            "loss_scale_factor",
-        )
-    },
+    **{f"critic.{key}": f"{_ACTOR}.{key}" for key in _SHARED},
 }

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
@@ -137,3 +137,10 @@ def defaults(section: Any) -> dict[str, Any]:
         value = field.default_factory() if value is dataclasses.MISSING and callable(field.default_factory) else value
         values[field.name] = defaults(value) if dataclasses.is_dataclass(value) else value
     return values
+
+
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a config, under its dotted key."""
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        yield from leaves(value, f"{key}.") if isinstance(value, Mapping) and value else [(key, value)]

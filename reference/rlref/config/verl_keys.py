@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from rlref.config.section import leaves
 from rlref.errors import ConfigError, suggest
 
 logger = logging.getLogger(__name__)
@@ -54,16 +55,11 @@ def unknown_keys(values: Mapping[str, Any], known: Mapping[str, Any], prefix: st
             yield f"{prefix}{name}", value
 
 
-def _leaves(known: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in known.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) and value else [f"{prefix}{name}"]
-
-
-def settle_verl_keys(config: DictConfig, known: Mapping[str, Any]) -> list[str]:
-    """Take verl's other keys out of `config`, or refuse them. Returns those that have no effect."""
+def settle_verl_keys(config: DictConfig, known: Mapping[str, Any]) -> None:
+    """Take verl's other keys out of `config`, or refuse them."""
     ignored, values = [], OmegaConf.to_container(config)
     assert isinstance(values, dict)
-    keys = [*_leaves(known), *NO_EFFECT, *ALLOWED_VALUES, *ALIASES]
+    keys = [*dict(leaves(known)), *NO_EFFECT, *ALLOWED_VALUES, *ALIASES]
     sections = {key.rpartition(".")[0] for key in keys} | {""}
     for key, value in unknown_keys({str(name): item for name, item in values.items()}, known):
         section = key.rpartition(".")[0]
@@ -79,15 +75,12 @@ def settle_verl_keys(config: DictConfig, known: Mapping[str, Any]) -> list[str]:
             continue  # A user's subclass may have keys of its own.
         else:
             beside = IDLE_SECTIONS.get(next((name for name in key.split(".") if name in IDLE_SECTIONS), ""), ())
-            near = [
-                *(name.replace("*", section.rpartition(".")[0]) for name in keys),
-                *(f"{section}.{n}" for n in beside),
-            ]
+            near = [name.replace("*", section.rpartition(".")[0]) for name in keys]
+            near += [f"{section}.{name}" for name in beside]
             raise ConfigError(key, f"the reference has no such key. {suggest(key, near, list_all=False)}")
         _remove(config, key.split("."), known)
     if ignored:
         logger.warning("These keys have no effect in the reference: %s", ", ".join(ignored))
-    return ignored
 
 
 def _remove(node: Any, path: list[str], known: Mapping[str, Any]) -> None:

@@ -25,14 +25,12 @@ def check_text(builder: ContinuousTokenBuilder, messages: Sequence[Message], too
             continue
         prompt = messages[-1]["role"] != "assistant"
         rendered = builder.render(list(messages), prompt, tools)
-        if rendered == builder.render(
-            [*messages[:place], with_text(message, "?"), *messages[place + 1 :]], prompt, tools
-        ):
+        without_it = [*messages[:place], with_text(message, "?"), *messages[place + 1 :]]
+        if rendered == builder.render(without_it, prompt, tools):
             fix = "The model config's custom_chat_template takes a template's own text, and no path"
             raise UsageError(f"the chat template leaves out its {message['role']} message: {rendered[:80]!r}. {fix}.")
         again = builder.vocabulary.decode(builder.vocabulary.encode(lost))
         if _normalised(again) != _normalised(lost):
             fix = f"Check that tokenizer_class in tokenizer_config.json fits ({type(builder.tokenizer).__name__})"
-            raise UsageError(
-                f"its tokens decode to {again[:80]!r}, and not to {lost[:80]!r}. {fix}, or remove the row."
-            )
+            problem = f"its tokens decode to {again[:80]!r}, and not to {lost[:80]!r}."
+            raise UsageError(f"{problem} {fix}, or remove the row.")

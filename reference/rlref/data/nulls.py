@@ -48,9 +48,8 @@ def settle_arguments(file: Path, rows: list[dict[str, Any]]) -> None:
     for number, call in calls:
         name = call["name"]
         for key in [key for key, value in call["arguments"].items() if value is None and key in anywhere]:
-            schemas = [
-                tool["parameters"] for tool in _named(rows[number].get("tools"), "parameters") if tool["name"] == name
-            ]
+            tools = _named(rows[number].get("tools"), "parameters")
+            schemas = [tool["parameters"] for tool in tools if tool["name"] == name]
             stays = key in schemas[0].get("required", ()) if schemas else key in own[name] and own[name] in filled[name]
             if key in own[name] and not schemas:
                 unclear.append(f"{key!r} of {name} in row {number + 1} is read as {'null' if stays else 'absent'}")

@@ -29,18 +29,14 @@ class RLHFDataset:
         self.config: RLDataConfig = omega_conf_to_dataclass(config, RLDataConfig)
         self.builder = create_builder(tokenizer, processor, self.config)
         self.toolbox = load_tools(self.config.function_tool_path, self.config.tool_config_path)
-        self.tools = [tool.schema for tool in self.toolbox.values()]
         rows = choose_rows(read_rows(data_files), max_samples, self.config.shuffle, self.config.seed)
         self.rows = [row for row in rows if self._keeps(row)]
         limit = self.config.max_prompt_length
         if not self.rows:
-            raise ConfigError(
-                "data.max_prompt_length", f"every prompt in {data_files} has over {limit} tokens. Raise it."
-            )
-        if len(self.rows) < len(rows):
-            logger.info(
-                "Left out %d of %d prompts, for having over %d tokens.", len(rows) - len(self.rows), len(rows), limit
-            )
+            problem = f"every prompt in {data_files} has over {limit} tokens."
+            raise ConfigError("data.max_prompt_length", f"{problem} Raise it.")
+        if dropped := len(rows) - len(self.rows):
+            logger.info("Left out %d of %d prompts, for having over %d tokens.", dropped, len(rows), limit)
 
     def _messages(self, row: Row) -> list[dict[str, Any]]:
         return read_messages(row, self.config.prompt_key, self.config, self.builder.supports_multimodal())

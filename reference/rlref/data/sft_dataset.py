@@ -1,6 +1,7 @@
 """Conversations for supervised fine-tuning."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 from rlref.config import omega_conf_to_dataclass
@@ -23,15 +24,7 @@ class MultiTurnSFTDataset:
         max_samples: int = -1,
     ) -> None:
         self.config: SFTDataConfig = omega_conf_to_dataclass(config, SFTDataConfig)
-        # A row may turn thinking on or off for itself.
-        options: dict[Any, dict[str, bool]] = {
-            None: {},
-            True: {"enable_thinking": True},
-            False: {"enable_thinking": False},
-        }
-        self.builders = {
-            key: create_builder(tokenizer, processor, self.config, **value) for key, value in options.items()
-        }
+        self.builder_for = cache(partial(create_builder, tokenizer, processor, self.config))
         self.rows = choose_rows(read_rows(parquet_files), max_samples, self.config.shuffle, self.config.seed)
         for index in range(len(self.rows)):  # So that a bad row stops the run before it starts.
             self._item(index, checked=True)
@@ -47,7 +40,7 @@ class MultiTurnSFTDataset:
         thinking = row.values.get(config.enable_thinking_key)
         if thinking not in (None, True, False):
             raise row.error(f"{config.enable_thinking_key!r} must be true or false, not {thinking!r}.")
-        builder = self.builders[thinking]
+        builder = self.builder_for() if thinking is None else self.builder_for(enable_thinking=bool(thinking))
         messages = read_messages(row, config.messages_key, config, builder.supports_multimodal())
         if all(message["role"] != "assistant" for message in messages[1:]):
             raise row.error("it has no reply from the assistant to learn from.")

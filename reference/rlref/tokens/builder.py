@@ -94,9 +94,8 @@ class ContinuousTokenBuilder:
         self._check_append(history, list(updated_messages[: len(history)]), context)
         ids = []
         if context:
-            anchor, text = self._seam.text(
-                history, self._prepared(history, context), list(runtime_token_ids[-3:]), tools
-            )
+            prepared = self._prepared(history, context)
+            anchor, text = self._seam.text(history, prepared, list(runtime_token_ids[-3:]), tools)
             ids = self._continue(anchor, text, context, mm_inputs_out)
         return MergeResult([*runtime_token_ids, *ids], len(ids))
 
@@ -144,11 +143,8 @@ class ContinuousTokenBuilder:
             context_ids = self._continue(anchor, prompt, context[:-1], mm_inputs_out)
             reply_ids = self._continue("x", reply, context[-1:], mm_inputs_out)
             # In GLM, a turn is ended by sampling the token that opens the next message.
-            opens = (
-                bool(ids and context_ids)
-                and ids[-1] not in self.stop_token_ids
-                and context_ids[0] in self.stop_token_ids
-            )
+            unended = bool(ids) and ids[-1] not in self.stop_token_ids
+            opens = unended and bool(context_ids) and context_ids[0] in self.stop_token_ids
             ids += context_ids + reply_ids
             mask += [1] * opens + [0] * (len(context_ids) - opens) + [1] * len(reply_ids)
             start = index + 1
@@ -217,7 +213,7 @@ class ContinuousTokenBuilder:
     def _continue(self, anchor: str, text: str, messages: Sequence[Message], features: Features | None) -> list[int]:
         """The ids that `text` has after `anchor`."""
         # Any control token serves as an anchor that merges with nothing.
-        if anchor and self.vocabulary.after(anchor, self.vocabulary.encode(anchor + text[:16])) is None:
+        if anchor and self.vocabulary.after(anchor, self.vocabulary.encode_boundary(anchor + text[:16])) is None:
             anchor = next(iter(self.vocabulary.control.values()))
         ids = self.vocabulary.after(anchor, self._encode(anchor + text, messages, features)) or []
         return self.vocabulary.unescape(ids) if ESCAPE in text else ids
@@ -235,14 +231,11 @@ class ContinuousTokenBuilder:
         if not _equal(kept, history):
             pairs = enumerate(zip(history, kept, strict=False))
             place = next((index for index, pair in pairs if not _equal(*pair)), len(kept))
-            raise UsageError(
-                f"Messages must be append-only, but message {place} was changed or removed. Start a new stream."
-            )
+            problem = f"Messages must be append-only, but message {place} was changed or removed."
+            raise UsageError(f"{problem} Start a new stream.")
         for message in context:
-            if message.get("role") not in self.allowed_append_roles:
-                raise UsageError(
-                    f"Cannot append role {message.get('role')!r}. Use one of {sorted(self.allowed_append_roles)}."
-                )
+            if (role := message.get("role")) not in self.allowed_append_roles:
+                raise UsageError(f"Cannot append role {role!r}. Use one of {sorted(self.allowed_append_roles)}.")
         if context and (not history or history[-1]["role"] != "assistant" or context[-1]["role"] == "assistant"):
             raise UsageError(
                 "Context goes between two assistant turns: previous_messages must end with the sampled one, and "

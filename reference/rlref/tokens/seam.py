@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -19,7 +20,7 @@ from rlref.tokens.messages import Message, calls_in, media_parts, with_arguments
 from rlref.tokens.vocabulary import Vocabulary
 
 SENTINEL = f"s{uuid4().hex}s"  # Random, so that no tool's output can hold it.
-SHORT_HISTORY = 16  # Messages after the first prompt. Up to here a history is rendered whole.
+SHORT_HISTORY = 16  # Messages after the first prompt. Up to here, every message is rendered.
 FINDINGS_KEPT = 100_000
 OTHER_TEMPLATE = "Use a template that only appends, through the model config's custom_chat_template."
 ANY_TOOL = {
@@ -28,7 +29,7 @@ ANY_TOOL = {
 }
 
 Tools = Sequence[dict[str, Any]] | None
-StandIn = Callable[[list[Message]], list[Message]]  # Shortens a history.
+StandIn = Callable[[list[Message]], list[Message]]  # Shortens a history, which is then rendered without the tools.
 Render = Callable[[list[Message], bool, Tools], str]  # Messages, whether to add the generation prompt, tools.
 
 
@@ -47,6 +48,7 @@ class Seam:
         self.render, self.vocabulary = render, vocabulary
         self.declared_stops = {vocabulary.control[token_id] for token_id in stop_token_ids}
         self._findings: dict[int, tuple[StandIn | None, int]] = {}
+        self._tools: tuple[Tools, int] = None, 0  # The latest, and their hash.
 
     def text(
         self, history: list[Message], context: list[Message], last_ids: list[int], tools: Tools, prompt: bool = True
@@ -68,7 +70,9 @@ class Seam:
         opening = _ends(history)[:-1]
         is_long = len(history) - len(opening) > SHORT_HISTORY
         called = [call.get("name") for call in calls_in(history[-1:])]
-        key = hash(repr((opening, tools, [message["role"] for message in context], called, is_long)))
+        if tools != self._tools[0]:  # Comparing them takes a tenth of the time that spelling them out does.
+            self._tools = deepcopy(tools), hash(repr(tools))
+        key = hash(repr((opening, self._tools[1], [message["role"] for message in context], called, is_long)))
         if key not in self._findings:
             if len(self._findings) >= FINDINGS_KEPT:
                 self._findings.clear()
@@ -96,7 +100,7 @@ class Seam:
     ) -> tuple[StandIn | None, int]:
         """Refuse a template that changes the first prompt, or that hides the context.
 
-        Returns the shortest stand-in that renders a long history right, and the number of control tokens that end it.
+        Returns the shortest stand-in that renders the history right, and the number of control tokens that end it.
         """
         head, tail, _ = self._split(history, context, tools, prompt=True)
         if opening := _ends(history)[:-1]:
@@ -106,16 +110,15 @@ class Seam:
                 marked = self.render([*opening[:-1], with_text(opening[-1], SENTINEL)], True, tools)
                 shown = shown.removesuffix(marked.rpartition(SENTINEL)[2])
             if not head.startswith(shown):
-                problem = (
-                    f"The chat template rewrites the first prompt once a {context[0]['role']} message is appended."
-                )
+                role = context[0]["role"]
+                problem = f"The chat template rewrites the first prompt once a {role} message is appended."
                 raise TemplateMismatch.between(problem, shown, head)
         for place, message in enumerate(context):
             other = [*context[:place], with_text(message, "?" + SENTINEL[1:]), *context[place + 1 :]]
             if message["role"] != "assistant" and self._split(history, other, tools, prompt=True)[1] == tail:
                 raise TemplateMismatch(f"The chat template leaves out a {message['role']} message. {OTHER_TEMPLATE}")
         closing_length = len(self.vocabulary.control_pattern.findall(self._split(history, [], tools, prompt=False)[1]))
-        for stand_in in (_ends, _ends_and_first_results) if is_long else ():
+        for stand_in in (_ends, _ends_and_first_results) if is_long else (list.copy,):
             with suppress(TemplateMismatch):
                 if self._split(stand_in(history), context, None, prompt=True)[1] == tail:
                     return stand_in, closing_length
@@ -151,7 +154,7 @@ class Seam:
         # The turn's own closing tokens and the one after them, which in GLM opens the next message and is a stop token.
         marks = list(itertools.islice(self.vocabulary.control_pattern.finditer(tail), closing_length + 1))
         end = next((mark for mark in marks if mark[0] in stops or mark[0] == closer), None)
-        sampled = self.vocabulary.decode(last_ids)
+        sampled = self.vocabulary.decode_boundary(tuple(last_ids))
         last = sampled.rstrip()
         for mark in reversed(marks[: marks.index(end) + 1] if end else marks):
             if last.endswith(mark[0].rstrip()) or (mark[0] == closer and last.endswith(tuple(stops))):
@@ -163,10 +166,8 @@ class Seam:
 
 
 def with_text(message: Message, text: str) -> Message:
-    return {
-        **message,
-        "content": [{"type": "text", "text": text}] if isinstance(message.get("content"), list) else text,
-    }
+    in_parts = isinstance(message.get("content"), list)
+    return {**message, "content": [{"type": "text", "text": text}] if in_parts else text}
 
 
 def _ends(history: list[Message]) -> list[Message]:

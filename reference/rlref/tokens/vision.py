@@ -33,9 +33,8 @@ def open_image(source: Any) -> Image.Image:
         return load_image(source)
     except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
         name = "given as bytes" if isinstance(source, bytes) else str(source)[:200]
-        raise UsageError(
-            f"cannot read the image {name} ({first_line(error)}). Give a path or a file's bytes."
-        ) from error
+        problem = f"cannot read the image {name} ({first_line(error)})."
+        raise UsageError(f"{problem} Give a path or a file's bytes.") from error
 
 
 class VLContinuousTokenBuilder(ContinuousTokenBuilder):
@@ -76,9 +75,7 @@ class VLContinuousTokenBuilder(ContinuousTokenBuilder):
     def _arguments(self, media: dict[str, list[Any]], text: str) -> dict[str, Any]:
         for kind, sources in media.items():
             if any(source is None for source in sources):
-                raise UsageError(
-                    f"A message has a {kind} part with nothing in it. Put the {kind} under its {kind!r} key."
-                )
+                raise UsageError(f"A message has a {kind} part with nothing in it. Put the {kind} under {kind!r}.")
             placeholder = getattr(self.processor, f"{kind}_token", None)
             if placeholder and (count := text.count(str(placeholder))) != len(sources):
                 raise UsageError(f"The chat template rendered {count} {placeholder} for {len(sources)} {kind} parts.")

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from uuid import uuid4
 
@@ -27,6 +27,8 @@ class Vocabulary:
         }
         self.control |= {token_id: self.decode([token_id]) for token_id in set(stop_token_ids) - set(self.control)}
         self.control_pattern = _alternatives(self.control.values())
+        # Turns end and begin in few ways.
+        self.encode_boundary, self.decode_boundary = lru_cache(1024)(self.encode), lru_cache(1024)(self.decode)
 
     def encode(self, text: str) -> list[int]:
         if self._is_stock and not (backend := self.tokenizer.backend_tokenizer).truncation and not backend.padding:
@@ -41,15 +43,15 @@ class Vocabulary:
         kind, methods = type(self.tokenizer), ("encode", "_encode_plus")
         return all(getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name) for name in methods)
 
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def after(self, anchor: str, ids: list[int]) -> list[int] | None:
         """`ids`, which encode `anchor` and more, without the anchor. None if it has merged with what follows.
 
         Alone, a text is encoded as the start of a document, where SentencePiece adds a space.
         """
-        head = self.encode(anchor) if anchor else []
+        head = self.encode_boundary(anchor) if anchor else []
         return ids[len(head) :] if ids[: len(head)] == head else None
 
     def escape(self, text: str) -> str:

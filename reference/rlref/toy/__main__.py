@@ -23,10 +23,8 @@ ROWS = {"digits": tasks.digits, "image": tasks.image, "tool": tasks.tool, "sft":
 
 def write_task(folder: Path, task: str) -> None:
     rng = random.Random(0)
-    rows = [
-        {"data_source": task, **ROWS[task](number, rng)}
-        for number in rng.sample(range(10_000), TRAIN_ROWS + HELD_OUT_ROWS)
-    ]
+    numbers = rng.sample(range(10_000), TRAIN_ROWS + HELD_OUT_ROWS)
+    rows = [{"data_source": task, **ROWS[task](number, rng)} for number in numbers]
     for row in rows if task == "sft" else ():
         answer = row["reward_model"]["ground_truth"]
         row["messages"] = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": answer}]
@@ -75,9 +73,8 @@ def main() -> None:
     parser.add_argument("--model-type", choices=["qwen3", "qwen3_5", "qwen3_5_moe"])
     parser.add_argument("--folder", type=Path, help="default: outputs/toy/TASK")
     arguments = parser.parse_intermixed_args()
-    task, *overrides = (
-        arguments.words if arguments.words and "=" not in arguments.words[0] else ["digits", *arguments.words]
-    )
+    names_a_task = arguments.words and "=" not in arguments.words[0]
+    task, *overrides = arguments.words if names_a_task else ["digits", *arguments.words]
     if task not in ROWS:
         parser.error(f"there is no task {task!r}. Choose from: {', '.join(ROWS)}.")
     folder = arguments.folder or Path("outputs", "toy", task)

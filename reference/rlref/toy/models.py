@@ -7,15 +7,8 @@ import torch
 import transformers
 
 CALL = '<tool_call>{"name": "roll", "arguments": {}}</tool_call>'  # One token, so that chance can find it.
-SPECIAL = [
-    "<|endoftext|>",
-    "<|im_start|>",
-    "<|im_end|>",
-    "<|vision_start|>",
-    "<|vision_end|>",
-    "<|image_pad|>",
-    "<|video_pad|>",
-]
+NAMES = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+SPECIAL = [f"<|{name}|>" for name in NAMES]
 WORDS = [*"0123456789?", "user", "assistant", "tool", CALL, *SPECIAL]
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}"
@@ -35,31 +28,23 @@ def _tokenizer() -> Any:
 
 def write_model(folder: Path, model_type: str) -> None:
     """`qwen3`, or `qwen3_5` or `qwen3_5_moe` with a vision tower."""
-    tokenizer, ids = _tokenizer(), {word.strip("<|>"): index for index, word in enumerate(WORDS)}
+    tokenizer, ids = _tokenizer(), {name: WORDS.index(f"<|{name}|>") for name in NAMES}
     text: dict[str, Any] = {"vocab_size": len(WORDS), "hidden_size": 64, "num_hidden_layers": 2, "head_dim": 16}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": ids["im_end"], "bos_token_id": None}
-    experts = {
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 32,
-    }
-    text |= experts if model_type.endswith("moe") else {"intermediate_size": 128}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2}
+    widths = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    text |= experts | widths if model_type.endswith("moe") else {"intermediate_size": 128}
     torch.manual_seed(0)
     if model_type == "qwen3":
-        transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(model_type, **text)
-        ).save_pretrained(folder)
+        config = transformers.AutoConfig.for_model(model_type, **text)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         return
 
-    text |= {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    }
+    linear = {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 16, "value_head_dim": 16}
     rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.75, "mrope_section": [2, 2, 2]}
-    text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "rope_parameters": rope}
+    text |= {f"linear_{name}": size for name, size in linear.items()}
+    text |= {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rope}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
     config = transformers.AutoConfig.for_model(
         model_type,

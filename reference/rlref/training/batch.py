@@ -26,9 +26,8 @@ class Sample:
 def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, left: bool = False, value: float = 0) -> Tensor:
     width = max(map(len, rows))
     gaps = [[value] * (width - len(row)) for row in rows]
-    return torch.tensor(
-        [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, gaps, strict=True)], dtype=dtype
-    )
+    filled = [[*gap, *row] if left else [*row, *gap] for row, gap in zip(rows, gaps, strict=True)]
+    return torch.tensor(filled, dtype=dtype)
 
 
 class Batch(dict[str, Any]):

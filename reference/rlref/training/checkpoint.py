@@ -110,9 +110,8 @@ class Checkpoints:
             (staged / SUMS).write_text("".join(f"{sums[name]}  {name}\n" for name in names))
             if final.exists():  # Another run's, or this one's from before it was wound back.
                 (self.root / "replaced").mkdir(exist_ok=True)
-                logger.warning(
-                    "Moved the earlier %s to %s.", final, final.rename(unused_name(self.root / "replaced" / final.name))
-                )
+                moved = final.rename(unused_name(self.root / "replaced" / final.name))
+                logger.warning("Moved the earlier %s to %s.", final, moved)
             staged.rename(final)
             write_atomically(self.root / LATEST, str(step))
             self._prune(step)
@@ -131,10 +130,8 @@ class Checkpoints:
 
     def _folders(self) -> dict[int, Path]:
         """By step, in order."""
-        found = {
-            file.parent.name[len("global_step_") :]: file.parent
-            for file in self.root.glob("global_step_*/trainer.json")
-        }
+        folders = (file.parent for file in self.root.glob("global_step_*/trainer.json"))
+        found = {folder.name.removeprefix("global_step_"): folder for folder in folders}
         return dict(sorted((int(number), folder) for number, folder in found.items() if number.isdigit()))
 
     def _prune(self, step: int) -> None:
@@ -189,15 +186,7 @@ class Checkpoints:
                 dcp.load(tensors, storage_reader=reader, no_dist=self.ranks.size == 1)
         except ConfigError:
             raise
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            EOFError,
-            pickle.PickleError,
-            dcp.CheckpointException,
-        ) as error:
+        except (Exception, dcp.CheckpointException) as error:  # A damaged file raises many types.
             others = (other for other in reversed(self._folders().values()) if other.name != folder.name)
             sound = next((other for other in others if not self._damaged(other)), None)
             fix = f"For the last sound checkpoint, set {resuming_from(sound)}. Or start" if sound else "Start"

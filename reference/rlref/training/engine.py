@@ -75,11 +75,8 @@ class Engine:
 
     def _place(self, dtype: torch.dtype, reduce_dtype: torch.dtype) -> None:
         """One layer at a time, so that no device ever holds more than its shard and a layer."""
-        layers = [
-            module
-            for module in self.scorer.model.get_decoder().modules()
-            if type(module).__name__ in (self.scorer.model._no_split_modules or ())
-        ]
+        kinds = self.scorer.model._no_split_modules or ()
+        layers = [module for module in self.scorer.model.get_decoder().modules() if type(module).__name__ in kinds]
         for module in [*layers, self.scorer]:
             for parameter in (parameter for parameter in module.parameters() if parameter.dtype != dtype):
                 parameter.data = parameter.data.to(dtype)  # Not the buffers: rotary frequencies need float32.

@@ -26,9 +26,8 @@ def export(engine: Engine, folder: Path) -> None:
         adapter.active_peft_config.base_model_name_or_path = config.path
         adapter.save_pretrained(folder / "lora_adapter", state_dict=weights, save_embedding_layers=False)
         # Into a copy: taking a merge back would leave its rounding in the weights that go on training.
-        copy = type(adapter).from_pretrained(
-            load_model(config, model.dtype), folder / "lora_adapter", torch_device="cpu"
-        )
+        base = load_model(config, model.dtype)
+        copy = type(adapter).from_pretrained(base, folder / "lora_adapter", torch_device="cpu")
         model, weights = copy.merge_and_unload(), None
     folder /= "huggingface"
     model.save_pretrained(folder, state_dict=weights)

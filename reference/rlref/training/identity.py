@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlref.config import HFModelConfig
+from rlref.config.section import leaves
 from rlref.training.model import weight_files
 
 BLOCKS, BLOCK_SIZE = 256, 4096  # Of each file of weights. Any training changes nearly all of them.
@@ -42,21 +43,16 @@ def identify(models: Mapping[str, HFModelConfig], train_set: Any) -> dict[str, s
     return found | {"the tokenizer or its chat template": digest([tokenizer.get_vocab(), tokenizer.chat_template])}
 
 
-def code_digests(config: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def code_digests(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Of the user's own code that a config names: rewards, tools, datasets, estimators and losses."""
-    if isinstance(config, dict | list):
-        for name, value in config.items() if isinstance(config, dict) else ((None, item) for item in config):
-            yield from code_digests(value, f"{key}.{name}".lstrip(".") if name else key)
-    elif isinstance(config, str) and key.endswith(("path", "external_lib")):
-        file = Path(getattr(sys.modules.get(config), "__file__", None) or config).expanduser()
-        if file.suffix in (".py", ".yaml", ".yml") and file.is_file():
-            yield f"the content of {file.name} ({key})", digest([file.read_bytes()])
+    for key, value in leaves(config):
+        for name in (value if isinstance(value, list) else [value]) if key.endswith(("path", "external_lib")) else ():
+            file = Path(getattr(sys.modules.get(str(name)), "__file__", None) or str(name)).expanduser()
+            if file.suffix in (".py", ".yaml", ".yml") and file.is_file():
+                yield f"the content of {file.name} ({key})", digest([file.read_bytes()])
 
 
-def changed_keys(old: Any, new: Any, key: str = "") -> Iterator[str]:
+def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Between two configs. A key that only one has comes from another release."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in (name for name in new if name in old):
-            yield from changed_keys(old[name], new[name], f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield f"{key} ({str(old)[:60]} -> {str(new)[:60]})"
+    before = dict(leaves(old))
+    return [f"{key} ({before[key]!s:.60} -> {now!s:.60})" for key, now in leaves(new) if before.get(key, now) != now]

@@ -61,9 +61,8 @@ def _padded_tiles(tensors: list[Tensor]) -> Tensor:
 def can_share_prompts(model: Any) -> bool:
     """Only plain attention obeys a mask between responses. A recurrent state would carry one into the next."""
     config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or [
-        "sliding" if getattr(config, "sliding_window", None) else "full_attention"
-    ]
+    only_kind = "sliding" if getattr(config, "sliding_window", None) else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [only_kind]
     plain = set(kinds) == {"full_attention"} and not getattr(model, "_is_stateful", False)
     return plain and model._supports_attention_backend and config._attn_implementation == "sdpa"
 

@@ -43,9 +43,8 @@ class Loop:
         size, trainer = config.data.train_batch_size, config.trainer
         self.per_epoch = len(train_set) // size
         if not self.per_epoch:
-            raise ConfigError(
-                "data.train_batch_size", f"{size} is more than the {len(train_set)} training rows. Lower it."
-            )
+            problem = f"{size} is more than the {len(train_set)} training rows."
+            raise ConfigError("data.train_batch_size", f"{problem} Lower it.")
         self.planned = trainer.total_training_steps or self.per_epoch * trainer.total_epochs
         self.total = min(self.planned, self.per_epoch * trainer.total_epochs)
         if self.total < self.planned:
@@ -68,10 +67,8 @@ class Loop:
         size = self.per_epoch * data.train_batch_size
         start = (step - 1) * data.train_batch_size + self.state.get("rows_skipped", 0)
         start += data.train_batch_size if count else 0
-        return [
-            self._order_of(place // size)[place % size]
-            for place in range(start, start + (count or data.train_batch_size))
-        ]
+        places = range(start, start + (count or data.train_batch_size))
+        return [self._order_of(place // size)[place % size] for place in places]
 
     def _order_of(self, epoch: int) -> list[int]:
         data = self.config.data

@@ -185,9 +185,8 @@ class PPOLoop(Loop):
             metrics |= add_advantages(batch, algorithm, self.state)
         if "critic" in self.engines:
             with self.timed("update_critic"):
-                metrics |= self._update(
-                    "critic", self.config.critic, partial(algorithms.value_loss, self.config.critic), batch
-                )
+                loss = partial(algorithms.value_loss, self.config.critic)
+                metrics |= self._update("critic", self.config.critic, loss, batch)
         if step >= self.config.trainer.critic_warmup:
             with self.timed("update_actor"):
                 loss = partial(algorithms.ppo_loss, actor, **{**algorithm.custom, "custom": algorithm.custom})
@@ -202,9 +201,8 @@ class PPOLoop(Loop):
             if config.shuffle:  # Whole groups, so that their responses can still share the prompt.
                 random.Random(f"{config.data_loader_seed} {int(engine.steps)} {epoch}").shuffle(prompts)
             for start in range(0, len(prompts), config.ppo_mini_batch_size):
-                rows = [
-                    prompt * n + k for prompt in prompts[start : start + config.ppo_mini_batch_size] for k in range(n)
-                ]
+                chosen = prompts[start : start + config.ppo_mini_batch_size]
+                rows = [prompt * n + k for prompt in chosen for k in range(n)]
                 if role == "actor" and self.correction.bypass_mode:
                     self._weigh_by_the_current_policy(batch, rows)
                 for key, value in engine.update(batch, rows, loss, entropy=role == "actor").items():

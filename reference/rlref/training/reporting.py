@@ -29,14 +29,9 @@ def batch_metrics(batch: Batch, max_response_length: int) -> dict[str, float]:
     for sample in samples:
         for name, value in getattr(sample, "extras", {}).items():
             series.setdefault(f"reward_extra/{name}", []).append(value)
-    return (
-        _summaries(series)
-        | _tool_metrics(samples, "tools")
-        | {
-            "response_length/clip_ratio": fmean(length == max_response_length for length in series["response_length"]),
-            "perf/total_num_tokens": sum(map(len, samples)),
-        }
-    )
+    clipped = fmean(length == max_response_length for length in series["response_length"])
+    totals = {"response_length/clip_ratio": clipped, "perf/total_num_tokens": sum(map(len, samples))}
+    return _summaries(series) | _tool_metrics(samples, "tools") | totals
 
 
 def _tool_metrics(trials: Sequence[Any], section: str) -> dict[str, float]:
@@ -99,9 +94,7 @@ def dump_trials(folder: str, step: int, trials: Sequence[Any], tokenizer: Any) -
     set_aside(file)
     with file.open("w", encoding="utf-8") as stream:
         for trial in trials:
-            prompt, response = (
-                tokenizer.decode(ids, skip_special_tokens=True) for ids in (trial.prompt, trial.response)
-            )
+            prompt, response = tokenizer.batch_decode([trial.prompt, trial.response], skip_special_tokens=True)
             line = {"input": prompt, "output": response, "gts": trial.truth, "step": step, "score": trial.reward}
             line |= trial.extras | ({"pred": trial.scores["pred"]} if "pred" in trial.scores else {})
             print(json.dumps(line, ensure_ascii=False, default=str), file=stream)

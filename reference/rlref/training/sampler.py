@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import DynamicLayer
 
 from rlref.config.schema import SamplingConfig
@@ -54,6 +55,17 @@ def _keep_rows(cache: Any, rows: Tensor) -> None:
             layer.__class__, layer.room = GrowingLayer, ()
 
 
+class FewRows(TorchFunctionMode):
+    """On a CPU, MKL multiplies a few dozen rows by a large matrix twice as fast if the matrix stands on the left."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and args[2:] == (None,) and args[1].numel() > 2**16:
+            rows, weight = args[0].flatten(0, -2), args[1]
+            if rows.is_cpu and 8 <= len(rows) <= 48:
+                return (weight @ rows.T).T.contiguous().unflatten(0, args[0].shape[:-1])
+        return function(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def sample(
     model: Any, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
@@ -68,9 +80,8 @@ def sample(
         if not distinct or request.ids != distinct[-1].ids or request.features is not distinct[-1].features:
             distinct.append(request)
         sources.append(len(distinct) - 1)
-    inputs = to_device(
-        padded_inputs(model, [r.ids for r in distinct], [r.features for r in distinct], left=True), device
-    )
+    streams, features = [request.ids for request in distinct], [request.features for request in distinct]
+    inputs = to_device(padded_inputs(model, streams, features, left=True), device)
     output = model(**inputs, use_cache=True, **last_only)
     cache, logits, mask = output[cache_name], output.logits[:, -1], inputs["attention_mask"]
     # After an image, positions go on from the largest that it used, on any of its three axes.
@@ -99,7 +110,8 @@ def sample(
             tokens, mask, position, rows = tokens[kept], mask[kept], position[kept], sorted(running)
         mask, position = torch.nn.functional.pad(mask, (0, 1), value=1), position + 1
         step = {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": position[:, None]}
-        logits = model(**step, **{cache_name: cache}, use_cache=True).logits[:, -1]
+        with FewRows():
+            logits = model(**step, **{cache_name: cache}, use_cache=True).logits[:, -1]
 
 
 def _choose(logits: Tensor, draws: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor]:
@@ -115,8 +127,7 @@ def _choose(logits: Tensor, draws: Tensor, config: SamplingConfig) -> tuple[Tens
             needed = (ordered.cumsum(-1) - ordered < config.top_p * ordered.sum(-1, keepdim=True)).sum(-1, keepdim=True)
             weights = weights * (weights >= ordered.gather(-1, (needed - 1).clamp(min=0)))
         cumulative = weights.cumsum(-1)
-        drawn = (
-            (cumulative <= draws[:, None] * cumulative[:, -1:]).sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
-        )
+        passed = cumulative <= draws[:, None] * cumulative[:, -1:]
+        drawn = passed.sum(-1, keepdim=True).clamp(max=weights.shape[-1] - 1)
         tokens = torch.where(weights.gather(-1, drawn) > 0, drawn, tokens)  # Rounding can land on an excluded token.
     return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]

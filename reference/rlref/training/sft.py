@@ -16,9 +16,8 @@ class SFTLoop(Loop):
 
     def __init__(self, config: SFTConfig, model_config: HFModelConfig, train_set: Any, val_set: Any) -> None:
         super().__init__(config, train_set, val_set, config.trainer.seed)
-        split = Split(
-            config.data.micro_batch_size_per_gpu, config.data.max_token_len_per_gpu, config.data.use_dynamic_bsz
-        )
+        data = config.data
+        split = Split(data.micro_batch_size_per_gpu, data.max_token_len_per_gpu, data.use_dynamic_bsz)
         self.engine = self.engines["actor"] = Engine(model_config, self.ranks, config.engine, split, config.optim)
         self.contents["actor"] = config.checkpoint
 
@@ -37,8 +36,7 @@ class SFTLoop(Loop):
 
     def validate(self, step: int) -> Metrics:
         """The mean over all trained tokens of the validation set."""
-        total = 0.0
-        tokens = 0
+        total, tokens = 0.0, 0
         size = self.config.data.train_batch_size
         indices = range(len(self.val_set))
         for start in indices[::size]:

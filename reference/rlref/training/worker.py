@@ -30,14 +30,8 @@ class ActorRolloutRefWorker:
         settings: ActorRolloutRefConfig = omega_conf_to_dataclass(self.config, ActorRolloutRefConfig)
         actor, temperature = settings.actor, settings.rollout.temperature or 1.0
         shared, split = (self.model_config, self.ranks), split_of(actor)
-        self.actor = Engine(
-            *shared,
-            actor.fsdp_config,
-            split,
-            actor.optim,
-            temperature=temperature,
-            freeze_vision=actor.freeze_vision_tower,
-        )
+        options: dict[str, Any] = {"temperature": temperature, "freeze_vision": actor.freeze_vision_tower}
+        self.actor = Engine(*shared, actor.fsdp_config, split, actor.optim, **options)
         # With LoRA, the reference policy is the actor without its adapter.
         needs_copy = self.with_ref and not self.actor.scorer.adapter
         self.ref = Engine(*shared, settings.ref.fsdp_config, split, temperature=temperature) if needs_copy else None
