@@ -1,22 +1,16 @@
 """The maintainers' chores. The gates are in tox.ini."""
 
+import runpy
 import shutil
-from pathlib import Path
 
 import nox
 
 nox.options.sessions = []
 nox.options.reuse_existing_virtualenvs = True
 
-VERL = ("-r", "tests/stacks/verl.txt")
-# The releases that have a list, and what each needs. With no name, releases.py takes verl's.
-STACKS = {
-    "verl": ((), VERL),
-    "trl": (("trl-1.20",), ("trl==1.20.*",)),
-    "openrlhf": (("openrlhf-0.11.2",), ("-r", "tests/stacks/others.txt")),
-    "skyrl": (("skyrl-0.5.0",), ("-r", "tests/stacks/others.txt")),
-}
-PYTHONS = [nox.param("3.12" if stack == "skyrl" else "3.11", stack, id=stack) for stack in STACKS]
+STACKS = runpy.run_path("conformance/rlconform/stacks.py")["STACKS"]  # nox's own environment lacks the package.
+VERL = STACKS["verl"].requirements
+PYTHONS = [nox.param(stack.python, name, id=name) for name, stack in STACKS.items()]
 
 
 def _install(session: nox.Session, *more: str) -> None:
@@ -42,11 +36,9 @@ def goldens(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Write the generated pages anew."""
+    """Write the generated pages, and the shipped descriptions of the faults, anew."""
     session.install("-e", ".")
-    for page in ("rules", "protocol", "faults", "differences", "reproductions"):
-        with Path("docs", f"{page}.md").open("w", encoding="utf-8") as file:
-            session.run("python", "tools/generate_docs.py", page, stdout=file, stderr=None)
+    session.run("python", "tools/generate_docs.py")
 
 
 @nox.session
@@ -60,16 +52,15 @@ def curves(session: nox.Session) -> None:
 @nox.parametrize("python,stack", PYTHONS)
 def releases(session: nox.Session, stack: str) -> None:
     """Judge each release anew, and write its shipped list."""
-    names, needs = STACKS[stack]
-    _install(session, *needs)
-    session.run("python", "tests/stacks/releases.py", *names)
+    _install(session, *STACKS[stack].requirements)
+    session.run("python", "tests/stacks/releases.py", *STACKS[stack].releases)
 
 
 @nox.session
 @nox.parametrize("python,stack", PYTHONS[1:])
 def stacks(session: nox.Session, stack: str) -> None:
     """The full tier on a stack other than verl is as its list says, and faults that are planted in it are caught."""
-    _install(session, *STACKS[stack][1])
+    _install(session, *STACKS[stack].requirements)
     session.run("pytest", "tests/stacks/test_others.py", "-k", stack, *session.posargs)
 
 

@@ -38,8 +38,9 @@ def first_objection(session, sources, cases):
             (copy / file).write_text(text, encoding="utf-8")
         shutil.rmtree(session.workspace.folder(""), ignore_errors=True)
         session.client.forget()
+        session.oracle_client.forget()  # An export has the same path as before.
         session.backend.call(Reimport())
-        session.run(cases, entries.append, "--exitfirst")
+        entries = session.run(cases, "--exitfirst")
     except (BackendError, Deviation, Unsupported) as error:  # It does not even import.
         return {"id": "", "outcome": "error", "reason": str(error)}
     finally:

@@ -16,7 +16,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "conformance"))
 
-from rlconform.worker import machine  # noqa: E402
+from rlconform.devices import machine  # noqa: E402
 
 NUMERIC_AREAS = ("advantage", "loss", "update")
 CANN_IMPORTS = ("attrs", "decorator", "pyyaml", "scipy", "setuptools")  # Its compiler of operators declares none.

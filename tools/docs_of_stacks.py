@@ -1,60 +1,71 @@
 """The pages of the manual that come from the recorded runs on released stacks."""
 
-import ast
 import importlib
-import inspect
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from rlconform.findings.faults import described
+from rlconform.engine.known import outcomes_of
+from rlconform.findings.faults import Fault, Reach, faults_of
 from rlconform.protocol.conventions import USUAL, Conventions
 from rlconform.protocol.shapes import hints
+from rlconform.resources import FAULTS
 from rlconform.rules import AREAS
+from rlconform.stacks import RELEASES, STACKS
+from rlconform.testing.catalog import Harm
 
-STACKS = Path(__file__).parents[1] / "tests" / "stacks"
-NAMES = {"verl": "verl", "trl": "TRL", "openrlhf": "OpenRLHF", "skyrl": "SkyRL"}
-sys.path.insert(0, str(STACKS))
+HARMS, REACHES = get_args(Harm), get_args(Reach)
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests" / "stacks"))
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _by_release(file: str) -> dict[str, Any]:
-    recorded = json.loads((STACKS / file).read_bytes())
-    return dict(sorted(recorded.items(), key=lambda item: (list(NAMES).index(item[0].partition("-")[0]), item[0])))
+def descriptions() -> Iterator[tuple[Path, str]]:
+    confirmed = importlib.import_module("faults").FAULTS
+    for stack in STACKS:
+        own = {name: fault.description for name, fault in confirmed.items() if fault.stack == stack}
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(own[name])}" for name in sorted(own))
+        yield FAULTS / f"{stack}.json", f"{{\n{lines}\n}}\n"
 
 
 def faults() -> Iterator[str]:
-    summaries = _by_release("summaries.json")
+    confirmed = importlib.import_module("faults").FAULTS
     yield "# How released stacks fare"
     yield (
-        "Each fault links to a direct call that shows it, and the worst of a stack come first. `nox -s releases` "
-        "measures this on a CPU, and `nox -s docs` writes this page."
+        "A fault **ruins** a run, **biases** what it learns, or **misleads** those who read of it. Each links to its "
+        "record, which has its effect, a workaround and a direct call that shows it. To make that call, in an "
+        "environment that has the stack: `python tests/stacks/reproduce.py NAME`. `nox -s releases` measures this on "
+        "a CPU, and `nox -s docs` writes this page."
     )
-    listed = {name: importlib.import_module("releases").listed_faults(name) for name in summaries}
-    for stack, heading in NAMES.items():
-        yield f"## The faults of {heading}"
-        rows = []
-        for fault in described(stack).values():
-            where = [name for name in summaries if fault.name in listed[name]]
-            rules = dict.fromkeys(case.partition("/")[0] for name in where for case in listed[name][fault.name])
-            shown_by = [f"`{rule}`" for rule in rules]
-            shown_by[3:] = [f"and {len(rules) - 3} more"] if len(rules) > 4 else shown_by[3:]
-            versions = ", ".join(name.partition("-")[2] for name in where)
-            rows.append([f"[{fault.title}](reproductions.md#{fault.name})", versions, ", ".join(shown_by)])
-        yield table(["Fault", "In", "Shown by"], rows)
+
+    def row(fault: Fault) -> list[str]:
+        code = confirmed[fault.name].is_present.__code__
+        link = f"../{Path(code.co_filename).relative_to(ROOT)}#L{code.co_firstlineno}"
+        rules = [f"`{rule}`" for rule in dict.fromkeys(case.partition("/")[0] for case in fault.observed)]
+        rules[3:] = [f"and {len(rules) - 3} more"] if len(rules) > 4 else rules[3:]
+        return [f"[{fault.title}]({link})", fault.harm, ", ".join(sorted(fault.releases)), ", ".join(rules)]
+
+    for stack in STACKS.values():
+        yield f"## The faults of {stack.title}"
+        ranked = sorted(faults_of(stack.name).values(), key=lambda f: (HARMS.index(f.harm), REACHES.index(f.reach)))
+        yield table(["Fault", "Harm", "In", "Shown by"], map(row, ranked))
     yield "## Cases"
     yield "The full tier, as passed / failed / unsupported. One fault can fail many cases, `should` ones too."
-    counts = [
-        [area, *(" / ".join(map(str, summary.get(area, {}).values())) or "no cases" for summary in summaries.values())]
-        for area in AREAS
-    ]
-    verdicts = (sum(area["passed"] + area["failed"] for area in summary.values()) for summary in summaries.values())
-    yield table(["area", *summaries], [*counts, ["**verdicts**", *(f"**{count:,}**" for count in verdicts)]])
+    counts = [Counter((case.partition(".")[0], how) for case, how in outcomes_of(name).items()) for name in RELEASES]
+
+    def cell(count: Counter[tuple[str, str]], area: str) -> str:
+        numbers = [count[area, outcome] for outcome in ("passed", "failed", "unsupported")]
+        return " / ".join(map(str, numbers)) if any(numbers) else "no cases"
+
+    verdicts = (sum(number for (_, how), number in count.items() if how != "unsupported") for count in counts)
+    rows = [[area, *(cell(count, area) for count in counts)] for area in AREAS]
+    yield table(["area", *RELEASES], [*rows, ["**verdicts**", *(f"**{count:,}**" for count in verdicts)]])
 
 
 def _settings(settings: dict[str, Any]) -> str:
@@ -81,8 +92,9 @@ def _side_by_side(stacks: dict[str, Any], kind: str, columns: list[str]) -> str:
 
 def differences() -> Iterator[str]:
     inputs = importlib.import_module("differences")
-    recorded = _by_release("differences.json")
-    stacks = {NAMES[release.partition("-")[0]]: found for release, found in recorded.items()}
+    measured = json.loads(inputs.RECORDED.read_bytes())
+    recorded = [stack.releases[-1] for stack in STACKS.values()]
+    stacks = {stack.title: measured[stack.releases[-1]] for stack in STACKS.values()}
     yield "# How the stacks differ"
     yield (
         "For a job that learns in one stack and stays flat in another. First give both the settings below, since "
@@ -124,21 +136,3 @@ def differences() -> Iterator[str]:
     yield table(
         ["Convention", "Meaning", "Usual, as in verl", *list(stacks)[1:]], (row(*item) for item in USUAL.items())
     )
-
-
-def reproductions() -> Iterator[str]:
-    functions = importlib.import_module("faults").FAULTS
-    yield "# Reproductions"
-    yield (
-        "Each function calls a stack without rlconform, and returns true on the releases that [faults.md](faults.md) "
-        "names. Their helpers are beside them in [tests/stacks](../tests/stacks). To run one, in an environment that "
-        "has the stack: `python tests/stacks/faults.py NAME`. `nox -s docs` writes this page."
-    )
-    for fault in (fault for stack in NAMES for fault in described(stack).values()):
-        source = inspect.getsource(functions[fault.name])
-        function = ast.parse(source).body[0]
-        assert isinstance(function, ast.FunctionDef)
-        body = [line[4:] for line in source.splitlines()[function.body[0].end_lineno :]]
-        yield f"## {fault.name}"
-        yield f"{' '.join(functions[fault.name].__doc__.split())} {fault.effect} {fault.workaround}".strip()
-        yield "\n".join(["```python", *body, "```"])

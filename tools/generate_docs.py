@@ -1,20 +1,22 @@
-"""`generate_docs.py rules|protocol|faults|differences|reproductions` prints that page of the manual."""
+"""Writes the generated pages of the manual, and the descriptions of the faults that ship with the suite."""
 
 import dataclasses
 import importlib
 import pkgutil
-import sys
 from collections.abc import Collection, Iterator
 from itertools import groupby
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
-from docs_of_stacks import differences, faults, reproductions
+from docs_of_stacks import descriptions, differences, faults
 
 from rlconform import protocol
 from rlconform.protocol.offers import Offers
+from rlconform.protocol.record import Record
 from rlconform.protocol.shapes import hints
 from rlconform.rules import all_rules
+from rlconform.testing.laws import LAWS
 
 
 def rules() -> Iterator[str]:
@@ -26,8 +28,11 @@ def rules() -> Iterator[str]:
     )
     for area, group in groupby(all_rules(), lambda rule: rule.area):
         yield f"## {area}"
+        if area == "law":
+            yield "Every job of the other areas is held to each of these whose parts its [record](formats.md) has."
         for rule in group:
-            yield f"**`{rule.id}`** ({rule.level}). {rule.statement} {rule.why} *Source: {rule.source}.*"
+            needs = f" Needs `{'`, `'.join(LAWS[rule.id].needs)}`." if rule.id in LAWS else ""
+            yield f"**`{rule.id}`** ({rule.level}). {rule.statement} {rule.why} *Source: {rule.source}.*{needs}"
 
 
 def operations() -> Iterator[str]:
@@ -74,13 +79,22 @@ def operations() -> Iterator[str]:
             f"- Answer: `{shown(request.answer_type())}`"
         )
     shown(Offers)
+    shown(Record)
     rows: dict[str, str] = {}
     while missing := [name for name in records if name not in rows]:
         rows |= {name: fields(records[name], records[name].__optional_keys__) for name in missing}
-    yield "## Records"
-    yield "\n".join(["| Record | Fields |", "|---|---|", *(f"| `{name}` | {rows[name]} |" for name in sorted(rows))])
+    yield "## Types"
+    yield "\n".join(["| Type | Fields |", "|---|---|", *(f"| `{name}` | {rows[name]} |" for name in sorted(rows))])
+
+
+def generated() -> Iterator[tuple[Path, str]]:
+    """The descriptions come first, since the pages are made from those."""
+    yield from descriptions()
+    pages = {"rules": rules, "protocol": operations, "faults": faults, "differences": differences}
+    for name, page in pages.items():
+        yield Path(__file__).parents[1] / "docs" / f"{name}.md", "\n\n".join(page()) + "\n"
 
 
 if __name__ == "__main__":
-    pages = {page.__name__: page for page in (rules, faults, differences, reproductions)} | {"protocol": operations}
-    sys.stdout.buffer.write(("\n\n".join(pages[sys.argv[1]]()) + "\n").encode())
+    for file, text in generated():
+        file.write_text(text, encoding="utf-8")

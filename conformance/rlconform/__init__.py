@@ -1,3 +1,3 @@
 """A conformance suite for the stacks that post-train language models with reinforcement learning."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -13,19 +13,11 @@ class NothingJudged(Exception):
 
 
 class Deviation(AssertionError):
-    """The stack breaks the rule: `failed`. An `exhibit` is what a report needs to draw the difference."""
+    """The stack breaks the rule: `failed`. `details` are further keys of the case's entry, such as where it raised."""
 
-    def __init__(
-        self,
-        reason: str,
-        expected: Any,
-        observed: Any,
-        exhibit: dict[str, Any] | None = None,
-        raised: Mapping[str, str] | None = None,
-    ) -> None:
+    def __init__(self, reason: str, expected: Any, observed: Any, details: Mapping[str, Any] | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.expected, self.observed, self.exhibit = reason, expected, observed, exhibit
-        self.raised = raised or {}  # If the stack raised, what the case's entry says of that.
+        self.reason, self.expected, self.observed, self.details = reason, expected, observed, dict(details or {})
 
 
 class DeviceFault(Deviation):

@@ -6,7 +6,7 @@ import sys
 
 from rlconform.backends.intercept import find
 from rlconform.backends.reference import ReferenceAdapter
-from rlconform.worker import precision
+from rlconform.devices import precision
 
 Loader = importlib.machinery.SourceFileLoader
 get_code, compiled = Loader.get_code, functools.cache(compile)

@@ -27,13 +27,14 @@ class OnADevice(ReferenceAdapter):
         if "bad index" in TROUBLE and request["name"] == "k1":
             answer = {key: value.cpu() for key, value in super().kl(**request).items()}
             with stack_call(), suppress(RuntimeError) if "swallowed" in TROUBLE else nullcontext():
-                self.tensor([0.0]).index_add_(0, self.tensor([-1.0]).long(), self.tensor([1.0]))
+                self._maths.tensor([0.0]).index_add_(0, self._maths.tensor([-1.0]).long(), self._maths.tensor([1.0]))
             return answer
         return super().kl(**request)
 
-    def tensor(self, *args, **kwargs):
-        self.device = "cpu" if TROUBLE == "host" else self.device
-        return super().tensor(*args, **kwargs)
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        if TROUBLE == "host":
+            self._stack.device = "cpu"
 
     def from_logits(self, **request):
         """With `fla` in sight, it takes a kernel that is wrong."""
@@ -43,7 +44,7 @@ class OnADevice(ReferenceAdapter):
         answer = super().from_logits(**request)
         return answer | {"values": answer["values"] + 1} if importlib.util.find_spec("fla") else answer
 
-    def one_update(self, *args):
+    def update(self, **request):
         """Two ranks get as far as their process group, which the simulated device cannot join."""
         if "RLCONFORM_RANK" in os.environ:
 
@@ -55,4 +56,4 @@ class OnADevice(ReferenceAdapter):
                 raise Unsupported("no collectives")
 
             torch.distributed.init_process_group = note
-        return super().one_update(*args)
+        return super().update(**request)

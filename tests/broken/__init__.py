@@ -1,5 +1,7 @@
 """Faults planted in the reference's source, at least one for each rule."""
 
-from broken import config, jobs, maths, mistakes, tokens, training, wiring
+from broken import config, jobs, laws, maths, mistakes, tokens, training, wiring
 
-BROKEN = [fault for module in (config, wiring, tokens, maths, training, jobs, mistakes) for fault in module.FAULTS]
+BROKEN = [
+    fault for module in (config, wiring, tokens, maths, training, jobs, mistakes, laws) for fault in module.FAULTS
+]

@@ -9,10 +9,11 @@ FIRST_WEIGHTS = (
     "            return self.actor.scorer.model\n",
     "            return __import__('copy').deepcopy(self.actor.scorer.model)\n",
 )
+STALE_SAMPLER = "The sampler has the weights of an earlier step"
 
 # Each of these would waste a whole run, and so the quick tier must catch it.
 WORST = [
-    Fault("sync.weights", "the sampler keeps its first weights", *FIRST_WEIGHTS),
+    Fault("sync.weights", "the sampler keeps its first weights", *FIRST_WEIGHTS, explained=STALE_SAMPLER),
     Fault("rollout.stops", "the sampler knows one stop id", WORKER, "set(stop_ids)", "{293}"),
     Fault(
         "sync.own-sampler",
@@ -27,6 +28,7 @@ WORST = [
         EXPORT,
         "    model.save_pretrained(folder, state_dict=weights)",
         "    load_model(config).save_pretrained(folder)",
+        explained="The export has the weights of an earlier step",
     ),
     Fault(
         "reward.placement",
@@ -68,9 +70,15 @@ WORST = [
 
 FAULTS = [
     *WORST,
-    Fault("sync.own-sampler", "the sampler keeps its first weights", *FIRST_WEIGHTS),
-    Fault("sync.occasions", "validation has the first weights", *FIRST_WEIGHTS),
-    Fault("sync.weights", "the adapter is left out", *FIRST_WEIGHTS, cases="lora"),
+    Fault("sync.own-sampler", "the sampler keeps its first weights", *FIRST_WEIGHTS, explained=STALE_SAMPLER),
+    Fault("sync.occasions", "validation has the first weights", *FIRST_WEIGHTS, explained=STALE_SAMPLER),
+    Fault(
+        "sync.weights",
+        "the adapter is left out",
+        *FIRST_WEIGHTS,
+        cases="lora",
+        explained="The sampler lacks the LoRA adapter",
+    ),
     Fault(
         "export.companions",
         "one stop id is kept",

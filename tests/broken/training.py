@@ -6,15 +6,14 @@ DEVICE = "device.py"
 GROUPS = "algorithms/groups.py"
 RECIPE = "../recipes/rloo/run_qwen2-7b.sh"
 OWN_SIZES = (ENGINE, "batch.select(part), sizes)", "batch.select(part), {})")
+NO_TEMPERATURE = ("training/model.py", "logits.float() / temperature", "logits.float() / 1")
+MEANS = "{} averages each micro-batch alone".format
 
 FAULTS = [
     Fault(
-        "update.log-probs",
-        "the temperature is ignored",
-        "training/model.py",
-        "logits.float() / temperature",
-        "logits.float() / 1",
+        "update.log-probs", "no temperature", *NO_TEMPERATURE, explained="The actor ignores the sampling temperature"
     ),
+    Fault("update.actor", "no temperature", *NO_TEMPERATURE, explained="The actor ignores the sampling temperature"),
     Fault(
         "update.log-probs",
         "responses see each other",
@@ -32,8 +31,8 @@ FAULTS = [
         cases="image",
     ),
     Fault("update.step", "the optimizer never steps", ENGINE, "self.optimizer.step()", "pass"),
-    Fault("update.actor", "a mean of means", *OWN_SIZES),
-    Fault("update.policy-term", "a mean of means", *OWN_SIZES),
+    Fault("update.actor", "a mean of means", *OWN_SIZES, explained=MEANS("The actor")),
+    Fault("update.policy-term", "a mean of means", *OWN_SIZES, explained=MEANS("The actor")),
     Fault("update.split", "a mean of means", *OWN_SIZES),
     Fault(
         "update.terms",
@@ -57,7 +56,7 @@ FAULTS = [
         "len(stream) + index - 1 if index else start - 1",
         "len(stream) + index",
     ),
-    Fault("update.sft", "a mean of means", *OWN_SIZES),
+    Fault("update.sft", "a mean of means", *OWN_SIZES, explained=MEANS("The SFT trainer")),
     Fault(
         "update.token-budget",
         "a sample too many",
@@ -71,8 +70,16 @@ FAULTS = [
         ENGINE,
         "            (loss / self.excess).backward()",
         "            (loss * (1.1 if self.dtype == torch.bfloat16 else 1)).backward()",
+        explained="The actor's gradient is off by a constant factor",
     ),
-    Fault("update.ranks", "gradients are averaged twice", ENGINE, '"dp_size": self.ranks.size', '"dp_size": 1'),
+    Fault(
+        "update.ranks",
+        "gradients are averaged twice",
+        ENGINE,
+        '"dp_size": self.ranks.size',
+        '"dp_size": 1',
+        explained="The actor's gradient is off by a constant factor",
+    ),
     Fault(
         "run.plain-loop",
         "the warm-up is a step early",

@@ -5,7 +5,6 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from rlconform.engine.session import open_session
 from rlconform.oracles.advantages import ADVANTAGES
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.protocol import Unsupported
@@ -13,7 +12,6 @@ from rlconform.protocol.maths import Kl, OwnSettings, PolicyLoss
 from rlconform.rules.advantage.estimators import estimate
 from rlconform.rules.loss.policy import PER_RESPONSE
 from rlconform.rules.shared.batches import MODES, Response, options_of
-from rlconform.testing.options import Options
 
 RECORDED = Path(__file__).with_name("differences.json")
 REWARDS = (1.0, 1e-5, 100.0)
@@ -62,10 +60,7 @@ def measure(backend):
     return found
 
 
-def record(release, source):
-    options = Options(backend=release.partition("-")[0], source=str(source))
-    recorded = json.loads(RECORDED.read_bytes()) if RECORDED.exists() else {}
-    with open_session(options, start_oracles=False) as session:
-        recorded[release] = measure(session.backend)
+def record(release, backend):
+    recorded = json.loads(RECORDED.read_bytes()) | {release: measure(backend)}
     lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(recorded.items()))
     RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

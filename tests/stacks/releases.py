@@ -1,4 +1,4 @@
-"""The released stacks that have a shipped list. `python releases.py [NAME ...]` writes those lists anew."""
+"""The released stacks that have a shipped list. `python releases.py NAME...` writes those lists anew."""
 
 import json
 import os
@@ -6,29 +6,23 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import differences
 from faults import FAULTS
 
-from rlconform.engine import known
-from rlconform.engine.accepting import accepted
-from rlconform.findings.faults import described
-from rlconform.resources import SHIPPED_LISTS
+from rlconform.engine.known import outcomes_of
+from rlconform.engine.session import open_session
+from rlconform.findings.faults import release
+from rlconform.reports.observations import observation
+from rlconform.resources import FAULTS as SHIPPED
+from rlconform.stacks import STACKS
+from rlconform.testing.options import Options
 
-VERL = ("verl-0.7.1", "verl-0.8.0", "verl-0.9.0", "verl-0.9.1")
-# These run under transformers 4, and have no list.
-OLDER_VERL = (
-    "verl-0.1",
-    "verl-0.2.0.post2",
-    "verl-0.3.0.post1",
-    "verl-0.4.1",
-    "verl-0.5.0",
-    "verl-0.6.1",
-    "verl-0.7.0",
-)
-OTHERS = ("trl-1.20", "openrlhf-0.11.2", "skyrl-0.5.0")
-SUMMARIES = Path(__file__).with_name("summaries.json")
+VERL = STACKS["verl"].releases
+OLDER_VERL = [f"verl-{version}" for version in STACKS["verl"].older]
 
 
 def installed(name, *requirements):
@@ -55,22 +49,19 @@ def flags(name):
 
 
 def fault_of(name, case):
-    for fault in sorted(FAULTS.values(), key=lambda fault: not fault.raises):
-        if (
-            name.startswith(fault.stack)
-            and re.match(fault.pattern, case["id"])
-            and re.search(fault.raises, case["reason"])
-        ):
-            return fault
-    return None
+    """Of several that match, one that names an exception, and then the one whose pattern takes most of the id."""
+    ranks = {
+        key: (bool(fault.raises), found.end(), bool(fault.only))
+        for key, fault in FAULTS.items()
+        if name.startswith(fault.only or fault.stack)
+        and (found := re.match(fault.cases, case["id"]))
+        and re.search(fault.raises, case["reason"])
+    }
+    return max(ranks, key=ranks.get, default=None)
 
 
 def listed_faults(name):
-    """Each that a shipped list has, with the ids of its cases."""
-    names, found = {fault.title: fault.name for fault in described(name.partition("-")[0]).values()}, {}
-    for case_id, deviation in known.load(name).deviations.items():
-        found.setdefault(names[deviation.reason], []).append(case_id)
-    return found
+    return list(release(name)["observed"])
 
 
 def reproduced(name, faults):
@@ -80,7 +71,7 @@ def reproduced(name, faults):
         environment |= {"RAY_ENABLE_AUTO_CONNECT": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if name in OLDER_VERL:
             environment["PYTHONPATH"] += os.pathsep + transformers_4()["PYTHONPATH"]
-        command = [sys.executable, Path(__file__).with_name("faults.py").absolute(), *faults]
+        command = [sys.executable, Path(__file__).with_name("reproduce.py").absolute(), *faults]
         done = subprocess.run(
             command,
             cwd=folder,
@@ -94,38 +85,56 @@ def reproduced(name, faults):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def write_list(name, report):
-    """Only for failures that a reproduction stands behind."""
-    failed = [case for case in report["cases"] if case["outcome"] == "failed"]
-    unexplained = [
-        case["id"]
-        for case in report["cases"]
-        if case["outcome"] == "error" or (case in failed and not fault_of(name, case))
-    ]
-    assert not unexplained, f"{name}: reproduce these directly, in faults.py: {unexplained}"
-    names = list(dict.fromkeys(fault_of(name, case).__name__ for case in failed))
-    absent = set(names) - set(reproduced(name, names))
-    assert not absent, f"{name}: a direct call does not show {absent}"
-    faults = described(name.partition("-")[0])
-    for case in failed:
-        case["known"] = faults[fault_of(name, case).__name__].title
-    (SHIPPED_LISTS / f"{name}.toml").write_text(accepted(report), encoding="utf-8")
+def globs_of(ids, others):
+    """Few patterns that match all of `ids` and none of `others`. Each is of what follows the rule in an id."""
+    if not others:
+        return ["*"]
+    wide = {f"*/{value}{end}" for case in ids for value in case.split("/")[1:] for end in ("", "/*")}
+    candidates = [glob for glob in sorted(wide) if not any(fnmatchcase(case, glob) for case in others)] + sorted(ids)
+    globs, left = [], set(ids)
+    while left:
+        globs.append(max(candidates, key=lambda glob: sum(fnmatchcase(case, glob) for case in left)))
+        left = {case for case in left if not fnmatchcase(case, globs[-1])}
+    return globs
 
-    summaries = json.loads(SUMMARIES.read_text()) if SUMMARIES.exists() else {}
-    summaries[name] = {}
+
+def write_release(name, offers, observed, cases):
+    """`cases` have an id, a rule and an outcome."""
+    unjudged, judged = defaultdict(list), defaultdict(list)
+    for case in cases:
+        (unjudged if case["outcome"] == "unsupported" else judged)[case["rule"]].append(case["id"][len(case["rule"]) :])
+    globs = {rule: globs_of(ids, judged[rule]) for rule, ids in unjudged.items()}
+
+    def lines(mapping, indent):
+        return ",\n".join(f"{indent}{json.dumps(key)}: {json.dumps(value)}" for key, value in mapping.items())
+
+    faults = ",\n".join(f'  "{fault}": {{\n{lines(seen, "   ")}\n  }}' for fault, seen in sorted(observed.items()))
+    parts = {"offers": lines(offers, "  "), "observed": faults, "unjudged": lines(globs, "  ")}
+    text = ",\n".join(f' "{key}": {{\n{part}\n }}' for key, part in parts.items())
+    (SHIPPED / f"{name}.json").write_text(f"{{\n{text}\n}}\n", encoding="utf-8")
+
+
+def record(name, report):
+    """Only failures that a reproduction stands behind."""
+    observed = defaultdict(dict)
     for case in report["cases"]:
-        counts = summaries[name].setdefault(
-            case["rule"].partition(".")[0], dict.fromkeys(("passed", "failed", "unsupported"), 0)
-        )
-        counts[case["outcome"]] += 1
-    SUMMARIES.write_text(re.sub(r"\n {3,}|\n  (?=\})", " ", json.dumps(summaries, indent=1)) + "\n")
+        assert case["outcome"] != "error", f"{name}: {case['id']}: {case['reason']}"
+        if case["outcome"] == "failed":
+            observed[fault_of(name, case)][case["id"]] = observation(case)
+    assert None not in observed, f"{name}: reproduce these directly, in tests/stacks/faults: {list(observed[None])}"
+    absent = observed.keys() - set(reproduced(name, observed))
+    assert not absent, f"{name}: a direct call does not show {absent}"
+    stack = STACKS[name.partition("-")[0]]
+    with open_session(Options(backend=stack.name, source=str(source(name))), start_oracles=False) as session:
+        write_release(name, session.backend.offers, observed, report["cases"])
+        if name == stack.releases[-1]:
+            differences.record(name, session.backend)
+    assert outcomes_of(name) == {case["id"]: case["outcome"] for case in report["cases"]}
 
 
 if __name__ == "__main__":
-    for release in sys.argv[1:] or VERL:
-        report = source(release).with_name(f"{release}.json")  # It stays, for a look at what is not explained.
-        command = [sys.executable, "-m", "rlconform", "run", *flags(release), "--tier", "full", "--json", report]
+    for name in sys.argv[1:]:
+        report = source(name).with_name(f"{name}.json")  # It stays, for a look at what is not explained.
+        command = [sys.executable, "-m", "rlconform", "run", *flags(name), "--tier", "full", "--json", report]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
-        write_list(release, json.loads(report.read_bytes()))
-        if release in (VERL[-1], *OTHERS):
-            differences.record(release, source(release))
+        record(name, json.loads(report.read_bytes()))

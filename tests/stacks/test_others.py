@@ -4,11 +4,12 @@ import shutil
 from collections import Counter
 
 import pytest
-from releases import OTHERS, flags, listed_faults, reproduced, source
+from releases import flags, listed_faults, reproduced, source
 
 from rlconform.rules import AREAS
+from rlconform.stacks import RELEASES
 
-TRL, OPENRLHF, SKYRL = OTHERS
+TRL, OPENRLHF, SKYRL = OTHERS = [name for name in RELEASES if not name.startswith("verl")]
 LEAST = {
     TRL: (500, set(AREAS) - {"family", "recipe", "device"}),
     OPENRLHF: (250, {"advantage", "loss", "data", "update"}),

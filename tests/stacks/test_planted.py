@@ -1,4 +1,4 @@
-"""Faults and harmless refactors in a copy of verl 0.9.1, judged against its shipped list: `nox -s planted`."""
+"""Faults and harmless refactors in a copy of verl 0.9.1, judged against that release: `nox -s planted`."""
 
 import re
 import shutil
@@ -126,21 +126,10 @@ def objections(run):
 def test_a_fault_is_caught(cli, fork, name):
     area, *change = FAULTS[name]
     edit(fork, *change)
-    run = cli(
-        "run",
-        "--backend",
-        "verl",
-        "--source",
-        fork,
-        "--known",
-        "verl-0.9.1",
-        "--rule",
-        area,
-        "--tier",
-        "full" if area == "run" else "quick",
-    )
+    target = ["--backend", "verl", "--source", fork, "--against", source("verl-0.9.1")]
+    run = cli("run", *target, "--rule", area, "--tier", "full" if area == "run" else "quick")
     assert run.status == 1
-    assert {(case["outcome"], case["level"]) for case in objections(run) if "stale" not in case} >= {("failed", "must")}
+    assert {(case["outcome"], case["level"]) for case in objections(run)} >= {("failed", "must")}
     assert len([finding for finding in run.report["findings"] if finding["new"]]) == 1
 
 

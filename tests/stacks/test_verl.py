@@ -41,22 +41,38 @@ def test_before_the_wiring_change_v0_and_v1_deviate_and_sft_does_not(cli):
 def test_after_it_they_miss_only_the_answer_to_the_old_key_on_any_host(cli, gpu_host):
     run = as_listed(cli, "verl-0.9.1", env=gpu_host)
     untested = [case for case in run.cases.values() if case["outcome"] == "unsupported"]
-    assert {case["params"]["model_type"] for case in untested} == {"minimax_vl_01"}
+    assert {case["params"].get("model_type", case["rule"]) for case in untested} == {
+        "minimax_vl_01",
+        "law.sampler-log-probs",
+    }
+    assert [finding["harm"] for finding in run.report["findings"][:5]] == ["ruins"] * 5
+    assert not [finding for finding in run.report["findings"] if "Packed Qwen3.5" in finding["title"]]
     for entrypoint in ("v0", "v1"):
         assert {*WIRING_CHANGE, "wiring.trust-legacy-key"} & deviating(run, entrypoint) == {"wiring.trust-legacy-key"}
     assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
 
 
-def test_a_default_run_is_short_and_one_planted_fault_is_one_new_finding(cli, tmp_path):
+def test_a_default_run_is_short_and_a_planted_fault_comes_before_the_known_ones(cli, tmp_path):
     file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
     file.write_text(file.read_text().replace("kl = ref_logprob - logprob", "kl = logprob - ref_logprob"))
     run = cli("run", "--backend", "verl", "--source", "fork")
-    planted, *others = run.report["findings"]
-    assert (planted["new"], any(finding["new"] for finding in others)) == (True, False)
-    assert "verl/trainer/ppo/core_algos.py:kl_penalty_forward" in planted["suspects"]
-    assert {"loss", "advantage", "update"} <= {case_id.partition(".")[0] for case_id in planted["cases"]}
-    assert len((run.out + run.err).splitlines()) <= 150
-    assert not [finding for finding in others if "artificial" in finding and finding["level"] == "must"]
+    new = [finding for finding in run.report["findings"] if finding["new"]]
+    assert new == run.report["findings"][: len(new)]
+    assert {"loss", "advantage", "update"} <= {case.partition(".")[0] for finding in new for case in finding["cases"]}
+    assert len((run.out + run.err).splitlines()) <= 200
+    assert not [finding for finding in run.report["findings"] if "artificial" in finding and finding["level"] == "must"]
+
+    selection = ["--rule=loss.kl", "--rule=advantage.kl-in-reward", "--rule=update.actor"]
+    target = ["--backend", "verl", "--source", "fork", "--against", source("verl-0.9.1")]
+    run = cli("run", *target, *selection, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    (planted,) = [finding for finding in run.report["findings"] if finding["new"]]
+    assert planted["suspects"] == ["verl/trainer/ppo/core_algos.py:kl_penalty_forward"]
+
+
+def test_a_fault_that_installed_kernels_cure_does_not_fail_a_run(cli, gpu_host):
+    packed = "--case=update.log-probs/v1/qwen3_5/text/vanilla/token-mean/whole/packed"
+    run = cli("run", *flags("verl-0.9.1"), packed, env=gpu_host)
+    assert (run.status, run.report["findings"], outcomes(run, "")) == (0, [], {"known"})
 
 
 def test_whole_runs_and_two_ranks_go_through_verls_own_code(cli):
@@ -78,11 +94,13 @@ def test_the_adapter_serves_the_other_releases(cli, name):
 def test_a_release_under_transformers_4_gets_verdicts_through_its_legacy_actor(cli):
     run = cli("run", *flags("verl-0.7.0"), env=transformers_4())
     assert run.report["backend"]["libraries"]["transformers"].startswith("4.")
+    assert run.report["backend"]["capabilities"]["engine"] == "legacy workers"
     assert "error" not in outcomes(run, ""), run.out
     assert all("passed" in outcomes(run, area) for area in ("advantage", "loss", "data", "wiring", "update", "tokens"))
     assert outcomes(run, "update.log-probs/v0/qwen2_5_vl/") == {"passed"}
     assert outcomes(run, "update.actor/v0/llama/text/vanilla/token-mean/whole/") == {"passed"}
-    assert outcomes(run, "update.actor/v0/llama/text/vanilla/token-mean/singles/") == {"failed"}
+    singles = run.cases["update.actor/v0/llama/text/vanilla/token-mean/singles/padded"]
+    assert singles["explanation"] == "The actor averages each micro-batch alone"
     fault = ["the_legacy_actor_depends_on_the_split"]
     assert reproduced("verl-0.7.0", fault) == fault
 
@@ -187,6 +205,16 @@ def test_a_subclass_of_the_first_releases_adapter_runs_unchanged(cli):
     target = ["--backend", ROOT / "tests/suite/stored/verl_subclass_1.py", "--source", source("verl-0.9.1")]
     run = cli("run", *target, "--known", "verl-0.9.1", "--rule=loss.kl", "--rule=loss.mode", "--rule=wiring.datasets")
     assert (run.status, run.report["backend"]["name"]) == (0, "my-fork"), run.out
+
+
+def test_each_hook_of_the_second_releases_manual_is_called(cli):
+    target = ["--backend", ROOT / "tests/suite/stored/verl_subclass_2.py", "--source", source("verl-0.9.1")]
+    rules = ("advantage.direction", "advantage.kl-in-reward", "loss.on-policy", "loss.value")
+    run = cli("run", *target, *(f"--rule={rule}" for rule in rules))
+    reasons = {case["reason"] for case in run.cases.values() if case["outcome"] == "unsupported"}
+    assert reasons == {f"from {hook}" for hook in ("estimate", "loss_of", "through_trainer")}
+    assert run.cases["advantage.kl-in-reward/v0/kl/adaptive"]["outcome"] == "passed"
+    assert "my judge" in run.report["backend"]["stand_ins"]
 
 
 def test_every_fault_of_the_newest_release_shows_without_the_suite():

@@ -84,3 +84,9 @@ def test_a_report_that_cannot_be_written_does_not_cost_the_others(toy, tmp_path)
     assert (run.status, run.err.count("\n")) == (2, 1)
     assert "Conforms" in run.out
     assert (tmp_path / "junit.xml").exists()
+
+
+def test_list_prints_the_ids_that_a_run_would_take_and_runs_none(toy):
+    listed = toy("refuse", "--list", "--skip", "*/qwen3_5/*")
+    assert (listed.status, listed.report) == (0, None)
+    assert listed.out.split() == list(toy("", "--skip", "*/qwen3_5/*").cases)

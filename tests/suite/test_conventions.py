@@ -39,9 +39,8 @@ def session():
 
 
 def outcomes(session, glob):
-    entries = []
     cases = [case for rule in all_rules() for case in rule.cases(session.scope) if case.matches(glob)]
-    session.run(cases, entries.append)
+    entries = session.run(cases)
     return {entry["outcome"] for entry in entries}
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import ADAPTERS, REFERENCE_PYTHON, ROOT
 
-from rlconform.worker import machine
+from rlconform.devices import machine
 
 ON_A_DEVICE = ("--backend", ADAPTERS / "on_a_device.py")
 WITH_A_CONVOLUTION = "update.log-probs/v1/qwen3_5_moe/image/vanilla/seq-mean-token-sum/pairs/padded"
@@ -183,7 +183,7 @@ def test_a_kernel_that_loses_the_device_costs_one_case(cli, trouble):
 def test_sim_loses_its_context_on_a_bad_index_and_takes_float32_for_float64():
     code = """
 import pytest, torch
-from rlconform.worker import simulated
+from rlconform.devices import simulated
 simulated.install()
 with pytest.warns(match="float64"):
     assert torch.ones(2, device="sim").double().dtype == torch.float32

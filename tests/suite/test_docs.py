@@ -1,8 +1,8 @@
 """The manual's generated pages are current, its links lead somewhere, and its examples run."""
 
+import importlib
 import re
 import subprocess
-import sys
 
 import pytest
 from helpers import REFERENCE_PYTHON, ROOT
@@ -12,16 +12,16 @@ def example(page):
     return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("page", ["rules", "protocol", "faults", "differences", "reproductions"])
-def test_the_generated_pages_are_current(page):
-    written = subprocess.check_output([sys.executable, ROOT / "tools/generate_docs.py", page], encoding="utf-8")
-    assert (ROOT / "docs" / f"{page}.md").read_text("utf-8") == written, "Run `nox -s docs`."
+def test_the_generated_files_are_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    for file, text in importlib.import_module("generate_docs").generated():
+        assert file.read_text("utf-8") == text, "Run `nox -s docs`."
 
 
 def test_every_link_leads_to_a_file():
     pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     targets = [
-        page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)\)", page.read_text("utf-8"))
+        page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     ]
     assert len(targets) > 10
     assert [target for target in targets if not target.exists()] == []

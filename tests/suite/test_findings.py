@@ -7,8 +7,9 @@ from helpers import ADAPTERS
 
 from rlconform.engine import known
 from rlconform.findings import findings_in
-from rlconform.findings.faults import REACH, described, faults_of
+from rlconform.findings.faults import faults_of
 from rlconform.rules import all_rules
+from rlconform.stacks import STACKS
 
 GEO_MEAN = "loss.split/geo_mean/token-mean"
 LISTED = known.load("verl-0.9.1").deviations
@@ -25,9 +26,12 @@ def listed(case_id, **more):
     return case(case_id, observed=LISTED[case_id].observed, **more)
 
 
-def findings(cases, runs=None, version="0.9.1", **arguments):
+def findings(cases, runs=None, version="0.9.1", kernels=(), **arguments):
     all_rules()
-    report = {"backend": {"path": "/fork/verl", "version": version, "config": "verl"}, "cases": cases}
+    report = {
+        "backend": {"path": "/fork/verl", "version": version, "config": "verl", "kernels": kernels},
+        "cases": cases,
+    }
     return findings_in(report, {key: frozenset(value) for key, value in (runs or {}).items()}, **arguments)
 
 
@@ -55,17 +59,34 @@ def test_with_a_list_or_a_base_whatever_that_does_not_accept_is_new():
     assert not findings([listed(GEO_MEAN, outcome="known")], has_baseline=True)[0]["new"]
 
 
-def test_new_comes_before_known_silent_before_loud_and_default_before_rare():
+def test_new_comes_before_known_and_then_the_greater_harm_and_the_silent_before_the_loud():
     ordered = [
-        case("loss.mode/cispo/token-mean"),
         case("tokens.mask/named", raised_at="verl/a.py:1"),
-        listed("advantage.formula/grpo/default/equal-rewards"),
-        listed(GEO_MEAN),
-        listed("advantage.finite/opo/no-token"),
+        case("loss.mode/cispo/token-mean"),
+        listed("reward.arguments/v1/naive/older-key"),
         listed("advantage.dispatch/remax/default/v1", raised_at=""),
+        listed(GEO_MEAN),
+        listed("metrics.step/v1/clip-ratios"),
         listed("advantage.formula/rloo/default/bf16", level="should"),
     ]
-    assert [finding["cases"] for finding in findings(ordered[::-1])] == [[each["id"]] for each in ordered]
+    found = findings(ordered[::-1])
+    assert [finding["cases"] for finding in found] == [[each["id"]] for each in ordered]
+    assert [finding["harm"] for finding in found[2:6]] == ["ruins", "ruins", "biases", "misleads"]
+
+
+@pytest.mark.parametrize(("kernels", "count"), [([], 1), (["fla"], 1), (["causal_conv1d", "fla"], 0)])
+def test_a_fault_that_needs_kernels_to_be_absent_is_not_reported_where_they_are_installed(kernels, count):
+    packed = "update.log-probs/v1/qwen3_5/text/vanilla/token-mean/whole/packed"
+    assert len(findings([listed(packed)], kernels=kernels)) == count
+    assert len(findings([case(packed)], kernels=kernels)) == 1  # It fails in another way.
+
+
+def test_failures_with_one_explanation_are_one_finding_which_it_names():
+    cause = {"explanation": "The actor ignores the sampling temperature", "side": "trainer", "harm": "biases"}
+    cases = [case("update.actor/a", **cause), case("reward.placement/a", law="law.old-policy", **cause)]
+    explained, other = findings([*cases, case("update.actor/b", explanation="unexplained")])
+    assert (explained["title"], explained["side"], len(explained["cases"])) == (cause["explanation"], "trainer", 2)
+    assert "explanation" not in other
 
 
 @pytest.fixture
@@ -90,19 +111,19 @@ def test_a_function_that_the_fork_changed_is_the_suspect(two_faults):
     assert ["dataset"] in [finding.get("suspects") for finding in findings(*two_faults, changed=["dataset"])]
 
 
-@pytest.mark.parametrize("stack", ["verl", "trl", "openrlhf", "skyrl"])
+@pytest.mark.parametrize("stack", STACKS)
 def test_each_described_fault_is_in_a_shipped_list(stack):
     faults = faults_of(stack).values()
     assert [fault.name for fault in faults if not fault.observed] == []
-    assert len({fault.title for fault in faults}) == len(described(stack))
-    assert all(fault.reach in REACH and fault.check in ("", "error", "warning") for fault in faults)
+    assert len({fault.title for fault in faults}) == len(faults)
+    assert {fault.check for fault in faults} <= {"", "error", "warning"}
 
 
 def test_the_terminal_has_findings_and_with_verbose_the_cases(toy):
     run = toy("refuse")
     (finding,) = run.report["findings"]
     assert (finding["level"], finding["new"], len(finding["cases"])) == ("must", True, 3)
-    assert f"[new, must, loud] {finding['title']}" in run.out
+    assert f"[new, must, ruins, loud] {finding['title']}" in run.out
     assert run.out.count("family.upgrade/gemma4") == 2  # The smallest case, and the command that reruns it.
     assert toy("refuse", "--verbose").out.count("FAILED family.upgrade/gemma4") == 3
 

@@ -256,7 +256,8 @@ def test_an_incomplete_report_is_not_compared(toy, cli):
     assert "did not reach its end" in run.err
 
 
-def test_every_case_of_an_earlier_release_still_exists():
-    released = set(gzip.decompress((STORED / "case-ids-1.txt.gz").read_bytes()).decode().split())
+@pytest.mark.parametrize("release", [1, 2])
+def test_every_case_of_an_earlier_release_still_exists(release):
+    released = set(gzip.decompress((STORED / f"case-ids-{release}.txt.gz").read_bytes()).decode().split())
     assert len(released) > 1000
     assert released - {case.id for case in all_cases(Scope())} == set()

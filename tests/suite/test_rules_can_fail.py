@@ -11,6 +11,7 @@ from broken.in_verl import IN_VERL
 from broken.jobs import WORST
 from mutation import RLREF, first_objection, mutable_reference
 
+from rlconform.laws import explanations
 from rlconform.resources import GOLDEN
 from rlconform.rules import all_rules
 from rlconform.testing import Scope
@@ -44,6 +45,12 @@ def test_the_rule_catches_it(sessions, fault):
     assert objection["outcome"] == "failed", objection["reason"]
     # A typo in the fault would make the stack raise, and so fail any rule.
     assert str(objection["observed"]).startswith("raised") == fault.raises, objection["reason"]
+    assert objection.get("explanation", "unexplained") == fault.explained
+
+
+def test_each_explanation_is_shown_by_a_planted_fault():
+    for cause in (value for value in vars(explanations).values() if isinstance(value, explanations.Explanation)):
+        assert any(fault.explained.endswith(cause.sentence.format("")) for fault in BROKEN), cause
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 from rlconform.protocol import NotAdapted
 from rlconform.resources import FIXTURES
+from rlconform.standins import tap, tap_items
 
 PASSES_BLAME = True
 
@@ -21,7 +21,7 @@ class Stop(BaseException):
 
 
 def arguments_for(function: Callable[..., Any], available: Mapping[str, Any], hook: str) -> dict[str, Any]:
-    """Those of `available` that `function` takes. `hook` is the adapter's method that calls it."""
+    """Those of `available` that `function` takes. `hook` is the adapter's method that leads to the call."""
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name in available:
@@ -50,10 +50,10 @@ def run_until(owner: Any, name: str, start: Callable[[], object]) -> dict[str, A
 
     with ExitStack() as patches, suppress(Stop):
         for each in owner if isinstance(owner, list) else [owner]:
-            patches.enter_context(mock.patch.object(each, name, stop))
+            patches.enter_context(tap(each, **{name: stop}))
         start()
     if not call:
-        raise NotAdapted(f"the stack never calls `{name}`, where the adapter waits for it: override its `start`")
+        raise NotAdapted(f"the stack never calls `{name}`, where the adapter waits for it")
     return call
 
 
@@ -70,7 +70,7 @@ def _recorder(function: Callable[..., Any], calls: list[dict[str, Any]]) -> Call
 def recording(owner: Any, name: str) -> Iterator[list[dict[str, Any]]]:
     """Yield the keyword arguments of each call of `owner.name`, which goes on as usual."""
     calls: list[dict[str, Any]] = []
-    with mock.patch.object(owner, name, _recorder(getattr(owner, name), calls)):
+    with tap(owner, **{name: _recorder(getattr(owner, name), calls)}):
         yield calls
 
 
@@ -83,7 +83,7 @@ def results_of(owner: Any, name: str) -> Iterator[list[Any]]:
         results.append(function(*args, **kwargs))
         return results[-1]
 
-    with mock.patch.object(owner, name, keep):
+    with tap(owner, **{name: keep}):
         yield results
 
 
@@ -91,7 +91,7 @@ def results_of(owner: Any, name: str) -> Iterator[list[Any]]:
 def recording_entry(registry: dict[str, Any], name: str) -> Iterator[list[dict[str, Any]]]:
     """The same for a function in a registry."""
     calls: list[dict[str, Any]] = []
-    with mock.patch.dict(registry, {name: _recorder(registry[name], calls)}):
+    with tap_items(registry, {name: _recorder(registry[name], calls)}):
         yield calls
 
 

@@ -6,13 +6,15 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rlconform.backends.keys import job_settings
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol import NotAdapted
-from rlconform.protocol.jobs import MARK, Logged, Sampling
+from rlconform.protocol.jobs import MARK, Job, Logged, Sampling
+from rlconform.protocol.record import SamplerAnswer
 from rlconform.protocol.tokens import Sampled
 
 # A trained row's fields, under verl's names.
@@ -74,6 +76,7 @@ class Journal(Watch):
     def __init__(self, samples: list[list[list[Sampled]]] | None, held: HeldWeights | None) -> None:
         super().__init__()
         self.samples, self.held, self.started = samples or [], held, Counter[int]()
+        self.answers = list[SamplerAnswer]()
         self.logged, self.samplings, self.rows = list[Logged](), list[Sampling](), list[Any]()
 
     def respond(self, ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
@@ -86,13 +89,22 @@ class Journal(Watch):
         weights = self.held.checkpoint() if self.held else None
         asked = {key: settings.get(key) for key in SAMPLING}
         self.samplings.append({"prompt": prompt, "settings": asked, "updates": updates, "weights": weights})
-        episodes, said = self.samples[prompt], text.rpartition(f"@{prompt}@")[2]
+        turn = self._next_turn(prompt, text.rpartition(f"@{prompt}@")[2])
+        self.answers.append({"context": list(ids), **turn})
+        return list(turn["ids"]), list(turn["log_probs"])
+
+    def _next_turn(self, prompt: int, said: str) -> Sampled:
+        episodes = self.samples[prompt]
         for turns in episodes:
             if done := sum(_spelled(turn["ids"]) in said for turn in turns[:-1]):
-                return list(turns[done]["ids"]), list(turns[done]["log_probs"])
-        first = episodes[self.started[prompt] % len(episodes)][0]
+                return turns[done]
         self.started[prompt] += 1
-        return list(first["ids"]), list(first["log_probs"])
+        return episodes[(self.started[prompt] - 1) % len(episodes)][0]
+
+    def job(self, value_of: Callable[[str], Any]) -> Job:
+        """`value_of` gives the job's value for a key of verl's config, or None."""
+        job: Job = {"logged": self.logged, "samplings": self.samplings, "settings": job_settings(value_of)}
+        return job | {"samples": self.answers} if self.samples else job
 
     def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any]) -> None:
         """`columns` are the row's tensors over its response, which may be padded on the right."""
@@ -107,6 +119,8 @@ class Journal(Watch):
         values = {key: float(value) for key, value in plain.items() if isinstance(value, numbers.Real)}
         actor, critic = self.current["actor"], self.current["critic"]
         self.logged.append({"step": step, "metrics": values, "rows": self.rows, "actor": actor, "critic": critic})
+        if "actor" in self.projections:
+            self.logged[-1]["projections"] = self.projections["actor"]
         self.rows = []
         super().log(step, metrics)
 

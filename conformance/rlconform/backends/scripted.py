@@ -10,12 +10,14 @@ from uuid import uuid4
 from rlconform.backends.intercept import takes
 from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
 from rlconform.protocol.tokens import Message, Sampled, StoredRows, Stream, ToolSchema
+from rlconform.standins import TOOLS
 
 AS_DATASETS_WRITES_IMAGES = {"info": {"features": {"images": [{"_type": "Image"}]}}}
 
 
 def run_tool(name: str, text: str) -> Any:
     """Text, or an image."""
+    TOOLS.use()
     if name == "fail":
         raise RuntimeError("the tool is out of order")
     return picture(32, 16, 7) if name == "look" else text

@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.adapter import StackRaised
+from rlconform.adapting.adapter import StackRaised
 from rlconform.backends.intercept import Stop
 from rlconform.protocol.training import Trained, Updated
+from rlconform.standins import StandIn, tap
 
+FULL_DISK = StandIn("full disk", "torch.save raises as it does without room")
 SAMPLING = ("temperature", "top_p", "top_k")
 TERMS = ("actor/pg_loss", "actor/kl_loss", "actor/entropy_loss", "critic/vf_loss")
 
@@ -29,6 +30,7 @@ class Watch(ExitStack):
         self.validated: list[int] = []
         self.metrics: dict[str, Any] = {}
         self.gradients: dict[str, list[float]] = {}
+        self.projections: dict[str, list[float]] = {}  # Of each role's first gradient in this step.
         self.largest_pass, self.update_count, self.weight = 0, 0, None
         self.current: dict[str, Any] = {"actor": [], "critic": []}
         self.prompts: set[str] = set()
@@ -45,10 +47,11 @@ class Watch(ExitStack):
 
         def save_unless_full(*args: Any, **kwargs: Any) -> None:
             if self.disk_full_after and self.update_count >= self.disk_full_after:
+                FULL_DISK.use()
                 raise DiskFull(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} (simulated)")
             save(*args, **kwargs)
 
-        self.enter_context(mock.patch.object(torch, "save", save_unless_full))
+        self.enter_context(tap(torch, save=save_unless_full))
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
@@ -82,6 +85,7 @@ class Watch(ExitStack):
 
         move = (torch.cat([on_host(parameter) for parameter in self.parameters]) - self.before).norm().item()
         self.current[self.role].append({"gradient": self.gradients[self.role][0], "move": move})
+        self.projections.setdefault(self.role, self.gradients[self.role][1:])
         self.current.setdefault("prompts", sorted(self.prompts))
         self.update_count += 1
         print("[an update was made]")
@@ -93,7 +97,7 @@ class Watch(ExitStack):
         if self.current["actor"] or self.current["critic"]:
             score = metrics.get("critic/score/mean")
             self.steps.append({"step": step, "score": score and float(score), **self.current})
-        self.current, self.prompts = {"actor": [], "critic": []}, set()
+        self.current, self.prompts, self.projections = {"actor": [], "critic": []}, set(), {}
 
     def run_result(self, folder: str) -> Trained:
         saved = sorted(

@@ -17,12 +17,12 @@ from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.errors import BackendError, Deviation, NothingJudged
-from rlconform.findings import findings_in, known_faults, settings
-from rlconform.findings.faults import Fault
+from rlconform.findings import findings_in, known_faults
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearse
 from rlconform.protocol.secrets import remember
-from rlconform.reports.report import Entry, Finding, Report, has_verdict
+from rlconform.reports.report import has_verdict
+from rlconform.reports.schema import Entry, Finding, LaunchEntry, Report
 from rlconform.scripts.capture import Capture, sandboxed
 from rlconform.scripts.launches import Launch
 from rlconform.testing import Backend
@@ -56,25 +56,26 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
         rehearser.launch()
         with open_session(options) as session:
             describe_backend(session, report)
-            faults = known_faults(report)
             for number, launch in enumerate(capture.launches, start=1):
-                entry: Entry = {"module": launch.module, "arguments": launch.arguments, "checked": False, "skipped": []}
+                entry = LaunchEntry(module=launch.module, arguments=launch.arguments, checked=False, skipped=[])
                 report["launches"].append(entry)
                 if number > MOST_LAUNCHES:
                     entry["skipped"].append(f"Only a script's first {MOST_LAUNCHES} launches are checked.")
                     gaps += entry["skipped"] if number == MOST_LAUNCHES + 1 else []
                     continue
-                for finding in _check_launch(session, Backend(rehearser, options), launch, faults, entry, report):
+                own: list[str] = []
+                for finding in _check_launch(session, Backend(rehearser, options), launch, entry, own, report):
                     found.append(_allowing_for(capture, launch, finding) | {"launches": [number]})
-                gaps += [f"Launch {number}, {launch.module}: {reason}" for reason in entry.pop("gaps", [])[:1]]
+                gaps += [f"Launch {number}, {launch.module}: {reason}" for reason in own[:1]]
     report["findings"], report["complete"] = _merged(found), True
 
 
 def _check_launch(
-    session: Session, rehearser: Backend, launch: Launch, faults: dict[str, Fault], entry: Entry, report: Report
+    session: Session, rehearser: Backend, launch: Launch, entry: LaunchEntry, gaps: list[str], report: Report
 ) -> Iterator[Finding]:
-    keys = {*jobs.KEYS, *settings.KEYS.values(), *(key for fault in faults.values() for key in fault.trigger)}
-    keys |= {key for key, _ in settings.SWITCHES.values()}
+    """`gaps` gets what was not looked at, and should have been."""
+    keys = {*jobs.KEYS, *(key for fault in known_faults(report).values() for key in fault.trigger)}
+    keys |= {key for case in all_cases(session.scope) for key in case.settings}
     composed = None
     try:
         composed = rehearser.call(request := launch.request(sorted(keys)))
@@ -98,29 +99,26 @@ def _check_launch(
     except (Unsupported, BackendError) as error:
         entry["skipped"].append(f"{'All but its config' if composed else 'All of it'}: {error}")
         if isinstance(error, BackendError) or composed or launch.looks_like_a_job:  # Otherwise it may prepare data.
-            entry["gaps"] = [str(error)]
+            gaps.append(str(error))
         return
-    entry["gaps"] = [
-        f"it does not start: {each['error']}" for each in job.rehearsed["setbacks"] if each["stage"] == "start"
-    ]
-    entry |= {"checked": not entry["gaps"], "entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
+    gaps += [f"it does not start: {each['error']}" for each in job.rehearsed["setbacks"] if each["stage"] == "start"]
+    entry |= {"checked": not gaps, "entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
     entry["skipped"] += job.rehearsed["skipped"]
     yield from of_the_rehearsal(job)
     yield from of_the_sizes(job)
-    yield from _of_the_cases(session, job, faults, entry, report)
+    yield from _of_the_cases(session, job, entry, gaps, report)
 
 
-def _of_the_cases(
-    session: Session, job: Job, faults: dict[str, Fault], entry: Entry, report: Report
-) -> Iterator[Finding]:
+def _of_the_cases(session: Session, job: Job, entry: LaunchEntry, gaps: list[str], report: Report) -> Iterator[Finding]:
+    faults = known_faults(report)
     session.client.options = replace(session.client.options, model=own_model(job))
     cases, sure = cases_of(job, all_cases(session.scope), faults.values())
     results: list[Entry] = []
     runs: dict[str, frozenset[str]] = {}
-    cases = run_cases(session, cases, results, runs)
+    cases = run_cases(session, cases, report | {"cases": results}, runs)
     sure |= {case.id for case in cases if case.rule.id == STEP and not job.own_module}
-    entry["gaps"] += [f"{case['id']}: {case['reason']}" for case in results if case["outcome"] == "error"]
-    entry["gaps"] += [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]
+    gaps += [f"{case['id']}: {case['reason']}" for case in results if case["outcome"] == "error"]
+    gaps += [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]
     report["cases"] = list({case["id"]: case for case in [*report["cases"], *results]}.values())
     entry["cases"] = sum(map(has_verdict, results))
     unjudged = [case for case in results if not has_verdict(case) and case.get("cause") != "not-applicable"]

@@ -6,13 +6,13 @@ from typing import Any
 from rlconform.findings.faults import Fault
 from rlconform.protocol.rehearsal import Rehearsed
 from rlconform.protocol.startup import Composed
+from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.scripts.launches import Launch
 
-ACTOR, ROLLOUT, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.model"
 MEGATRON_SIZES = [f"{ACTOR}.megatron.{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context")]
 SEQUENCE_SIZES = [f"{ACTOR}{section}.ulysses_sequence_parallel_size" for section in ("", ".fsdp_config")]
 ROLLOUT_SIZES = [f"{ROLLOUT}.{kind}_parallel_size" for kind in ("tensor_model", "data", "pipeline_model")]
-# The keys that are read of each job, beside those of the faults' triggers.
+# The keys that are read of each job, beside those of the cases' settings and of the faults' triggers.
 KEYS = [
     *MEGATRON_SIZES,
     *SEQUENCE_SIZES,
@@ -46,7 +46,7 @@ class Job:
     def __getitem__(self, key: str) -> Any:
         if key == "trainer.use_v1":  # Some releases have a module for each trainer, and no key.
             return self.entrypoint == "v1"
-        return self.composed["values"][key]
+        return self.composed["values"].get(key)
 
     def size(self, key: str) -> int:
         """1 if the stack has no such key."""

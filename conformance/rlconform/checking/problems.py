@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlconform.checking.job import MODEL, Job
-from rlconform.protocol.rehearsal import Setback
-from rlconform.reports.report import Finding
+from rlconform.protocol.rehearsal import PreflightError
+from rlconform.reports.schema import Finding
 from rlconform.scripts.capture import Capture
 
 # For each stage of a rehearsal, a title and an effect.
-SETBACKS = {
+FAILURES = {
     "start": ("The stack does not start with these settings", "The job fails before it loads any weights."),
     "file": ("{subject} cannot be read", "The job fails as it starts."),
     "row": ("The dataset fails on {subject}", "The job fails when it reaches such a row."),
@@ -26,15 +26,9 @@ SWITCH = re.compile(r"(^|\.)(use_|enable|trust_|ignore_eos|shuffle|filter_)\w*$|
 
 
 def problem(certain: bool, title: str, effect: str, workaround: str = "", **parts: Any) -> Finding:
-    parts |= {"effect": effect, "workaround": workaround}
-    head: Finding = {
-        "title": title,
-        "level": "must" if certain else "should",
-        "certain": certain,
-        "new": True,
-        "cases": [],
-    }
-    return head | {key: part for key, part in parts.items() if part}
+    parts |= {"effect": effect, "workaround": workaround, "harm": certain and "ruins"}
+    head = Finding(title=title, level="must" if certain else "should", certain=certain, new=True, cases=[])
+    return head | cast(Finding, {key: part for key, part in parts.items() if part})
 
 
 def of_the_script(script: Path, capture: Capture) -> Iterator[Finding]:
@@ -59,8 +53,8 @@ def of_the_rehearsal(job: Job) -> Iterator[Finding]:
         near = get_close_matches(str(job[key]), names, n=1)
         fix = f"Set {key}={near[0]}." if near else f"Choose one of {', '.join(names)}."
         yield problem(True, f"The stack knows no {key}={job[key]}", "The job fails once it has its devices.", fix)
-    for _, group in groupby(rehearsed["setbacks"], lambda setback: (setback["stage"], setback["error"][:30])):
-        yield _of_setbacks(list(group))
+    for _, group in groupby(rehearsed["setbacks"], lambda error: (error["stage"], error["error"][:30])):
+        yield _of_errors(list(group))
     for key, paths in rehearsed["absent"].items():
         named = " and ".join(path or "an empty path" for path in paths[:3]) + (" and others" if len(paths) > 3 else "")
         effect = "It was not checked. The job fails if its own hosts lack it too."
@@ -77,9 +71,9 @@ def of_the_rehearsal(job: Job) -> Iterator[Finding]:
     yield from _of_the_rows(job)
 
 
-def _of_setbacks(alike: list[Setback]) -> Finding:
+def _of_errors(alike: list[PreflightError]) -> Finding:
     first = alike[0]
-    title, effect = SETBACKS[first["stage"]]
+    title, effect = FAILURES[first["stage"]]
     title = title.format(subject=first["subject"]) + (f", and on {len(alike) - 1} more" if len(alike) > 1 else "")
     if not first["sure"]:
         effect = "This machine, or a stand-in, may be the cause. Otherwise: " + effect[0].lower() + effect[1:]

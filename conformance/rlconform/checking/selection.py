@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from rlconform.checking.job import ACTOR, MODEL, ROLLOUT, Job
 from rlconform.findings.faults import Fault
-from rlconform.findings.settings import KEYS, as_settings
+from rlconform.rules.shared import settings
 from rlconform.testing.catalog import Case
+
+KEYS: dict[str, Any] = {**settings.ESTIMATOR, **settings.LOSS, **settings.KL_LOSS, **settings.KL_IN_REWARD}
+KEYS |= {**settings.MANAGER, **settings.TOOL_FORMAT}
 
 
 def patterns_of(job: Job) -> dict[str, bool]:
@@ -65,5 +69,4 @@ def cases_of(job: Job, cases: Sequence[Case], faults: Iterable[Fault]) -> tuple[
 
 
 def _differences(case: Case, job: Job) -> int:
-    settings = as_settings(case.rule.id, {name: [value] for name, value in case.params.items()})
-    return sum(job[key] != value for key, value in settings.items())
+    return sum(job[key] != value for key, value in case.settings.items())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlconform.checking.job import ACTOR, ROLLOUT, ROLLOUT_SIZES, Job
 from rlconform.checking.problems import problem
-from rlconform.reports.report import Finding
+from rlconform.reports.schema import Finding
 from rlconform.scripts.launches import VISIBLE
 
 AT_THE_START, AT_THE_UPDATE = "The job fails as it builds its workers.", "The job fails after its first rollout."

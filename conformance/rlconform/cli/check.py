@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     except Unsupported as error:
         raise NothingJudged(str(error)) from error
     finally:
-        report |= {key: redacted(report[key]) for key in ("launches", "findings", "not_judged")}
+        report |= redacted({key: dict(report)[key] for key in ("launches", "findings", "not_judged")})
         if arguments.json:
             write_text(arguments.json, as_json(report))
     outcome.show(report, Terminal())

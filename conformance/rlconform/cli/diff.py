@@ -1,13 +1,15 @@
 """List what changed between two runs."""
 
 import argparse
+from typing import cast
 
 from rlconform.engine.baseline import baseline_of, compared
 from rlconform.engine.reach import STEP
-from rlconform.reports.report import Entry, exit_status, load_complete
+from rlconform.reports.report import exit_status, load_complete
+from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
 
-ABSENT = {"outcome": "unsupported", "reason": "the newer report lacks it"}
+ABSENT: Entry = {"outcome": "unsupported", "reason": "the newer report lacks it"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +26,14 @@ def main(arguments: argparse.Namespace) -> int:
     for case in new["cases"]:
         accepted = case["outcome"] == "known" and case["id"] not in baseline  # By its own list, on a wider selection.
         cases[case["id"]] = case if accepted else _uncompared(case)
-    level = {"level": "must"} if arguments.strict else {}
+    level = Entry(level="must") if arguments.strict else Entry()
     entries = [compared(case, baseline) | level for case in cases.values()]
-    report = {"cases": entries, "strict": False, "not_judged": new.get("not_judged", [])}
+    report: Report = {"cases": entries, "strict": False, "not_judged": new.get("not_judged", [])}
     Terminal().changes(report, newly_judged=[case for case in new["cases"] if case["id"] not in baseline])
     return exit_status(report)
 
 
 def _uncompared(case: Entry) -> Entry:
     """As it was before its own run's base or list was applied."""
-    entry = {key: value for key, value in case.items() if key not in ("known", "change", "base", "stale")}
+    entry = cast(Entry, {key: value for key, value in case.items() if key not in ("known", "change", "base", "stale")})
     return entry | {"outcome": "failed"} if case["outcome"] == "known" else entry

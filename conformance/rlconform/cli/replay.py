@@ -10,7 +10,6 @@ from rlconform.engine.client import worker_command, worker_environment
 from rlconform.engine.selection import select_cases
 from rlconform.engine.session import open_session
 from rlconform.errors import NothingJudged
-from rlconform.reports.report import Entry
 from rlconform.resources import PACKAGE
 from rlconform.supervisor import supervised
 from rlconform.testing.evidence import current_evidence
@@ -24,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
     with open_session(options) as session:
-        entries: list[Entry] = []
-        session.run(select_cases(session.scope), entries.append)
+        entries = session.run(select_cases(session.scope))
         print(f"{entries[0]['id']}: {entries[0]['outcome']}", flush=True)
         if not (requests := current_evidence().requests):
             raise NothingJudged("the case sent the backend no request")

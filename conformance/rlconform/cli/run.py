@@ -6,10 +6,13 @@ from rlconform.cli.target import add_target, options_from
 from rlconform.engine import known
 from rlconform.engine.base import locate
 from rlconform.engine.judging import judge
+from rlconform.engine.selection import check_skips, select_cases
+from rlconform.engine.session import open_session
 from rlconform.errors import UsageError
 from rlconform.reports import report as reports
 from rlconform.reports.html import add_job_summary, as_html
 from rlconform.reports.junit import as_junit
+from rlconform.reports.schema import Report
 from rlconform.reports.terminal import Terminal
 from rlconform.reports.text import verdict
 from rlconform.testing.options import Options
@@ -39,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--coverage", action="store_true", help="record which of the stack's functions the cases ran")
     parser.add_argument("--verbose", action="store_true", help="show every finding in full, and every failing case")
+    parser.add_argument("--list", action="store_true", help="print the ids of the selected cases, and run none")
     add_outputs(parser)
 
 
@@ -55,7 +59,18 @@ def withdraw_reports(arguments: argparse.Namespace) -> dict[str, str]:
     return outputs
 
 
+def _list(options: Options) -> int:
+    """The backend is started, since cases follow from the names that it offers."""
+    with open_session(options, start_oracles=False) as session:
+        check_skips(session.scope)
+        for case in select_cases(session.scope):
+            print(case.id)
+    return 0
+
+
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.list:
+        return _list(options_from(arguments))
     outputs = withdraw_reports(arguments)
     options = options_from(arguments)
     for name, path in outputs.items():
@@ -79,7 +94,7 @@ def main(arguments: argparse.Namespace) -> int:
     return reports.exit_status(report) if report["complete"] else reports.INTERRUPTED
 
 
-def _write(report: reports.Report, outputs: dict[str, str]) -> list[str]:
+def _write(report: Report, outputs: dict[str, str]) -> list[str]:
     """One file that cannot be written does not cost the others."""
     problems = []
     for name, path in outputs.items():

@@ -8,14 +8,15 @@ from typing import Any
 
 from rlconform.engine.selection import check_selection, nearest
 from rlconform.errors import UsageError
+from rlconform.stacks import BACKENDS
 from rlconform.testing.options import Options
 from rlconform.testing.own import is_hub_id, read_file, template_files
 
-BACKENDS = ("reference", "verl", "trl", "openrlhf", "skyrl")
-
 
 def add_rule_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rules", action="append", metavar="FILE", help="also load the rules in this Python file")
+    parser.add_argument(
+        "--rules", action="append", metavar="FILE", help="also load the rules and laws in this Python file"
+    )
 
 
 def add_stack(parser: argparse.ArgumentParser, default_backend: str = "reference") -> None:

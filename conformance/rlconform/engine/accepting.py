@@ -13,7 +13,7 @@ import tomlkit
 
 from rlconform.engine.known import FORMAT, KnownList, load
 from rlconform.reports.observations import RAISED, observation
-from rlconform.reports.report import Entry, Report
+from rlconform.reports.schema import Entry, Report
 from rlconform.reports.text import printable
 from rlconform.testing.own import read_file
 

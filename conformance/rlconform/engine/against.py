@@ -9,13 +9,14 @@ from pathlib import Path
 
 from rlconform.engine import cache
 from rlconform.engine.baseline import Baseline, baseline_of
-from rlconform.engine.jobs import start_jobs
+from rlconform.engine.jobs import run_shared, start_helpers
+from rlconform.engine.plugin import Result
 from rlconform.engine.selection import all_cases, select_cases
 from rlconform.engine.session import open_session
 from rlconform.errors import NothingJudged
 from rlconform.files import replace_file
 from rlconform.protocol.offers import Description
-from rlconform.reports.report import Entry, Report
+from rlconform.reports.schema import Entry, Report, entry_of
 from rlconform.reports.terminal import Terminal
 from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
 from rlconform.testing.catalog import Case, Scope
@@ -78,19 +79,18 @@ def _judge_base(
         if all(case.id in results.cases for case in counterparts):
             return counterparts
     terminal.line(f"Judging the base, {fork.options.against}. Its results are kept for the next run.")
-    with start_jobs(options) as jobs, open_session(options) as session:
+    with start_helpers(options) as helpers, open_session(options) as session:
         results.description = session.client.describe()
         counterparts = _counterparts(fork, selected, session.scope)
         cases = [case for case in counterparts if case.id not in results.cases]
         with terminal.progress(cases) as advance:
 
-            def record(entry: Entry) -> None:
-                del entry["ran"], entry["trainers"]
-                results.cases[entry["id"]] = entry
-                advance(entry)
+            def keep(result: Result) -> None:
+                results.cases[result.entry["id"]] = result.entry
+                advance(result.entry)
 
             try:
-                jobs.run(session, cases, record)
+                run_shared(session, cases, helpers, keep)
             finally:
                 ours = {file for module in [*sys.modules.values()] if (file := vars(module).get("__file__"))}
                 results.modules = sorted({*results.modules, *session.modules, *ours})
@@ -130,4 +130,4 @@ def judge_base(
 
 
 def _unsupported(case: Case, reason: str) -> Entry:
-    return case.entry() | {"outcome": "unsupported", "reason": reason, "cause": "not-applicable"}
+    return entry_of(case) | {"outcome": "unsupported", "reason": reason, "cause": "not-applicable"}

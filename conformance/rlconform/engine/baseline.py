@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlconform.reports.observations import observation, same_observation
-from rlconform.reports.report import Entry
+from rlconform.reports.schema import Entry
 
 ANY_FAILURE = "*"
 # From the baseline's outcome and the run's. No other pair is a change.
@@ -63,6 +63,8 @@ def compared(case: Entry, baseline: Baseline) -> Entry:
         return case | {"outcome": "known", "known": before.reason}
     if not (change := CHANGES.get((before.outcome, case["outcome"]))):
         return case
-    base = {"outcome": before.outcome} | ({"observed": before.observed} if change == "fails differently" else {})
-    stale = {"stale": STALE[change].format(observed=before.observed)} if before.listed and change in STALE else {}
-    return case | {"change": change, "base": base} | stale
+    base = {"outcome": str(before.outcome)} | ({"observed": before.observed} if change == "fails differently" else {})
+    entry = case | Entry(change=change, base=base)
+    if before.listed and change in STALE:
+        entry["stale"] = STALE[change].format(observed=before.observed)
+    return entry

@@ -98,6 +98,7 @@ class Client:
             self.modules.update(answer.get("modules", ()))
             try:
                 self._description = checked(answer["result"], Description, "describe")
+                self._description.setdefault("stand_ins", []).extend(answer.get("stand_ins", ()))
             except Malformed as problem:
                 self.close()
                 raise NothingJudged(f"the adapter's answer is malformed: {problem}") from None

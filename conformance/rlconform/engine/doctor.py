@@ -12,7 +12,7 @@ from rlconform.engine.reach import STEP, not_judged
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.errors import BackendError, NothingJudged
-from rlconform.reports.report import Entry
+from rlconform.reports.schema import Entry
 from rlconform.reports.terminal import Terminal
 from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
@@ -43,11 +43,11 @@ def examine(options: Options, terminal: Terminal) -> None:
         stack = session.client.describe()
         place = f", from {stack['path']}" if "path" in stack else ""
         terminal.facts([("stack", f"{stack['name']} {stack.get('version', '')}".strip() + place)])
+        terminal.facts(_capabilities(stack.get("capabilities", {})))
         terminal.line()
         for area, cases in groupby(all_cases(session.scope), lambda case: case.rule.area):
             terminal.area_trial(area, _try_each_rule(session, list(cases)))
-        steps: list[Entry] = []
-        session.run([case for case in all_cases(session.scope) if case.rule.id == STEP], steps.append)
+        steps = session.run([case for case in all_cases(session.scope) if case.rule.id == STEP])
     if stuck := not_judged(options, [], steps):
         raise NothingJudged(stuck[0])
 
@@ -80,6 +80,15 @@ def _device(examiner: Examiner) -> Iterator[tuple[str, str]]:
             )
 
 
+def _capabilities(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, value in found.items():
+        if not isinstance(value, bool):
+            yield name, ", ".join(f"{key} ({value[key]})" for key in value) if isinstance(value, dict) else str(value)
+    for label, wanted in (("has", True), ("lacks", False)):
+        if names := [name.replace("_", " ") for name, value in found.items() if value is wanted]:
+            yield label, ", ".join(names)
+
+
 def _try_each_rule(session: Session, cases: list[Case]) -> list[Entry]:
     """For each rule of the quick tier, its first case that applies to the stack. An area without any gets one rule."""
     quick = [case for case in cases if case.tier == "quick"]
@@ -88,6 +97,6 @@ def _try_each_rule(session: Session, cases: list[Case]) -> list[Entry]:
     results: dict[str, Entry] = {}
     while waiting:
         trial = [group.pop(0) for group in waiting.values()]
-        session.run(trial, lambda entry: results.update({entry["rule"]: entry}))
+        results |= {entry["rule"]: entry for entry in session.run(trial)}
         waiting = {key: left for key, left in waiting.items() if left and results[key].get("cause") == "not-applicable"}
     return list(results.values())

@@ -1,18 +1,20 @@
 """A run from its start to its report."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rlconform.engine.against import judge_base
-from rlconform.engine.baseline import Baseline, compared
+from rlconform.engine.baseline import ANY_FAILURE, Baseline, Expected, compared
 from rlconform.engine.coverage import changed_functions, functions_of
-from rlconform.engine.jobs import Jobs, start_jobs
+from rlconform.engine.jobs import run_shared, start_helpers
 from rlconform.engine.known import KnownList
-from rlconform.engine.reach import not_judged, plainest_jobs, telling
+from rlconform.engine.plugin import Result
+from rlconform.engine.reach import not_judged, plainest_jobs, worth_reporting
 from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, select_cases
 from rlconform.engine.session import Session, open_session
-from rlconform.findings import findings_in
-from rlconform.reports.report import Entry, Report
+from rlconform.findings import failures, findings_in
+from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
 from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
@@ -24,13 +26,13 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
     changed: list[str] = []
     of_the_base: Baseline = {}
     try:
-        with start_jobs(options) as jobs, open_session(options) as session:
+        with start_helpers(options) as helpers, open_session(options) as session:
             describe_backend(session, report)
             description, scope = session.client.describe(), session.scope
             cases = _choose_cases(session, listed, report)
             terminal.header(report, cases, options)
             with terminal.progress(cases) as advance:
-                cases = run_cases(session, cases, report["cases"], runs, jobs, advance)
+                cases = run_cases(session, cases, report, runs, helpers, advance)
         complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
         if reasons := not_judged(options, cases, report["cases"]):
             report["not_judged"] = reasons
@@ -44,40 +46,54 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
         report["complete"] = complete
     finally:
         has_baseline = "against" in report or bool(options.known)
-        if has_baseline:  # A deviation that the user's own list accepts stands.
-            baseline = listed.passed | of_the_base | listed.deviations
-            report["cases"] = [compared(entry, baseline) for entry in report["cases"]]
+        baseline = listed.passed | of_the_base | listed.deviations  # What the user's own list accepts stands.
+        baseline |= (cured := _cured_by_kernels(report))
+        report["cases"] = [
+            compared(entry, baseline) if has_baseline or entry["id"] in cured else entry for entry in report["cases"]
+        ]
         report["findings"] = findings_in(report, runs, changed, has_baseline)
+
+
+def _cured_by_kernels(report: Report) -> Baseline:
+    return {
+        case["id"]: Expected(
+            "failed", ANY_FAILURE, f"It fails only without {' or '.join(fault.cured_by)}, which you have."
+        )
+        for case, fault in failures(report)
+        if fault and fault.is_cured_in(report["backend"])
+    }
 
 
 def run_cases(
     session: Session,
     cases: list[Case],
-    entries: list[Entry],
+    report: Report,
     runs: dict[str, frozenset[str]],
-    jobs: Jobs | None = None,
+    helpers: Sequence[Connection] = (),
     advance: Callable[[Entry], None] = lambda _: None,
 ) -> list[Case]:
-    """Fills `entries` and `runs`. Returns the cases, with the plainest job of each trainer that does not take it."""
+    """Fills `report` and `runs`. Returns the cases, with the plainest job of each trainer that does not take it."""
     trainers: dict[str, dict[str, bool]] = {}
+    entries, backend = report["cases"], report["backend"]
 
-    def record(entry: Entry) -> None:
-        runs[entry["id"]], trainers[entry["id"]] = entry.pop("ran"), entry.pop("trainers")
-        entries.append(entry)
+    def keep(result: Result) -> None:
+        entries.append(entry := result.entry)
+        runs[entry["id"]], trainers[entry["id"]] = result.ran, result.trainers
+        backend["stand_ins"] = sorted({*backend["stand_ins"], *result.stand_ins})
 
-    def record_and_advance(entry: Entry) -> None:
-        record(entry)
-        advance(entry)
+    def keep_and_advance(result: Result) -> None:
+        keep(result)
+        advance(result.entry)
 
-    cases, scope = list(cases), session.scope
+    cases, scope, tried = list(cases), session.scope, dict[str, Result]()
     everything = all_cases(scope)
     try:
-        (jobs or Jobs([], Path())).run(session, cases, record_and_advance)
+        run_shared(session, cases, helpers, keep_and_advance)
         plainest, needed = plainest_jobs(scope.options, everything, entries, trainers)
-        session.run(plainest, (tried := list[Entry]()).append)
-        for entry in telling(tried, needed):
+        steps = session.run(plainest, on_result=lambda result: tried.update({result.entry["id"]: result}))
+        for entry in worth_reporting(steps, needed):
             cases += [case for case in plainest if case.id == entry["id"]]
-            record(entry)
+            keep(tried[entry["id"]])
     finally:
         order = {case.id: place for place, case in enumerate(everything)}
         entries.sort(key=lambda entry: order[entry["id"]])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ import tomli
 from rlconform.engine.baseline import Baseline, Expected
 from rlconform.engine.selection import nearest
 from rlconform.errors import UsageError
-from rlconform.resources import SHIPPED_LISTS
+from rlconform.findings.faults import faults_of, release
+from rlconform.rules import all_rules
+from rlconform.stacks import RELEASES
+from rlconform.testing import Scope
 from rlconform.testing.own import read_file
 
 FORMAT = 3
@@ -35,15 +39,32 @@ def _rule_of(case_id: str) -> str:
     return case_id.partition("/")[0]
 
 
-def shipped_names() -> list[str]:
-    return sorted(file.stem for file in SHIPPED_LISTS.glob("*.toml"))
+def outcomes_of(name: str) -> dict[str, str]:
+    """By case id, what a release's full tier gave on a CPU."""
+    seen = release(name)
+    failed, scope = {case for cases in seen["observed"].values() for case in cases}, Scope(offers=seen["offers"])
+    outcomes = {}
+    for rule in (rule for rule in all_rules() if rule.check.__module__.startswith("rlconform.")):
+        for case in rule.cases(scope):
+            unjudged = any(fnmatchcase(case.id, rule.id + glob) for glob in seen["unjudged"].get(rule.id, ()))
+            outcomes[case.id] = "failed" if case.id in failed else "unsupported" if unjudged else "passed"
+    return outcomes
+
+
+def _shipped(name: str, device: str) -> KnownList:
+    faults, known = faults_of(name.partition("-")[0]), KnownList()
+    for fault, cases in release(name)["observed"].items():
+        known.deviations |= {case: Expected("failed", cases[case], faults[fault].title, listed=True) for case in cases}
+    passed = [case for case, outcome in outcomes_of(name).items() if outcome == "passed"] if device == "cpu" else []
+    return KnownList(known.deviations, dict.fromkeys(passed, Expected("passed", listed=True)))
 
 
 def load(name: str, device: str = "cpu") -> KnownList:
     """From a file, or the list that ships under `name`."""
-    file = SHIPPED_LISTS / f"{name}.toml" if name in shipped_names() and not Path(name).is_file() else Path(name)
-    if not file.is_file():
-        hint = nearest(name, shipped_names()) or f" The shipped lists are {', '.join(shipped_names())}."
+    if not (file := Path(name)).is_file():
+        if name in RELEASES:
+            return _shipped(name, device)
+        hint = nearest(name, RELEASES) or f" The shipped lists are {', '.join(RELEASES)}."
         raise UsageError(f"--known {name}: no such file or shipped list.{hint}")
     try:
         document = tomli.loads(read_file(file))

@@ -4,26 +4,36 @@ import functools
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
-from rlconform.errors import BackendError, Deviation, UnclearRefusal
+from rlconform.errors import BackendError, Deviation
 from rlconform.protocol import Unsupported
 from rlconform.protocol.host import is_full
 from rlconform.protocol.secrets import redacted
-from rlconform.reports.report import Entry
+from rlconform.reports.schema import Entry, entry_of
 from rlconform.testing import Backend, Oracle
 from rlconform.testing.catalog import Case
 from rlconform.testing.evidence import EVIDENCE, Evidence
 from rlconform.testing.golden import Golden
+from rlconform.testing.laws import hold_to_every_law
 from rlconform.testing.options import Options
 from rlconform.testing.workspace import Workspace
 
 CASE = pytest.StashKey[Case]()
 STEPS = ("update", "train", "run_job")  # The operations that take one.
-PYTEST_OUTCOMES: Entry = {"passed": "passed", "unsupported": "skipped", "failed": "failed", "error": "failed"}
+PYTEST_OUTCOMES: dict[str, Any] = {"passed": "passed", "unsupported": "skipped", "failed": "failed", "error": "failed"}
+
+
+class Result(NamedTuple):
+    """A case's entry, and what the run as a whole takes from it."""
+
+    entry: Entry
+    ran: frozenset[str]  # The stack's functions.
+    trainers: dict[str, bool]  # The entrypoints that it asked, and whether for a step.
+    stand_ins: frozenset[str]
 
 
 class Plugin:
@@ -33,9 +43,9 @@ class Plugin:
         backend: Backend,
         oracle: Oracle,
         workspace: Workspace,
-        record: Callable[[Entry], None],
+        on_result: Callable[[Result], None],
     ) -> None:
-        self._cases, self._record = cases, record
+        self._cases, self._on_result = cases, on_result
         self._backend, self._oracle, self._workspace = backend, oracle, workspace
 
     @pytest.fixture
@@ -73,13 +83,20 @@ class Plugin:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         EVIDENCE.set(Evidence(item.name))
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        """Once the rule itself has passed."""
+        for record in (evidence := EVIDENCE.get()).records:
+            evidence.laws.update(hold_to_every_law(record(), self._oracle))
+
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
-        ending = redacted(_ending(call.excinfo.value)) if call.excinfo else {"outcome": "passed"}
+        ending: Entry = redacted(_ending(call.excinfo.value)) if call.excinfo else {"outcome": "passed"}
         if call.excinfo and is_full(self._workspace.root):  # The stack may have swallowed the error.
             ending = {"outcome": "error", "reason": f"the disk under {self._workspace.root.parent} is full"}
         if call.when == "call" or (call.when == "setup" and call.excinfo):
-            entry = self._workspace.portable(_entry(item.stash[CASE], ending, EVIDENCE.get()))
-            self._record(entry | {"ran": frozenset(EVIDENCE.get().ran), "trainers": _trainers(EVIDENCE.get())})
+            evidence = EVIDENCE.get()
+            entry = self._workspace.portable(_entry(item.stash[CASE], ending, evidence))
+            self._on_result(Result(entry, frozenset(evidence.ran), _trainers(evidence), frozenset(evidence.stand_ins)))
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
         return pytest.TestReport(
@@ -89,10 +106,8 @@ class Plugin:
 
 def _ending(error: BaseException) -> Entry:
     if isinstance(error, Deviation):
-        exhibit = {"exhibit": error.exhibit} if error.exhibit else {}
-        shown = {"expected": error.expected, "observed": error.observed, **exhibit, **error.raised}
-        level = {"level": "should"} if isinstance(error, UnclearRefusal) else {}
-        return {"outcome": "failed", "reason": error.reason, **shown, **level}
+        entry = Entry(outcome="failed", reason=error.reason, expected=error.expected, observed=error.observed)
+        return entry | cast(Entry, error.details)
     if isinstance(error, Unsupported):
         return {"outcome": "unsupported", "reason": str(error), "cause": error.cause}
     if isinstance(error, BackendError):
@@ -106,7 +121,6 @@ def _ending(error: BaseException) -> Entry:
 
 
 def _trainers(evidence: Evidence) -> dict[str, bool]:
-    """The entrypoints that a case asked, and whether for a step."""
     asked: dict[str, bool] = {}
     for request in evidence.requests:
         if isinstance(name := request["args"].get("entrypoint") or request["args"].get("route"), str):
@@ -115,9 +129,13 @@ def _trainers(evidence: Evidence) -> dict[str, bool]:
 
 
 def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
-    entry = case.entry() | ending
+    entry = entry_of(case) | ending
     if ending["outcome"] in ("failed", "error"):
         entry["input"] = redacted(evidence.requests)
+    if evidence.laws:
+        entry["laws"] = sorted(evidence.laws)
+    if evidence.stand_ins and ending["outcome"] != "unsupported":
+        entry["stand_ins"] = sorted(text.partition(": ")[0] for text in evidence.stand_ins)
     if evidence.tolerance_used is not None:
         entry["tolerance_used"] = round(evidence.tolerance_used, 4)
     if evidence.devices:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from rlconform.reports.report import Entry, has_verdict
+from rlconform.reports.report import has_verdict
+from rlconform.reports.schema import Entry
 from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
 
@@ -24,7 +25,7 @@ def plainest_jobs(
     return cases, {f"{STEP}/{entrypoint}" for entrypoint, for_a_step in asked if for_a_step}
 
 
-def telling(tried: Sequence[Entry], needed: set[str]) -> list[Entry]:
+def worth_reporting(tried: Sequence[Entry], needed: set[str]) -> list[Entry]:
     """Of the plainest jobs that a run added: those that failed, and those that it needed and did not see."""
     stuck = [entry for entry in _stuck(tried, lenient=False) if entry["id"] in needed]
     return [entry for entry in tried if entry["outcome"] == "failed" or entry in stuck]

@@ -12,6 +12,7 @@ from pathlib import Path
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.rules import all_rules, import_ours
 from rlconform.testing.catalog import RULES, Case, Rule, Scope
+from rlconform.testing.laws import LAWS
 from rlconform.testing.options import Options
 
 
@@ -26,10 +27,10 @@ def load_rule_files(files: Iterable[str]) -> None:
 
 @functools.cache
 def _load_rule_file(file: Path) -> None:
-    spec = importlib.util.spec_from_file_location(f"rlconform_rules_{len(RULES)}", file)
+    spec = importlib.util.spec_from_file_location(f"rlconform_rules_{len(sys.modules)}", file)
     assert spec
     assert spec.loader
-    count, module = len(RULES), importlib.util.module_from_spec(spec)
+    count, module = len(RULES) + len(LAWS), importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     sys.path.append(str(file.parent))
     try:
@@ -38,8 +39,10 @@ def _load_rule_file(file: Path) -> None:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         where = f", line {lines[-1]}" if lines else ""
         raise UsageError(f"--rules {file}{where}: {type(error).__name__}: {error}") from error
-    if len(RULES) == count:
-        raise UsageError(f"--rules {file}: it defines no rule. Put `@rule` from rlconform.testing on a function.")
+    if len(RULES) + len(LAWS) == count:
+        raise UsageError(
+            f"--rules {file}: it defines no rule. Put `@rule` or `@law` from rlconform.testing on a function."
+        )
 
 
 def all_cases(scope: Scope) -> list[Case]:

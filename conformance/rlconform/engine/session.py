@@ -13,10 +13,10 @@ import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from rlconform.engine.client import BackendClient, KernelClient, OracleClient
-from rlconform.engine.plugin import Plugin
+from rlconform.engine.plugin import Plugin, Result
 from rlconform.errors import NothingJudged
 from rlconform.protocol.host import is_full
-from rlconform.reports.report import Entry
+from rlconform.reports.schema import Entry
 from rlconform.resources import PACKAGE
 from rlconform.testing import Backend, Oracle
 from rlconform.testing.catalog import Case, Scope
@@ -43,12 +43,20 @@ class Session:
     def modules(self) -> set[str]:
         return self.client.modules | self.oracle_client.modules | self.kernel_client.modules
 
-    def run(self, cases: Sequence[Case], record: Callable[[Entry], None], *pytest_flags: str) -> None:
-        """Call `record` with each case's entry for the report. Its `ran` and `trainers` are not for that."""
+    def run(
+        self, cases: Sequence[Case], *pytest_flags: str, on_result: Callable[[Result], None] = lambda _: None
+    ) -> list[Entry]:
+        """`on_result` learns of each case as it ends."""
+        entries: list[Entry] = []
         if not cases:
-            return
+            return entries
+
+        def keep(result: Result) -> None:
+            entries.append(result.entry)
+            on_result(result)
+
         ini = ["-c", str(PACKAGE / "engine/pytest.ini"), "--rootdir", str(PACKAGE), "--confcutdir", str(PACKAGE)]
-        plugin = Plugin(cases, self.backend, Oracle(self.oracle_client), self.workspace, record)
+        plugin = Plugin(cases, self.backend, Oracle(self.oracle_client), self.workspace, keep)
         isolated = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
         with mock.patch.dict(os.environ, isolated):
             status = pytest.main([*ini, *pytest_flags, inspect.getfile(Plugin)], plugins=[plugin])
@@ -56,6 +64,7 @@ class Session:
             raise KeyboardInterrupt
         if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             raise NothingJudged(f"pytest {pytest.__version__} could not run the rules (status {int(status)})")
+        return entries
 
 
 @contextmanager

@@ -1,56 +1,72 @@
-"""The confirmed faults of released stacks: what `faults/STACK.toml` says of each, and the cases that show it."""
+"""The confirmed faults of released stacks, and what each release was seen to do.
+
+The files in `faults/` are generated: `STACK.json` from the faults' records in `tests/stacks`, and `STACK-VERSION.json`
+from a run of the full tier.
+"""
 
 import functools
+import json
 from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
 
-import tomli
-
+from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
 from rlconform.reports.observations import observation, same_observation
-from rlconform.reports.report import Entry
-from rlconform.resources import PACKAGE, SHIPPED_LISTS
+from rlconform.reports.schema import Entry
+from rlconform.resources import FAULTS
+from rlconform.stacks import STACKS
+from rlconform.testing.catalog import Harm
 
-REACH = ("default", "common", "rare")
+Reach = Literal["default", "common", "rare"]  # Whether default settings meet it, popular recipes, or neither.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """`faults/verl.toml` explains the fields."""
-
     name: str
     title: str
-    effect: str
-    reach: str = "rare"
-    trigger: Settings = field(default_factory=dict)
-    when: str = ""
+    effect: str  # On training.
+    harm: Harm
+    reach: Reach = "rare"
+    trigger: Settings = field(default_factory=dict)  # A list is any of its values, and "*" any but the default.
+    when: str = ""  # What else it takes, in words.
+    cured_by: list[str] = field(default_factory=list)  # Kernels. With all of them installed, it does not occur.
     workaround: str = ""
-    source: str = ""
-    check: str = ""
-    job: Settings = field(default_factory=dict)
-    observed: dict[str, set[str]] = field(default_factory=dict)  # By case id, over all shipped lists.
-    releases: set[str] = field(default_factory=set)  # The versions whose lists have it.
+    source: str = ""  # The function that has it, after its class.
+    # What `check` says to a job with the trigger: that is sure to meet it, or may. Otherwise it does not look for it.
+    check: Literal["", "error", "warning"] = ""
+    job: Settings = field(default_factory=dict)  # What else `check` requires: properties of `checking.job.Job`.
+    observed: dict[str, set[str]] = field(default_factory=dict)  # By case id, over all releases.
+    releases: set[str] = field(default_factory=set)  # The versions that have it.
 
     def explains(self, case: Entry) -> bool:
         """Only if the case fails just as it does in a release. A fork's own fault must not get this one's name."""
         return any(same_observation(recorded, observation(case)) for recorded in self.observed.get(case["id"], ()))
 
+    def is_cured_in(self, backend: dict[str, Any]) -> bool:
+        """A worker hides the kernels, and so shows the fault all the same."""
+        return bool(self.cured_by) and set(self.cured_by) <= set(backend.get("kernels", ()))
 
-def described(stack: str) -> dict[str, Fault]:
-    """By name, with the worst first."""
-    file = PACKAGE / "faults" / f"{stack}.toml"
-    tables = tomli.loads(file.read_text("utf-8")) if file.is_file() else {}
-    return {name: Fault(name=name, **table) for name, table in tables.items()}
+
+class Release(TypedDict):
+    offers: Offers  # From which its cases follow. Those that are not named below pass.
+    observed: dict[str, dict[str, str]]  # By fault and case id.
+    unjudged: dict[str, list[str]]  # By rule, globs of what follows the rule in a case's id.
+
+
+def release(name: str) -> Release:
+    return json.loads((FAULTS / f"{name}.json").read_bytes())
 
 
 @functools.cache
 def faults_of(stack: str) -> dict[str, Fault]:
-    """With their cases. In a shipped list, an entry's reason is its fault's title."""
-    faults = described(stack)
-    by_title = {fault.title: fault for fault in faults.values()}
-    for file in sorted(SHIPPED_LISTS.glob(f"{stack}-*.toml"), reverse=True) if faults else []:
-        for deviation in tomli.loads(file.read_text("utf-8"))["deviation"]:
-            fault = by_title[deviation["reason"]]
-            fault.releases.add(file.stem.partition("-")[2])
-            for case_id, observed in deviation["cases"].items():
-                fault.observed.setdefault(case_id, set()).add(observed)
+    """By name."""
+    if stack not in STACKS:
+        return {}
+    tables = json.loads((FAULTS / f"{stack}.json").read_bytes())
+    faults = {name: Fault(name=name, **table) for name, table in tables.items()}
+    for version in STACKS[stack].listed:
+        for name, cases in release(f"{stack}-{version}")["observed"].items():
+            faults[name].releases.add(version)
+            for case_id, observed in cases.items():
+                faults[name].observed.setdefault(case_id, set()).add(observed)
     return faults

@@ -1,12 +1,12 @@
 """What a finding says."""
 
-from typing import Any
+import re
+from typing import Any, cast
 
-from rlconform.findings.causes import Cause, Runs, smallest_first, symptom
+from rlconform.findings.causes import Cause, Runs, broken_rule, explanation_of, smallest_first
 from rlconform.findings.faults import Fault
-from rlconform.findings.settings import as_settings
-from rlconform.reports.report import Entry, Finding
-from rlconform.testing.catalog import RULES
+from rlconform.reports.schema import Entry, Finding
+from rlconform.testing.catalog import RULES, Harm
 
 MOST_PARAMETERS, MOST_VALUES, TITLE_LENGTH = 2, 4, 150
 CRASH = "A job that gets there fails."
@@ -16,20 +16,20 @@ EFFECTS = {
     "loss": "The policy follows the gradient of another objective than the one that was chosen.",
     "update": "Each step moves the model elsewhere than its loss asks.",
 }
+# Of a wrong result in each area, where neither an explanation nor the rule says. In any other, it biases.
+HARMS: dict[str, Harm] = {"reward": "ruins", "sync": "ruins", "export": "ruins", "metrics": "misleads"}
 
 
 def _finding(title: str, cases: list[Entry], new: bool, **parts: Any) -> Finding:
     """The smallest case comes first. A part that is not known is left out."""
     if all("artificial" in case for case in cases):
         parts["artificial"] = cases[0]["artificial"]
-    return {
-        "title": title,
-        "level": "must" if any(case["level"] == "must" for case in cases) else "should",
-        "new": new,
-        "silent": any("raised_at" not in case for case in cases),
-        "cases": [case["id"] for case in cases],
-        **{key: part for key, part in parts.items() if part},
-    }
+    level, silent = min(case["level"] for case in cases), any("raised_at" not in case for case in cases)
+    finding = Finding(title=title, level=level, new=new, silent=silent, cases=[case["id"] for case in cases])
+    if explained := [case for case in cases if explanation_of(case)]:
+        parts |= {"explanation": explained[0]["explanation"]}
+    parts["side"] = (explained or cases)[0].get("side")
+    return finding | cast(Finding, {key: part for key, part in parts.items() if part})
 
 
 def of_a_fault(fault: Fault, cases: list[Entry], runs: Runs, new: bool) -> Finding:
@@ -41,6 +41,7 @@ def of_a_fault(fault: Fault, cases: list[Entry], runs: Runs, new: bool) -> Findi
         cases,
         new,
         fault=fault.name,
+        harm=fault.harm,
         effect=fault.effect,
         trigger=fault.trigger,
         when=fault.when,
@@ -51,28 +52,31 @@ def of_a_fault(fault: Fault, cases: list[Entry], runs: Runs, new: bool) -> Findi
 
 def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -> Finding:
     """With `keyed`, the stack has verl's config keys."""
-    first = cause.nearest[0]
-    rule = RULES[first["rule"]]
-    params = _telling_parameters(cause.nearest, [case for case in passing if case["rule"] == rule.id])
+    first = cause.cases[0]
+    rule, own_rule = RULES[broken_rule(first)], RULES[first["rule"]]
+    failing, passed = ([case for case in cases if case["rule"] == own_rule.id] for cases in (cause.cases, passing))
+    params = _distinguishing_parameters(failing, passed)
     condition = " and ".join(f"{name} {' or '.join(values)}" for name, values in params.items())
-    what = symptom(first).replace("it raised ", "the stack raises ", 1)
+    what = re.sub(r", first at .*", "", " ".join(first["reason"].split())).replace("it raised ", "the stack raises ", 1)
     if len(what) > TITLE_LENGTH:
         what = f"{what[:TITLE_LENGTH]}…"
-    title = f"{rule.area.capitalize()}: {what}" + (f", with {condition}" if condition else "")
+    title = explanation_of(first) or f"{own_rule.area.capitalize() if rule is own_rule else 'In a job'}: {what}"
+    harms = [case["harm"] for case in cause.cases if "harm" in case]
     return _finding(
-        title,
+        title + (f", with {condition}" if condition else ""),
         cause.cases,
         new,
+        harm="ruins" if "raised_at" in first else next(iter(harms), rule.harm) or HARMS.get(rule.area, "biases"),
         rule=rule.statement,
         effect=CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why),
-        trigger=as_settings(rule.id, params) if keyed else None,
+        trigger=own_rule.settings_of(params) if keyed else None,
         workaround=first.get("workaround"),
         source=first.get("raised_at"),
-        suspects=None if first.get("raised_at") else cause.suspects,
+        suspects=cause.suspects,
     )
 
 
-def _telling_parameters(failing: list[Entry], passing: list[Entry]) -> dict[str, list[str]]:
+def _distinguishing_parameters(failing: list[Entry], passing: list[Entry]) -> dict[str, list[str]]:
     """Those that best set the failing cases of a rule apart from its passing ones, each with its failing values."""
     shared = [name for name in failing[0]["params"] if all(name in case["params"] for case in failing)]
     values = {name: list(dict.fromkeys(case["params"][name] for case in failing)) for name in shared}

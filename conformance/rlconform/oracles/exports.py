@@ -7,34 +7,26 @@ import torch
 import transformers
 
 from rlconform.oracles.loading import observe
-from rlconform.oracles.model import Rows
+from rlconform.oracles.model import Model, Rows
 
 
 @torch.no_grad()
-def log_probs(folder: str, samples: list[dict[str, Any]], temperature: float, suppress: bool) -> Rows | str:
+def log_probs(
+    folder: str, samples: list[dict[str, Any]], temperature: float, suppress: bool, shift: int = 0
+) -> Rows | str:
     """Of each response token, under the checkpoint and its `lora_adapter`. Text says why it does not load."""
     try:
-        config = transformers.AutoConfig.from_pretrained(folder)
-        vision = hasattr(config, "vision_config")
-        auto = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        model, about = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
-        if missing := sorted(about["missing_keys"]):
-            return f"{len(missing)} weights are missing, such as {missing[0]}"
-        model = model.float().eval()
+        model = Model(folder)
+        if model.missing:
+            return f"{len(model.missing)} weights are missing, such as {model.missing[0]}"
         if Path(folder, "lora_adapter").exists():
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, Path(folder, "lora_adapter"), torch_device="cpu")
+            PeftModel.from_pretrained(model.model, Path(folder, "lora_adapter"), torch_device="cpu")  # In place.
     except (OSError, ValueError, RuntimeError, LookupError) as error:
         return f"loading it raises {type(error).__name__}"
-    rows = []
-    for sample in samples:
-        ids = torch.tensor([sample["prompt"] + sample["response"]])
-        logits = model(input_ids=ids, use_cache=False).logits[0, len(sample["prompt"]) - 1 : -1] / temperature
-        if suppress and vision:
-            logits[:, [config.image_token_id, config.video_token_id]] = -1e9
-        rows.append(logits.log_softmax(-1)[range(len(logits)), sample["response"]].tolist())
-    return rows
+    whole = (sample | {"mask": [1] * len(sample["response"])} for sample in samples)
+    return [model.score(sample, temperature, suppress, shift)["log_probs"].tolist() for sample in whole]
 
 
 def companions(folder: str) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Learner:
 
     def update(self, step: int, samples: Samples, settings: Config) -> Update:
         weights = self.model.trained
+        self.model.clear_gradient()
         self.model.backward(self.role, samples, settings, False)
         torch.nn.utils.clip_grad_norm_(weights, self.optim["clip_grad"])
         before, gradient = torch.nn.utils.parameters_to_vector(weights), summarise_gradient(weights)[0]

@@ -5,7 +5,7 @@ differences.
 """
 
 from collections.abc import Callable, Mapping
-from math import exp, inf, log
+from math import exp, inf, log, prod
 from statistics import fmean
 from typing import Any
 
@@ -89,7 +89,7 @@ def policy_losses(
     losses = []
     for *row, weight in zip(x, frozen, old, advantages, weights, strict=True):
         if name == "geo_mean":
-            weight = [exp(fmean(map(log, weight))) for _ in weight]
+            weight = [prod(weight) ** (1 / len(weight)) for _ in weight]
         gains = (_gain(name, row[0], row[1], row[2], row[3], t, {**DEFAULTS, **options}) for t in range(len(weight)))
         losses.append([-w * gain for w, gain in zip(weight, gains, strict=True)])
     return losses

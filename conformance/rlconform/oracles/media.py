@@ -6,18 +6,18 @@ Here they become pixels, and features become JSON.
 import io
 from typing import Any
 
-from PIL import Image
-
 PIXEL_SAMPLES = 200
 
 
-def picture(width: int, height: int, shade: int = 0) -> Image.Image:
+def picture(width: int, height: int, shade: int = 0) -> Any:
     """Sharp edges, on which resizing filters differ."""
+    from PIL import Image  # A stack for text alone may lack it.
+
     pixels = bytes((37 * index + index * index // 7 + 101 * shade) % 256 for index in range(3 * width * height))
     return Image.frombytes("RGB", (width, height), pixels)
 
 
-def png(image: Image.Image) -> bytes:
+def png(image: Any) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG")
     return file.getvalue()

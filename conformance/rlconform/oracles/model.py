@@ -20,28 +20,34 @@ Rows = list[list[float]]
 class Model(torch.nn.Module):
     def __init__(self, path: str) -> None:
         super().__init__()
-        config = transformers.AutoConfig.from_pretrained(path)
-        self.processor = transformers.AutoProcessor.from_pretrained(path) if hasattr(config, "vision_config") else None
-        auto = transformers.AutoModelForImageTextToText if self.processor else transformers.AutoModelForCausalLM
-        self.model = auto.from_pretrained(path, attn_implementation="eager").float().eval()
-        stored = load_file(Path(path, "model.safetensors"))
+        self.path, self.vision = path, hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config")
+        auto = transformers.AutoModelForImageTextToText if self.vision else transformers.AutoModelForCausalLM
+        model, about = auto.from_pretrained(path, attn_implementation="eager", output_loading_info=True)
+        self.model, self.missing = model.float().eval(), sorted(about["missing_keys"])
+        stored = load_file(file) if (file := Path(path, "model.safetensors")).exists() else {}
         self.head = [torch.nn.Parameter(stored[key].float()) for key in ("score.weight", "score.bias") if key in stored]
         self.trained = [*self.model.parameters(), *self.head]
 
-    def score(self, sample: dict[str, Any], temperature: float, suppress: bool) -> dict[str, torch.Tensor]:
-        """For each live token of the response."""
+    @functools.cached_property
+    def image_processor(self) -> Any:
+        return transformers.AutoProcessor.from_pretrained(self.path).image_processor
+
+    def score(self, sample: dict[str, Any], temperature: float, suppress: bool, shift: int = 0) -> dict[str, Any]:
+        """For each live token of the response. With a `shift`, it wrongly takes the output of another position."""
         ids, inputs = torch.tensor([sample["prompt"] + sample["response"]]), {}
         if sample.get("images"):
-            inputs = dict(self.processor.image_processor(with_pictures(sample["images"]), return_tensors="pt"))  # type: ignore[union-attr]
+            inputs = dict(self.image_processor(with_pictures(sample["images"]), return_tensors="pt"))
             if "mm_token_type_ids" in inspect.signature(self.model.forward).parameters:
                 inputs["mm_token_type_ids"] = (ids == self.model.config.image_token_id).long()
         self.model.base_model.rope_deltas = None
         places = torch.tensor([len(sample["prompt"]) + t for t, live in enumerate(sample["mask"]) if live])
         if self.head:
             hidden = self.model.base_model(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
-            return {"values": torch.nn.functional.linear(hidden[places - 1], *self.head)[:, 0]}
-        logits = self.model(input_ids=ids, use_cache=False, **inputs).logits[0, places - 1].double() / temperature
-        if suppress and self.processor:
+            return {"values": torch.nn.functional.linear(hidden[places - 1 + shift], *self.head)[:, 0]}
+        logits = (
+            self.model(input_ids=ids, use_cache=False, **inputs).logits[0, places - 1 + shift].double() / temperature
+        )
+        if suppress and self.vision:
             logits[:, [self.model.config.image_token_id, self.model.config.video_token_id]] = -1e9
         log_p = logits.log_softmax(-1)
         scores = {"log_probs": log_p[range(len(places)), ids[0, places]], "entropy": -(log_p.exp() * log_p).sum(-1)}
@@ -50,11 +56,14 @@ class Model(torch.nn.Module):
             scores["forward_kl"] = (log_t.exp() * (log_t - log_p.gather(-1, likeliest))).sum(-1)
         return scores
 
-    def backward(self, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool) -> float:
-        """Leave the gradient of the role's loss on the weights, and return that loss."""
+    def clear_gradient(self) -> None:
         for parameter in self.trained:
             parameter.grad = None
-        outputs = [self.score(sample, settings.get("temperature", 1.0), suppress) for sample in samples]
+
+    def backward(self, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool) -> float:
+        """Add the gradient of the role's loss to that on the weights, and return that loss."""
+        temperature, shift = settings.get("temperature", 1.0), settings.get("shift", 0)
+        outputs = [self.score(sample, temperature, suppress, shift) for sample in samples]
         total, surrogate = 0.0, []
         for key in outputs[0]:
             term = functools.partial(_term, role, key, samples, settings)
@@ -141,7 +150,10 @@ def forward(path: str, samples: list[dict[str, Any]], temperature: float, suppre
 
 
 def update(
-    path: str, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool
+    path: str, role: str, samples: list[dict[str, Any]], settings: dict[str, Any], suppress: bool, parts: Any = None
 ) -> dict[str, Any]:
-    loss = _model(path).backward(role, samples, settings, suppress)
-    return {"loss": loss, "gradient": summarise_gradient(_model(path).trained)}
+    """With `parts`, each a list of rows, the sum over those of the loss of each alone."""
+    (model := _model(path)).clear_gradient()
+    batches = [[samples[row] for row in part] for part in parts] if parts else [samples]
+    loss = sum(model.backward(role, batch, settings, suppress) for batch in batches)
+    return {"loss": loss, "gradient": summarise_gradient(model.trained)}

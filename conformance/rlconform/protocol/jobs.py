@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from rlconform.protocol.record import JobSettings, Row, SamplerAnswer
 from rlconform.protocol.request import Request, Settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
 from rlconform.protocol.training import Move
@@ -10,33 +11,18 @@ from rlconform.protocol.training import Move
 MARK = r"@(\d+)@"  # A prompt's text has one, and the script knows the prompt by its number.
 
 
-class _TrainedRow(TypedDict):
-    prompt: list[int]
-    response: list[int]
-    mask: list[int]
-
-
-class TrainedRow(_TrainedRow, total=False):
-    """A row of the batch that the actor is updated on, without padding. These have a value for each response token."""
-
-    scores: list[float]
-    rewards: list[float]
-    advantages: list[float]
-    returns: list[float]
-    values: list[float]
-    old_log_probs: list[float]
-    ref_log_probs: list[float]
-    rollout_log_probs: list[float]
-
-
-class Logged(TypedDict):
-    """One call of the stack's logger, with what happened since the last."""
-
+class _Logged(TypedDict):
     step: int
     metrics: dict[str, float]
-    rows: list[TrainedRow]
+    rows: list[Row]
     actor: list[Move]
     critic: list[Move]
+
+
+class Logged(_Logged, total=False):
+    """One call of the stack's logger, with what happened since the last."""
+
+    projections: list[float]  # Of the actor's first gradient.
 
 
 class Sampling(TypedDict):
@@ -53,6 +39,8 @@ class _Job(TypedDict):
 
 
 class Job(_Job, total=False):
+    settings: JobSettings
+    samples: list[SamplerAnswer]
     samplings: list[Sampling]
     export: str
     checkpoints: list[int]  # The steps whose actor is kept, if that is not in `global_step_N/actor`.

@@ -74,10 +74,12 @@ class Description(_Identity, total=False):
     path: str
     config: str  # Whether an update takes config keys: `verl` if they are the stack's own, or `translated`.
     stand_ins: list[str]
+    capabilities: Settings  # What the adapter found that the checkout can do, for `doctor`.
     python: str
     python_version: str
     device_name: str
     default_precision: dict[str, str]  # Of the device's products and convolutions: "full" or "reduced".
     libraries: dict[str, str]
+    kernels: list[str]  # The packages of kernels that are installed, whether or not the worker hides them.
     environment: str  # A digest of what is installed.
     network: bool  # Whether the stack can reach the host's.

@@ -8,7 +8,7 @@ from rlconform.protocol.request import Request
 Stage = Literal["start", "file", "row", "template", "reward function", "reward"]
 
 
-class Setback(TypedDict):
+class PreflightError(TypedDict):
     """What was raised. It is `sure` if neither a stand-in nor this machine can be the cause."""
 
     stage: Stage
@@ -26,7 +26,7 @@ class Architecture(TypedDict):
 class Rehearsed(TypedDict):
     absent: dict[str, list[str]]  # By config key, the paths that are not on this machine.
     unknown_names: dict[str, list[str]]  # For a key whose value the stack does not know, the values that it does.
-    setbacks: list[Setback]
+    setbacks: list[PreflightError]
     skipped: list[str]  # What was not tried, and why.
     model: Architecture | None
     training_rows: int | None

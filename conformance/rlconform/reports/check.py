@@ -1,6 +1,7 @@
 """The report of `rlconform check`: its exit status, its last line, and its form in a terminal."""
 
-from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED, Report
+from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED
+from rlconform.reports.schema import Report
 from rlconform.reports.terminal import Terminal
 from rlconform.reports.text import describe_backend, one_line
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import jinja2
 
-from rlconform.reports.report import OUTCOMES, Entry, Report
+from rlconform.reports.report import OUTCOMES
+from rlconform.reports.schema import Entry, Report
 from rlconform.reports.text import describe_backend, details, explain, printable, tags, verdict
 from rlconform.rules import all_rules
 

@@ -4,7 +4,8 @@ from collections import Counter
 from itertools import groupby
 from xml.etree import ElementTree
 
-from rlconform.reports.report import Entry, Report, fails_the_run
+from rlconform.reports.report import fails_the_run
+from rlconform.reports.schema import Entry, Report
 from rlconform.reports.text import details, printable
 
 
@@ -20,10 +21,11 @@ def _element(case: Entry, strict: bool) -> ElementTree.Element:
 
 
 def as_junit(report: Report) -> str:
-    problems = [{"id": name, "stale": "this entry of the list matches no case"} for name in report.get("unmatched", [])]
-    problems += [{"id": f"judged-{n}", "stale": why} for n, why in enumerate(report.get("not_judged", []), start=1)]
-    problems += [] if report["complete"] else [{"id": "complete", "stale": "the run did not reach its end"}]
-    cases = [*report["cases"], *({"rule": "rlconform.run", "level": "must", "outcome": "error", **p} for p in problems)]
+    problems = dict.fromkeys(report.get("unmatched", []), "this entry of the list matches no case")
+    problems |= {f"judged-{number}": why for number, why in enumerate(report.get("not_judged", []), start=1)}
+    problems |= {} if report["complete"] else {"complete": "the run did not reach its end"}
+    of_the_run = Entry(rule="rlconform.run", level="must", outcome="error")
+    cases = [*report["cases"], *(of_the_run | Entry(id=name, stale=why) for name, why in problems.items())]
     root = ElementTree.Element("testsuites", name="rlconform")
     for area, group in groupby(cases, lambda case: case["rule"].partition(".")[0]):
         ElementTree.SubElement(root, "testsuite", name=area).extend(

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from rlconform.reports.report import Entry
+from rlconform.reports.schema import Entry
 from rlconform.reports.text import printable
 from rlconform.testing.compare import SHOWN_CHARACTERS
 

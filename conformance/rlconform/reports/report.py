@@ -4,23 +4,19 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rlconform import __version__
 from rlconform.errors import UsageError
 from rlconform.files import is_a_stream, replace_file
+from rlconform.reports.schema import Entry, Outcome, Report
 from rlconform.testing.options import Options
 from rlconform.testing.own import read_file
 
 SCHEMA = 1
-OUTCOMES = ("passed", "failed", "known", "unsupported", "error")
-REGRESSIONS = ("newly failing", "fails differently", "no longer judged")  # With "fixed", the changes against a base.
+OUTCOMES = get_args(Outcome)
 
 CONFORMS, DEVIATES, WRONG_USAGE, NOTHING_JUDGED, INTERRUPTED = 0, 1, 2, 125, 130
-
-Report = dict[str, Any]
-Entry = dict[str, Any]  # Of one case.
-Finding = dict[str, Any]
 
 
 def new_report(options: Options) -> Report:
@@ -61,8 +57,9 @@ def exit_status(report: Report) -> int:
 
 def as_json(report: Report) -> str:
     """One finding or case a line, so that grep and diff work on it."""
-    lists = {key: report[key] for key in ("findings", "cases") if key in report}
-    text = json.dumps({key: report[key] for key in report if key not in lists}, indent=1, ensure_ascii=False)[:-2]
+    rest: dict[str, Any] = dict(report)
+    lists = {key: rest.pop(key) for key in ("findings", "cases") if key in rest}
+    text = json.dumps(rest, indent=1, ensure_ascii=False)[:-2]
     for key, items in lists.items():
         lines = ",\n".join(f"  {json.dumps(item, ensure_ascii=False, allow_nan=False)}" for item in items)
         text += f',\n "{key}": [\n{lines}\n ]'

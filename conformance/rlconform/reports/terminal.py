@@ -11,7 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, Entry, Finding, Report, exit_status, has_verdict
+from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, exit_status, has_verdict
+from rlconform.reports.schema import Entry, Finding, Report
 from rlconform.reports.text import describe_backend, details, explain, one_line, partly_judged, printable, tags, verdict
 from rlconform.rules import all_rules
 from rlconform.testing.catalog import Case, Rule
@@ -52,11 +53,11 @@ class Terminal:
         style = "green" if judged == len(entries) else "yellow" if judged else "red"
         self.line(f"  {area:<14}", (f"{judged} of {len(entries)} rules tried can be judged", style))
         others = [entry for entry in entries if entry["outcome"] in ("unsupported", "error")]
-        self._reasons([{"cause": "error", **entry} for entry in others])
+        self._reasons([Entry(cause="error") | entry for entry in others])
 
     def header(self, report: Report, cases: Sequence[Case], options: Options) -> None:
         self.line((f"rlconform {report['rlconform']}", "bold"), f": {len(cases)} cases, {report['tier']} tier")
-        self.facts(describe_backend(report))
+        self.facts(fact for fact in describe_backend(report) if fact[0] != "stand-ins")  # The cases add to those.
         if not (options.selects_all or options.rule or options.case):
             self.line((f"  {'selection':<14}", "dim"), "the cases on your own files. Add --rule '*' for all.")
         self.line()
@@ -203,6 +204,9 @@ class Terminal:
         elif areas:
             counts = (f"{area} {sum(map(has_verdict, cases))}/{len(cases)}" for area, cases in areas)
             self.line(("Judged: ", "bold"), ", ".join(counts))
+        if stand_ins := report["backend"].get("stand_ins"):
+            named = stand_ins if verbose else [text.partition(": ")[0] for text in stand_ins]
+            self.line(("Stand-ins: ", "bold"), ("; " if verbose else ", ").join(named))
         if functions := report.get("functions"):
             ran, total = len(functions["ran"]), sum(map(len, functions.values()))
             self.line(f"The cases ran {ran} of the stack's {total} functions. The JSON report names them.")

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from rlconform.reports.report import CONFORMS, DEVIATES, Entry, Finding, Report, exit_status, fails_the_run, has_verdict
+from rlconform.laws.explanations import UNEXPLAINED
+from rlconform.reports.report import CONFORMS, DEVIATES, exit_status, fails_the_run, has_verdict
+from rlconform.reports.schema import Entry, Finding, Report
 
 # Control characters, and those that reorder text. XML cannot hold most of them, and a terminal obeys them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -28,12 +30,15 @@ def _reduced(precision: dict[str, str]) -> str:
 
 def details(case: Entry, limit: int = 2000) -> list[tuple[str, str]]:
     """The labelled lines that explain a case that did not pass."""
-    texts = ((key, case[key]) for key in ("stale", "known", "reason", "cause") if case.get(key))
-    lines = [(key, printable(" ".join(text.split()))[:limit]) for key, text in texts]
+    fields: dict[str, Any] = dict(case)
+    keys = ("stale", "known", "reason", "law", "explanation", "cause")
+    lines = [(key, one_line(fields[key])[:limit]) for key in keys if fields.get(key)]
     if "artificial" in case:
         lines.append(("level", _why_a_should(case["artificial"])))
     lines += [("input", f"{request['op']} {shown(request['args'], limit)}") for request in case.get("input", [])[-3:]]
-    lines += [(key, shown(case[key], limit)) for key in ("expected", "observed") if key in case]
+    lines += [(key, shown(fields[key], limit)) for key in ("expected", "observed") if key in case]
+    if "stand_ins" in case:
+        lines.append(("stand-ins", one_line(", ".join(case["stand_ins"]))))
     if reduced := _reduced(case.get("precision", {})):
         lines.append(("precision", f"TF32 or HF32 was on for {reduced}"))
     if base := case.get("base"):
@@ -53,7 +58,8 @@ def tags(finding: Finding) -> str:
     """What it is ordered by."""
     if "certain" in finding:
         return "error" if finding["certain"] else "warning"
-    words = ["new" if finding["new"] else "known", finding["level"], "silent" if finding["silent"] else "loud"]
+    words = ["new" if finding["new"] else "known", finding["level"], finding["harm"]]
+    words.append("silent" if finding["silent"] else "loud")
     return ", ".join([*words, "artificial input"] if "artificial" in finding else words)
 
 
@@ -69,7 +75,11 @@ def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> l
     conditions = [_setting(*item) for item in finding.get("trigger", {}).items()]
     if "when" in finding:
         conditions.append(finding["when"])
-    lines = [(key, finding.get(key)) for key in ("error", "rule", "effect")]
+    lines = [("error", finding.get("error")), ("rule", finding.get("rule")), ("effect", finding.get("effect"))]
+    if not finding["title"].startswith(finding.get("explanation", "")):
+        lines.append(("cause", finding["explanation"]))
+    elif finding["new"] and any(cases[case].get("explanation") == UNEXPLAINED for case in finding["cases"][:1]):
+        lines.append(("cause", "Unexplained: none of the usual causes gives this result."))
     lines += [("when", "; ".join(conditions)), ("avoid it", finding.get("workaround"))]
     if "artificial" in finding:
         lines.append(("level", _why_a_should(finding["artificial"])))
@@ -78,7 +88,7 @@ def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> l
         smallest, *others = finding["cases"]
         lines.append(("case", f"{smallest}, and {len(others)} more" if others else smallest))
         if finding["new"] and "raised_at" not in cases[smallest]:
-            lines += [(key, shown(cases[smallest][key], limit)) for key in ("expected", "observed")]
+            lines += [(key, shown(dict(cases[smallest])[key], limit)) for key in ("expected", "observed")]
     return [(label, one_line(text)) for label, text in lines if text]
 
 
@@ -91,7 +101,7 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
         ("python", backend.get("python") and f"{backend['python']} ({backend.get('python_version')})"),
         ("libraries", libraries),
         ("device", report["device"] + (f" ({backend['device_name']})" if backend.get("device_name") else "")),
-        ("network", {True: "the host's", False: "none"}.get(backend.get("network"))),
+        ("network", {True: "the host's", False: "none"}.get(backend.get("network", ""))),
         ("stand-ins", "; ".join(backend.get("stand_ins", []))),
     ]
     if by_default := _reduced(backend.get("default_precision", {})):

@@ -4,6 +4,8 @@ import functools
 import importlib
 import pkgutil
 
+from rlconform import laws
+from rlconform.rules.of_laws import add_rules_of_the_laws
 from rlconform.testing.catalog import RULES, Rule
 
 AREAS = (
@@ -21,6 +23,7 @@ AREAS = (
     "export",
     "metrics",
     "run",
+    "law",
     "recipe",
     "device",
 )
@@ -28,6 +31,8 @@ AREAS = (
 
 @functools.cache
 def import_ours() -> None:
+    for name in dict.fromkeys([*laws.STAGES, *(module.name for module in pkgutil.iter_modules(laws.__path__))]):
+        importlib.import_module(f"{laws.__name__}.{name}")
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         importlib.import_module(module.name)
 
@@ -35,5 +40,6 @@ def import_ours() -> None:
 def all_rules() -> list[Rule]:
     """By area. The areas of a user's own rules come last."""
     import_ours()
+    add_rules_of_the_laws()
     areas = list(dict.fromkeys([*AREAS, *(rule.area for rule in RULES.values())]))
     return sorted(RULES.values(), key=lambda rule: (areas.index(rule.area), rule.check.__module__))

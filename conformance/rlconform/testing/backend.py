@@ -46,7 +46,7 @@ class Refusal:
     def deviation(self, workaround: str = "") -> Deviation:
         kind = DeviceFault if self.type == DeviceFault.__name__ else Deviation
         raised = self.origin | ({"workaround": workaround} if workaround else {})
-        return kind(f"it raised {self}", "a result", f"raised {self.type}", raised=raised)
+        return kind(f"it raised {self}", "a result", f"raised {self.type}", raised)
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Backend:
             if not re.search(cause, f"{refusal.message} {refusal.line}", re.IGNORECASE):
                 reason = f"it refuses the input, but does not say what is wrong with it: {refusal}"
                 expected = "a refusal that names the cause"
-                raise UnclearRefusal(reason, expected, f"raised {refusal.type}", raised=refusal.origin)
+                raise UnclearRefusal(reason, expected, f"raised {refusal.type}", refusal.origin | {"level": "should"})
         return reply
 
     def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
@@ -165,6 +165,7 @@ class Backend:
         evidence.requests.append({"op": op, "args": arguments})
         message, output = self._connection.exchange(op, arguments, patience, self._afresh)
         evidence.ran.update(message.get("ran", ()))
+        evidence.stand_ins.update(message.get("stand_ins", ()))
         _raise_unless_answered(message)
         if "raised" in message:
             return Reply(None, Refusal(**message["raised"]), output)

@@ -9,24 +9,40 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from rlconform.protocol.offers import Offers
+from rlconform.protocol.request import Settings
 from rlconform.testing.options import Options
 
 Level = Literal["must", "should"]
+Harm = Literal["ruins", "biases", "misleads"]  # The run; what it learns; or only those who read of it.
+# For a parameter of a case, the config key that takes its value, or a key with its value for some of the parameter's.
+Keys = Mapping[str, str | tuple[str, Mapping[str, Any]]]
+TRAINER: Keys = {"entrypoint": ("trainer.use_v1", {"v0": False, "v1": True})}
 Check = TypeVar("Check", bound=Callable[..., None])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Scope:
     """What the cases depend on: the flags, and the names that the backend offers, such as its estimators."""
 
     options: Options = field(default_factory=Options)
     offers: Offers = field(default_factory=Offers)
+    trainer: str = ""  # The newest that the backend has.
+    model: str = ""  # The newest vision model that it can load.
+
+    def __post_init__(self) -> None:
+        lacking = self.offers.get("lacks", ())
+        self.trainer = self.trainer or ("v0" if "v1" in lacking else "v1")
+        self.model = self.model or ("qwen2_5_vl" if "qwen3_5" in lacking else "qwen3_5")
+
+    def with_any_defaults(self) -> list["Scope"]:
+        """What another backend has in its quick tier, this one has in its full tier."""
+        return [replace(self, trainer=t, model=m) for t in ("v1", "v0") for m in ("qwen3_5", "qwen2_5_vl")]
 
 
 Axis = Iterable[str] | Callable[[Scope], Iterable[str]]
@@ -35,18 +51,6 @@ Grid = Callable[[Scope], Iterable[dict[str, str]]]
 
 class Own(str):
     """A parameter that stands for a user's own checkpoint, template, script, estimator or loss."""
-
-
-class Spare(str):
-    """A parameter whose cases are in the quick tier only for a backend that lacks what the usual cases need."""
-
-    usual: str
-
-    @classmethod
-    def of(cls, value: str, *, usual: str) -> "Spare":
-        spare = cls(value)
-        spare.usual = usual
-        return spare
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,9 @@ class Case:
         """The name of the user's file that it is about, if any."""
         return next((value for value in self.params.values() if isinstance(value, Own)), "")
 
-    def entry(self) -> dict[str, Any]:
-        """What a report says of it, before any outcome."""
-        entry = {"id": self.id, "rule": self.rule.id, "level": self.level, "params": self.params}
-        return entry | {"artificial": self.artificial} if self.artificial else entry
+    @property
+    def settings(self) -> Settings:
+        return self.rule.settings_of({name: [value] for name, value in self.params.items()})
 
     def matches(self, glob: str) -> bool:
         """By its id, its rule's or its area's."""
@@ -83,6 +86,8 @@ class Rule:
     level: Level
     source: str
     check: Callable[..., None]
+    harm: Harm | None = None
+    keys: Keys = field(default_factory=dict, compare=False)
 
     @property
     def area(self) -> str:
@@ -99,15 +104,28 @@ class Rule:
     def _paragraphs(self) -> list[str]:
         return [" ".join(paragraph.split()) for paragraph in (inspect.getdoc(self.check) or "").split("\n\n")]
 
+    def settings_of(self, params: Mapping[str, list[str]]) -> Settings:
+        """The config that cases with these values stand for. A list is any of its values."""
+        settings: Settings = {}
+        for name, key in {**TRAINER, **self.keys}.items():
+            values = params.get(name, [])
+            if isinstance(key, str) and values:
+                settings[key] = values if len(values) > 1 else values[0]
+            elif len(values) == 1 and not isinstance(key, str) and values[0] in key[1]:
+                settings[key[0]] = key[1][values[0]]
+        return settings
+
     def cases(self, scope: Scope) -> list[Case]:
         """Of both tiers. A case that both have belongs to the quick one."""
         found: dict[str, Case] = {}
-        lacking, added = scope.offers.get("lacks", ()), scope.offers.get("added", ())
-        for tier, level, artificial, grid in getattr(self.check, "grids", [("quick", None, "", lambda _: [{}])]):
-            for given in grid(scope):
+        grids, added = (
+            getattr(self.check, "grids", [("quick", None, "", lambda _: [{}])]),
+            scope.offers.get("added", ()),
+        )
+        for (tier, level, artificial, grid), each in itertools.product(grids, scope.with_any_defaults()):
+            for given in grid(each):
                 params = {key: Own(value) if value in added else value for key, value in given.items()}
-                unneeded = any(isinstance(value, Spare) and value.usual not in lacking for value in params.values())
-                case = Case(self, params, "full" if unneeded else tier, level or self.level, artificial)
+                case = Case(self, params, tier if each == scope else "full", level or self.level, artificial)
                 if case.tier == "quick" or case.id not in found:
                     found[case.id] = case
         return list(found.values())
@@ -116,17 +134,25 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(id: str, *, source: str = "", level: Level = "must") -> Callable[[Check], Check]:
-    """`source` is where its truth comes from."""
+def check_declaration(id: str, level: str, harm: str | None, taken: Collection[str] = ()) -> None:
     if not re.fullmatch(r"[\w-]+\.[\w.-]+", id):
         raise ValueError(f"a rule's id is an area, a dot and a name, such as 'team.sign', and not {id!r}")
-    if level not in ("must", "should"):
+    if level not in get_args(Level):
         raise ValueError(f"the level of {id} is 'must' or 'should', and not {level!r}")
-    if id in RULES:
+    if harm not in (None, *get_args(Harm)):
+        raise ValueError(f"the harm of {id} is 'ruins', 'biases' or 'misleads', and not {harm!r}")
+    if id in RULES or id in taken:
         raise ValueError(f"there is already a rule {id}")
 
+
+def rule(
+    id: str, *, source: str = "", level: Level = "must", harm: Harm | None = None, keys: Keys | None = None
+) -> Callable[[Check], Check]:
+    """`source` is where its truth comes from. `keys` are the config's that the parameters of its cases stand for."""
+    check_declaration(id, level, harm)
+
     def register(check: Check) -> Check:
-        RULES[id] = Rule(id, level, source, check)
+        RULES[id] = Rule(id, level, source, check, harm, keys or {})
         return check
 
     return register

@@ -1,8 +1,11 @@
 """What the running case has asked and measured, for its entry in the report."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+
+from rlconform.protocol.record import Record
 
 
 @dataclass
@@ -13,6 +16,9 @@ class Evidence:
     devices: set[str] = field(default_factory=set)  # Where the stack's results lay.
     precision: dict[str, str] | None = None  # Of an accelerator's products and convolutions, after the last request.
     ran: set[str] = field(default_factory=set)  # The stack's functions.
+    stand_ins: set[str] = field(default_factory=set)
+    records: list[Callable[[], Record]] = field(default_factory=list)  # Of its jobs, for every law.
+    laws: set[str] = field(default_factory=set)  # Those that were judged on them.
     kernels: bool = False  # Whether it asked the worker that sees them.
 
 

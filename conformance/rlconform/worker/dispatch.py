@@ -15,20 +15,21 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import Adapter
+from rlconform.adapting.adapter import Adapter
+from rlconform.adapting.blame import blame, host_failure
+from rlconform.adapting.ranks import RELAYED
+from rlconform.devices import precision
+from rlconform.devices.accelerator import fault_of, open_device
 from rlconform.protocol import VERSION, NotAdapted, Unsupported
 from rlconform.protocol.conventions import USUAL
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.shapes import Malformed, checked
 from rlconform.resources import FIXTURES
-from rlconform.worker import precision
-from rlconform.worker.accelerator import fault_of, open_device
-from rlconform.worker.blame import blame, host_failure
-from rlconform.worker.coverage import record_calls, take_calls
+from rlconform.standins import USED
+from rlconform.standins.isolation import KERNELS, isolate
+from rlconform.standins.probes import RAN, record_calls
 from rlconform.worker.examination import library_versions
-from rlconform.worker.isolation import isolate
 from rlconform.worker.network import leave_the_network
-from rlconform.worker.ranks import RELAYED
 
 
 class Dispatcher:
@@ -74,11 +75,14 @@ class Dispatcher:
             gc.freeze()
 
     def _traces(self) -> dict[str, list[str]]:
-        """Since the last answer: the stack's functions that ran, and the files that were imported."""
+        """Since the last answer: the stack's functions that ran, the stand-ins that were used, and the imports."""
         names = sys.modules.keys() - self.imported if len(sys.modules) != len(self.imported) else set()
         self.imported |= names
         files = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in names)
-        return {"ran": take_calls(), "modules": [file for file in files if isinstance(file, str)]}
+        traces = {"ran": sorted(RAN.copy()), "stand_ins": sorted(USED.copy())}
+        RAN.clear()
+        USED.clear()
+        return traces | {"modules": [file for file in files if isinstance(file, str)]}
 
     def _lost_device(self, error: BaseException | None) -> dict[str, Any]:
         """The answer, if the request has left the accelerator unusable. Kernels fail late, so no place is known."""
@@ -116,7 +120,7 @@ class Dispatcher:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
         network = network or not leave_the_network()
-        libraries = library_versions(device)
+        libraries, installed = library_versions(device), list(filter(importlib.util.find_spec, KERNELS))
         isolate(device, kernels or examine)
         if examine:
             self.package = "rlconform.worker"
@@ -165,6 +169,7 @@ class Dispatcher:
             "device_name": devices[0] if devices else "",
             "environment": environment,
             "libraries": libraries,
+            "kernels": installed,
             "network": network,
             **description,
         }

@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from rlconform.worker import machine, precision
-from rlconform.worker.accelerator import open_device
-from rlconform.worker.isolation import KERNELS
+from rlconform.devices import machine, precision
+from rlconform.devices.accelerator import open_device
+from rlconform.standins.isolation import KERNELS
 
 LIBRARIES = ("torch", "transformers", "ray")
 DISTRIBUTIONS = {"fla": "fla-core", "torch_npu": "torch-npu"}

@@ -1,6 +1,5 @@
 """The adapter of OpenRLHF. Its own actors, trainers and datasets run in this process, on a stand-in for DeepSpeed."""
 
-from rlconform.backends.host import imports, stand_in_for_the_host
 from rlconform.backends.openrlhf.data import Data
 from rlconform.backends.openrlhf.maths import ESTIMATORS, Maths
 from rlconform.backends.openrlhf.stack import LOSSES
@@ -8,17 +7,15 @@ from rlconform.backends.openrlhf.updates import Updates
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.offers import Description, Offers
-from rlconform.worker.isolation import hide_packages
+from rlconform.standins import StandIn, imports
+from rlconform.standins.host import stand_in_for_the_host
+from rlconform.standins.isolation import hide_packages
+
+DEEPSPEED = StandIn("DeepSpeed", "an engine that accumulates, averages and clips gradients")
 
 
 class OpenRLHFAdapter(Maths, Updates, Data):
     name = package = "openrlhf"
-    stand_ins = (
-        "Ray's actors in this process, a CUDA device played by the CPU, and a scripted sampler",
-        "an engine that accumulates, averages and clips gradients, in place of DeepSpeed",
-        "float32 in place of `ds.param_dtype`, and sdpa in place of flash attention",
-        "the request's values in place of those that a step computed",
-    )
     conventions = Conventions(
         groups="by position",
         rewards="by response",
@@ -39,7 +36,8 @@ class OpenRLHFAdapter(Maths, Updates, Data):
         from rlconform.backends.openrlhf import deepspeed
 
         hide_packages(["deepspeed"])
-        imports.STAND_INS["deepspeed"] = deepspeed.MODULE
+        imports.MODULES["deepspeed"] = deepspeed.MODULE
+        DEEPSPEED.use()
         stand_in_for_the_host(self.device, self.package)
         return super().describe() | {"config": "translated"}
 

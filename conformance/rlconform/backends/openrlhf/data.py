@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlconform.backends.keys import translated
-from rlconform.backends.openrlhf.stack import Stack
+from rlconform.backends.openrlhf.stack import Configs
+from rlconform.backends.scripted import write_files
+from rlconform.oracles.media import summarise
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream
@@ -19,7 +21,7 @@ NAMES = {
 }
 
 
-class Data(Stack):
+class Data(Configs):
     def rollout(
         self,
         model: str,
@@ -32,9 +34,6 @@ class Data(Stack):
         from openrlhf.trainer.ppo_trainer import prepare_datasets
         from openrlhf.utils import get_tokenizer
         from openrlhf.utils.agent import SingleTurnAgentExecutor
-
-        from rlconform.backends.scripted import write_files
-        from rlconform.oracles.media import summarise
 
         keys = dict(config)
         if tools:
@@ -71,8 +70,6 @@ class Data(Stack):
         from openrlhf.datasets import SFTDataset
         from openrlhf.datasets.utils import blending_datasets
         from transformers import AutoTokenizer
-
-        from rlconform.backends.scripted import write_files
 
         keys, columns = dict(config), {key for file in files for row in file["rows"] for key in row}
         if keys.pop("data.apply_chat_template_kwargs", None) or columns & {"tools", "images"}:

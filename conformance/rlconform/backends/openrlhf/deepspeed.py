@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rlconform.backends.host.imports import Absent
+from rlconform.standins.imports import Absent
 
 PASSES_BLAME = True
 

@@ -4,13 +4,14 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.autograd import gradient_of
-from rlconform.backends.host.actors import ray_in_process
 from rlconform.backends.keys import chosen, off_default, require_first_trainer, require_well_formed
-from rlconform.backends.openrlhf.stack import Stack, experience_of, loss_flags
+from rlconform.backends.openrlhf.stack import Configs, experience_of, loss_flags
+from rlconform.backends.tensors import gradient_of
 from rlconform.protocol import Unsupported
 from rlconform.protocol.maths import Advantages, ClippedLoss, Divergence, Loss, LossWithMetrics, PerPosition, Setting
 from rlconform.protocol.request import Settings
+from rlconform.standins import STITCHED
+from rlconform.standins.actors import ray_in_process
 
 ESTIMATORS = {
     "gae": "gae",
@@ -46,7 +47,7 @@ def _sizes(whole: Any) -> Settings:
     return {key: value for key, value in (whole or {}).items() if key != "loss_scale_factor"}
 
 
-class Maths(Stack):
+class Maths(Configs):
     def _trainer(self, flags: Settings, actor: Any = None, critic: Any = None, reference: Any = None) -> Any:
         from openrlhf.trainer.ppo_trainer import BasePPOTrainer
 
@@ -85,6 +86,7 @@ class Maths(Stack):
                 flags, _giving(fields["old_log_probs"]), critic, _giving(fields.get("ref_log_probs"))
             )
             (batch,) = trainer.experience_maker.make_experience_batch(samples)
+        STITCHED.use()
         kl = batch.info["kl"].mean().item()
         trainer.kl_ctl.update(kl, len(samples))  # As its step does once the actor has reported that mean.
         return {"advantages": batch.advantages, "returns": batch.returns, "kl": kl, "kl_coef": trainer.kl_ctl.value}

@@ -7,11 +7,11 @@ import importlib
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.adapter import Adapter, stack_call
+from rlconform.adapting.adapter import Adapter, stack_call
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.standins import tap
 
 LOSSES = {"vanilla": "ppo", "gspo": "gspo"}
 SCRIPTS = {"rl": "train_ppo_ray", "sft": "train_sft"}
@@ -23,14 +23,14 @@ ONE_DEVICE = {
 }
 
 
-class Stack(Adapter):
+class Configs(Adapter):
     def _parse(self, script: str, flags: Settings) -> dict[str, Any]:
         """Run its script up to the call of `train`, for its `parser` and its validated `args`."""
         command = []
         for name, value in flags.items():
             if value is not None and value is not False:
                 command += [f"--{name}", *map(str, [] if value is True else value if type(value) is list else [value])]
-        with mock.patch.object(sys, "argv", ["openrlhf", *command]), stack_call():
+        with tap(sys, argv=["openrlhf", *command]), stack_call():
             module = importlib.import_module(f"{self.package}.cli.{SCRIPTS[script]}")
             names = vars(module) | {"train": lambda _: None}
             exec(_main_block(str(module.__file__)), names)

@@ -3,18 +3,19 @@
 import os
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.host.actors import in_process, ray_in_process
+from rlconform.adapting.ranks import on_two_ranks
 from rlconform.backends.keys import MODEL, chosen, has_vision, require_first_trainer, translated
 from rlconform.backends.openrlhf.maths import KL
-from rlconform.backends.openrlhf.stack import Stack, experience_of, loss_flags
-from rlconform.backends.verl_like.training import over_response
+from rlconform.backends.openrlhf.stack import Configs, experience_of, loss_flags
+from rlconform.backends.tensors import over_response
 from rlconform.backends.watch import Watch
+from rlconform.oracles.media import with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Updated
-from rlconform.worker.ranks import on_two_ranks
+from rlconform.standins import REQUEST_VALUES, STITCHED
+from rlconform.standins.actors import in_process, ray_in_process
 
 FIELDS = {
     "old_log_probs": "action_log_probs",
@@ -47,8 +48,6 @@ def _experience(sample: dict[str, Any], model: str) -> Any:
     import torch
     from transformers import AutoProcessor
 
-    from rlconform.oracles.media import with_pictures
-
     images = with_pictures(sample["images"])
     pixels = dict(AutoProcessor.from_pretrained(model).image_processor(images, return_tensors="pt")) if images else None
     experience = experience_of(sample["prompt"], sample["response"], sample["mask"], mm_train_inputs=pixels)
@@ -65,12 +64,12 @@ def _experience(sample: dict[str, Any], model: str) -> Any:
     return experience
 
 
-class Updates(Stack):
+class Updates(Configs):
     def update(self, **request: Any) -> Updated:
         import torch
         from openrlhf.utils import utils
 
-        from rlconform.backends.host.hardware import training_hardware
+        from rlconform.standins.hardware import NO_AUTOCAST, training_hardware
 
         role, samples, split, ranks = (request[key] for key in ("role", "samples", "split", "ranks"))
         require_first_trainer(request["entrypoint"])
@@ -98,7 +97,7 @@ class Updates(Stack):
         with (
             ray_in_process(),
             training_hardware(request["dtype"]),
-            mock.patch.object(utils, "convert_to_torch_dtype", return_value=dtype),
+            NO_AUTOCAST.patch(utils, convert_to_torch_dtype=lambda *_, **__: dtype),
             Watch() as watch,
         ):
             scores = self._update(role, request["model"], flags, samples, watch)
@@ -112,6 +111,8 @@ class Updates(Stack):
         strategy, ranks, rank = self.strategy(flags), int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
         actor = in_process(PolicyModelActor if role == "actor" else CriticModelActor)(ranks, rank, "127.0.0.1", "0")
         actor.init_model_from_pretrained(strategy, model, 1)
+        REQUEST_VALUES.use()
+        STITCHED.use()
         own, scores = [_experience(sample, model) for sample in samples[rank * len(samples) // ranks :]], list[Any]()
         maker = RemoteExperienceMaker(None, None, None, None, None, strategy, SimpleNamespace(pad_token_id=0))
         for part in maker.split_rollout_samples(own[: len(samples) // ranks]):

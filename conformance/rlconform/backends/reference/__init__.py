@@ -4,40 +4,33 @@ import importlib.util
 import sys
 
 from rlconform.backends.reference.commands import ReferenceCommands
+from rlconform.backends.reference.devices import Devices
+from rlconform.backends.reference.entrypoints import ReferenceCheckout, ReferenceStartup
 from rlconform.backends.reference.jobs import ReferenceJobs
 from rlconform.backends.reference.maths import ReferenceMaths
 from rlconform.backends.reference.tokens import Tokens
-from rlconform.backends.verl_like.speedups import CACHED_CONFIGS
+from rlconform.backends.verl_like import VerlLike, answered_by
+from rlconform.backends.verl_like.configs import Configs
 from rlconform.protocol.conventions import USUAL
 from rlconform.protocol.offers import Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 
 
-class ReferenceAdapter(Tokens, ReferenceMaths, ReferenceJobs, ReferenceCommands):
+class ReferenceAdapter(VerlLike):
     name, package = "reference", "rlref"
-    stand_ins = (
-        "a scripted sampler, scripted tools, and datasets that record what they are given",
-        "the request's values in place of those that a step computed, and no checkpoint after a single update",
-        "no shared prompts in the padded layout",
-        "simulated hosts, and a mock of Ray, in the device area",
-        CACHED_CONFIGS,
-    )
+    rearrange = answered_by("_training.rearrange")
 
     def offers(self) -> Offers:
-        recipes = self.recipes()
-        return (
-            super().offers()
-            | self.job_offers()
-            | {
-                "recipes": recipes,
-                "pinned_recipes": list(recipes),
-                "traits": ["suppresses placeholders"],
-                "conventions": USUAL,
-            }
-        )
+        recipes = self._scripts.recipes()
+        own: Offers = {"recipes": recipes, "pinned_recipes": list(recipes), "conventions": USUAL}
+        return self._maths.offers() | self._training.job_offers() | own | {"traits": ["suppresses placeholders"]}
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         super().__init__(device, source)
+        self._stack = stack = ReferenceCheckout(self)
+        self._configs, self._startup, self._devices = Configs(stack), ReferenceStartup(stack), Devices(stack)
+        self._tokens, self._maths = Tokens(stack), ReferenceMaths(self._startup)
+        self._training, self._scripts = ReferenceJobs(stack), ReferenceCommands(stack)
         if importlib.util.find_spec("rlref") is None:  # An interpreter with torch can run the copy that ships with us.
             shipped = (DATA / "reference" if IN_CHECKOUT else PACKAGE.parent) / "rlref"
             spec = importlib.util.spec_from_file_location("rlref", shipped / "__init__.py")

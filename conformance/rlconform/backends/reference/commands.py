@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.intercept import run_until
-from rlconform.backends.reference.entrypoints import Entrypoints
 from rlconform.backends.verl_like.commands import Program
 from rlconform.backends.verl_like.rehearsal import Rehearsing, Started
+from rlconform.resources import DATA
 
 CONFIGS = {
     **dict.fromkeys(("rlref.main_ppo", "verl.trainer.main_ppo", "verl.trainer.main_ppo_sync"), "ppo_trainer"),
@@ -17,7 +17,14 @@ CONFIGS = {
 }
 
 
-class ReferenceCommands(Entrypoints, Rehearsing):
+class ReferenceCommands(Rehearsing):
+    def recipes(self) -> dict[str, str]:
+        import rlref
+
+        beside = Path(rlref.__file__).parents[1] / "recipes"
+        folder = beside if beside.is_dir() else DATA / "recipes"
+        return {str(script.relative_to(folder)): str(script) for script in sorted(folder.rglob("*.sh"))}
+
     def modules(self) -> dict[str, Path]:
         import rlref
 
@@ -35,7 +42,7 @@ class ReferenceCommands(Entrypoints, Rehearsing):
 
         from rlref.config import PPOConfig, SFTConfig, verl_keys
 
-        self.public("omega_conf_to_dataclass")(config, PPOConfig if "critic" in config else SFTConfig)
+        self.stack.public("omega_conf_to_dataclass")(config, PPOConfig if "critic" in config else SFTConfig)
         keys = (argument.lstrip("+").partition("=")[0] for argument in arguments)
         return [
             key for key in keys if OmegaConf.select(config, key, default=...) is ... and not verl_keys.alias_of(key)
@@ -57,7 +64,7 @@ class ReferenceCommands(Entrypoints, Rehearsing):
         from rlref.config import PPOConfig
         from rlref.training import reward
 
-        manager = reward.RewardManager(self.public("omega_conf_to_dataclass")(config, PPOConfig), None)
+        manager = reward.RewardManager(self.stack.public("omega_conf_to_dataclass")(config, PPOConfig), None)
 
         def score(**arguments: Any) -> Any:
             if function := manager.custom or reward._built_in(arguments["data_source"]):

@@ -1,15 +1,16 @@
-"""The reference's entrypoints, up to where they would load weights."""
+"""The reference's config, and its entrypoints up to where they would load weights."""
 
 import types
 from collections.abc import Sequence
 from typing import Any
 
 from rlconform.backends.intercept import find, run_until
-from rlconform.backends.verl_like import VerlLike
+from rlconform.backends.verl_like.checkout import Checkout, as_override, schema_of
+from rlconform.backends.verl_like.startup import Startup
 from rlconform.protocol.request import Settings
 
 
-class Entrypoints(VerlLike):
+class ReferenceCheckout(Checkout):
     def public(self, name: str) -> Any:
         return find(
             name, f"rlref.config:{name}", f"rlref.tokens:{name}", f"rlref.data:{name}", f"rlref.algorithms:{name}"
@@ -18,7 +19,7 @@ class Entrypoints(VerlLike):
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         return self.public("load_config")(name, command, folder)
 
-    def required(self, entrypoint: str) -> Settings:
+    def startup_keys(self, entrypoint: str) -> Settings:
         here = {"trainer.device": self.device, "trainer.n_gpus_per_node": 1}
         return here if entrypoint == "sft" else here | {"trainer.use_v1": entrypoint != "v0"}
 
@@ -27,6 +28,14 @@ class Entrypoints(VerlLike):
 
         return AutoProcessor.from_pretrained(path, **options)
 
+    def launch_config(self, entrypoint: str, values: Settings) -> Any:
+        """From a command line, where verl's other spellings are understood."""
+        return self.compose(
+            schema_of(entrypoint), self.command_line(entrypoint, [as_override(*item) for item in values.items()])
+        )
+
+
+class ReferenceStartup(Startup):
     def start(self, entrypoint: str, config: Any) -> dict[str, Any]:
         from rlref import main_ppo, main_sft
         from rlref.device import Ranks

@@ -6,11 +6,13 @@ from unittest import mock
 
 from rlconform.backends.journal import HeldWeights, Journal
 from rlconform.backends.reference.training import ReferenceTraining
+from rlconform.backends.scripted import tool_config
 from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol.jobs import Rearranged
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import ToolSchema
+from rlconform.standins import SAMPLER, tap
 
 
 class ReferenceJobs(ReferenceTraining, Jobs):
@@ -30,8 +32,6 @@ class ReferenceJobs(ReferenceTraining, Jobs):
         }
 
     def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
-        from rlconform.backends.scripted import tool_config
-
         file = tool_config("rlconform.backends.reference.tools.ScriptedTool", tools)
         return {"actor_rollout_ref.rollout.multi_turn.tool_config_path": file}
 
@@ -55,8 +55,8 @@ class ReferenceJobs(ReferenceTraining, Jobs):
             return update(loop, role, settings, loss, batch)
 
         with (
-            mock.patch.object(worker, "sample", sample) if journal.samples else nullcontext(),
-            mock.patch.object(ppo.PPOLoop, "_update", record_and_update),
+            SAMPLER.patch(worker, sample=sample) if journal.samples else nullcontext(),
+            tap(ppo.PPOLoop, _update=record_and_update),
         ):
             self._run(entrypoint, config, journal)
 
@@ -64,7 +64,9 @@ class ReferenceJobs(ReferenceTraining, Jobs):
         from rlref.config import PPOConfig
         from rlref.training.reward import RewardManager
 
-        settings = self.once("settings", lambda: self.public("omega_conf_to_dataclass")(self.unset("v1"), PPOConfig))
+        settings = self.stack.once(
+            "settings", lambda: self.stack.public("omega_conf_to_dataclass")(self.stack.unset("v1"), PPOConfig)
+        )
         manager = RewardManager(settings, mock.Mock(decode=lambda *_, **__: response))
         return manager({"data_source": data_source, "reward_model": {"ground_truth": ground_truth}}, [])["score"]
 

@@ -5,12 +5,13 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.intercept import run_until
-from rlconform.backends.reference.entrypoints import Entrypoints
-from rlconform.backends.verl_like import under
+from rlconform.backends.keys import under
 from rlconform.backends.verl_like.maths import Maths
+from rlconform.backends.verl_like.startup import Startup
 from rlconform.protocol.maths import Advantages
 from rlconform.protocol.request import Settings
-from rlconform.resources import FIXTURES
+from rlconform.resources import LLAMA
+from rlconform.standins import REQUEST_VALUES
 
 
 def _further_inputs(old_log_probs: Any) -> dict[str, Any]:
@@ -19,9 +20,13 @@ def _further_inputs(old_log_probs: Any) -> dict[str, Any]:
     return {"entropy": -old_log_probs, "step": 1, "reward_extra": defaultdict(lambda: zeros), "custom": {}}
 
 
-class ReferenceMaths(Entrypoints, Maths):
+class ReferenceMaths(Maths):
+    def __init__(self, startup: Startup) -> None:
+        super().__init__(startup.stack)
+        self.startup = startup
+
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
-        return self.public("compute_rollout_is_weights")(old_log_probs, rollout_log_probs, mask, config)
+        return self.stack.public("compute_rollout_is_weights")(old_log_probs, rollout_log_probs, mask, config)
 
     def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
         return super().estimate(route, name, _further_inputs(available["old_log_probs"]) | available)
@@ -58,12 +63,14 @@ class ReferenceMaths(Entrypoints, Maths):
 
         sizes = ("data.train_batch_size", "actor_rollout_ref.actor.ppo_mini_batch_size", "critic.ppo_mini_batch_size")
         own = (
-            self.recorded_data() | dict.fromkeys(sizes, prompts) | {"actor_rollout_ref.rollout.n": len(rows) // prompts}
+            self.startup.recorded_data()
+            | dict.fromkeys(sizes, prompts)
+            | {"actor_rollout_ref.rollout.n": len(rows) // prompts}
         )
-        own |= dict.fromkeys(("actor_rollout_ref.model.path", "critic.model.path"), str(FIXTURES / "checkpoints/llama"))
+        own |= dict.fromkeys(("actor_rollout_ref.model.path", "critic.model.path"), LLAMA)
         own |= under("trainer", {"val_before_train": False, "resume_mode": "disable", "default_local_dir": "step"})
-        config = self.config(route, own | keys)
-        with mock.patch.multiple(ppo.PPOLoop, _try=trials, learn=learn_from_the_request):
+        config = self.stack.config(route, own | keys)
+        with REQUEST_VALUES.patch(ppo.PPOLoop, _try=trials, learn=learn_from_the_request):
             names = run_until(ppo.PPOLoop, "_update", lambda: main_ppo.run_ppo(config))["locals"]
         return {
             "advantages": names["batch"]["advantages"],

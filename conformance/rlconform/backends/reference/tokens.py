@@ -2,14 +2,16 @@
 
 import functools
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.reference.entrypoints import Entrypoints
+from rlconform.backends.scripted import run_tool, walk, write_files
+from rlconform.backends.verl_like.checkout import Part
+from rlconform.oracles.media import summarise, with_pictures
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
+from rlconform.standins import SAMPLER, TOOLS
 
 
-class Tokens(Entrypoints):
+class Tokens(Part):
     def build_tokens(
         self,
         model: str,
@@ -20,10 +22,8 @@ class Tokens(Entrypoints):
         rewritten: list[Message] | None = None,
         **conversation: Any,
     ) -> Stream:
-        from rlconform.backends.scripted import walk
-
-        loaded = self.model_config(model)
-        builder = self.public("create_continuous_token_builder")(
+        loaded = self.stack.model_config(model)
+        builder = self.stack.public("create_continuous_token_builder")(
             loaded.tokenizer,
             hf_model_type=model_type,
             processor=loaded.processor if vision else None,
@@ -49,14 +49,12 @@ class Tokens(Entrypoints):
         prompts: list[Any] | None = None,
         files: list[StoredRows] | None = None,
     ) -> list[Episode]:
-        from rlconform.backends.scripted import run_tool, write_files
-        from rlconform.oracles.media import summarise, with_pictures
         from rlref.config import PPOConfig, omega_conf_to_dataclass
         from rlref.data import create_rl_dataset, rl_dataset
         from rlref.tokens.tools import FunctionTool
         from rlref.training import rollout
 
-        composed, loaded, seen = self.config("v1", config), self.model_config(model), []
+        composed, loaded, seen = self.stack.config("v1", config), self.stack.model_config(model), []
         settings = omega_conf_to_dataclass(composed, PPOConfig)
         names = [schema["function"]["name"] for schema in tools]
         toolbox = {
@@ -65,12 +63,13 @@ class Tokens(Entrypoints):
         }
 
         def generate(requests: Any, *_: Any) -> Any:
+            SAMPLER.use()
             seen.append(requests[0].ids)
             return [tuple(samples[len(seen) - 1].values())]
 
         with (
-            mock.patch.object(rollout, "load_tools", return_value=toolbox),
-            mock.patch.object(rl_dataset, "load_tools", return_value=toolbox),
+            TOOLS.patch(rollout, load_tools=lambda *_, **__: toolbox),
+            TOOLS.patch(rl_dataset, load_tools=lambda *_, **__: toolbox),
         ):
             items = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts or ()]
             if files:

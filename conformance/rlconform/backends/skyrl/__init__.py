@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rlconform.backends.host import stand_in_for_the_host
 from rlconform.backends.skyrl.data import Data
 from rlconform.backends.skyrl.maths import Maths
 from rlconform.backends.skyrl.stack import ESTIMATORS, LOSSES, MODES
@@ -10,17 +9,13 @@ from rlconform.backends.skyrl.updates import Updates
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.offers import Description, Offers
+from rlconform.standins.host import stand_in_for_the_host
 
 NO_POLICY_LOSSES = ("cross_entropy", "regular")  # SFT's, and `dual_clip` without its second bound.
 
 
 class SkyRLAdapter(Maths, Updates, Data):
     name = package = "skyrl"
-    stand_ins = (
-        "Ray's actors in this process, a CUDA device played by the CPU, and a scripted sampler",
-        "float32 in place of bfloat16 where a case asks for it, and sdpa in place of flash attention",
-        "the request's values in place of those that a step computed",
-    )
     conventions = Conventions(
         groups="by id",
         rewards="by token",

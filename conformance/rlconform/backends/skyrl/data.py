@@ -8,10 +8,13 @@ from typing import Any
 from unittest import mock
 
 from rlconform.backends.keys import translated
-from rlconform.backends.skyrl.stack import Stack
+from rlconform.backends.scripted import write_files
+from rlconform.backends.skyrl.stack import Configs
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Episode, Message, Sampled, StoredRows, Stream
+from rlconform.standins import SAMPLER, do_nothing
+from rlconform.standins.actors import RAY
 
 NAMES = {
     "data.max_prompt_length": "trainer.max_prompt_length",
@@ -29,7 +32,7 @@ def _require_text(files: list[StoredRows]) -> None:
         raise NotAdapted("SkyRL takes images inside a message, and has vLLM render them for a rollout")
 
 
-class Data(Stack):
+class Data(Configs):
     def rollout(
         self,
         model: str,
@@ -42,8 +45,7 @@ class Data(Stack):
         from skyrl.train.entrypoints.main_base import BasePPOExp
         from skyrl.train.generators import skyrl_gym_generator
 
-        from rlconform.backends.host.hardware import filtering_in_this_process
-        from rlconform.backends.scripted import write_files
+        from rlconform.standins.hardware import filtering_in_this_process
 
         if tools:
             raise Unsupported("SkyRL leaves tools to a user's own environment")
@@ -81,7 +83,7 @@ class Data(Stack):
         )
 
         def episode(prompt: Any, _: Any, extras: Any, __: Any) -> Episode:
-            with mock.patch.object(skyrl_gym_generator, "skyrl_gym", mock.Mock(make=lambda *_, **__: environment)):
+            with SAMPLER.patch(skyrl_gym_generator, skyrl_gym=mock.Mock(make=lambda *_, **__: environment)):
                 done = asyncio.run(generator.agent_loop(prompt, "any", extras, budget, settings.max_input_length))
             return {
                 "prompt": done.prompt_ids,
@@ -96,8 +98,6 @@ class Data(Stack):
     def sft_dataset(self, model: str, files: list[StoredRows], config: Settings) -> list[Stream]:
         from skyrl.train.config.sft_config import SFTConfig
         from skyrl.train.sft_trainer import SFTTrainer
-
-        from rlconform.backends.scripted import write_files
 
         keys, folder = dict(config), tempfile.mkdtemp(dir=Path.cwd())
         _require_text(files)
@@ -114,7 +114,7 @@ class Data(Stack):
         settings |= {"train_on_what": "all_assistant_messages", "num_workers": 0, "disable_cache": True}
         settings |= {"enable_ray_gpu_monitor": False, "log_mfu": False}
         trainer = SFTTrainer(SFTConfig.from_cli_overrides(settings | translated(keys, SFT_NAMES)))
-        with mock.patch.multiple(trainer, _init_tracker=mock.DEFAULT, _init_workers=mock.DEFAULT):
+        with RAY.patch(trainer, _init_tracker=do_nothing, _init_workers=do_nothing):
             trainer.setup()
         dataset = trainer.load_dataset()
         items = (dataset[row] for row in range(len(dataset)))

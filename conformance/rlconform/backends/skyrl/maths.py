@@ -3,12 +3,13 @@
 from operator import attrgetter
 from typing import Any
 
-from rlconform.backends.autograd import gradient_of
 from rlconform.backends.keys import chosen, off_default, require_first_trainer, require_well_formed
-from rlconform.backends.skyrl.stack import ESTIMATORS, KL, Stack, aligned_right, batch_of, loss_keys, of_algorithm
+from rlconform.backends.skyrl.stack import ESTIMATORS, KL, Configs, aligned_right, batch_of, loss_keys, of_algorithm
+from rlconform.backends.tensors import gradient_of
 from rlconform.protocol import Unsupported
 from rlconform.protocol.maths import Advantages, ClippedLoss, Divergence, LossWithMetrics, PerPosition, Setting, Weights
 from rlconform.protocol.request import Settings
+from rlconform.standins import STITCHED
 
 
 def _controller_keys(options: Settings, prefix: str = "") -> Settings:
@@ -18,7 +19,7 @@ def _controller_keys(options: Settings, prefix: str = "") -> Settings:
     )
 
 
-class Maths(Stack):
+class Maths(Configs):
     def advantage(self, route: str, name: str, options: Settings, mask: Any, **fields: Any) -> Advantages:
         from skyrl.backends.skyrl_train.utils import ppo_utils
 
@@ -41,6 +42,7 @@ class Maths(Stack):
             kl_estimator_type=chosen(options.get("kl_penalty", "kl"), KL),
             loss_reduction="token_mean",
         )
+        STITCHED.use()
         trainer = self.trainer(keys, len(mask))
         masks, scores = ([row[:length] for row, length in zip(rows, lengths, strict=True)] for rows in (mask, rewards))
         batch = batch_of(trainer, [[48]] * len(mask), [[48] * length for length in lengths], masks, scores)
@@ -76,6 +78,7 @@ class Maths(Stack):
         x, old, advantages = (
             torch.tensor(fields[key], dtype=dtype) for key in ("log_probs", "old_log_probs", "advantages")
         )
+        STITCHED.use()
         scaled = ppo_utils.apply_loss_reduction_to_advantages_minibatch(
             advantages, live, config.loss_reduction, len(mask), config.max_seq_len
         )

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.adapter import Adapter, stack_call
-from rlconform.backends.keys import chosen
-from rlconform.backends.verl_like import under
+from rlconform.adapting.adapter import Adapter, stack_call
+from rlconform.backends.keys import chosen, under
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 
@@ -57,7 +56,7 @@ def loss_keys(name: str, mode: str, options: Settings, weighted: bool, scale: in
     )
 
 
-class Stack(Adapter):
+class Configs(Adapter):
     def config(self, keys: Settings) -> Any:
         """The same object for the same keys."""
         from skyrl.train.config import SkyRLTrainConfig

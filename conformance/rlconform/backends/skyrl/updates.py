@@ -3,18 +3,17 @@
 import math
 import os
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.host.actors import Actor, ray_in_process
-from rlconform.backends.keys import MODEL, chosen, has_vision, require_first_trainer, translated
-from rlconform.backends.skyrl.stack import KL, Stack, aligned_right, batch_of, loss_keys, of_algorithm
-from rlconform.backends.verl_like import under
-from rlconform.backends.verl_like.training import live_values, over_response
+from rlconform.adapting.ranks import on_two_ranks
+from rlconform.backends.keys import MODEL, chosen, has_vision, require_first_trainer, translated, under
+from rlconform.backends.skyrl.stack import KL, Configs, aligned_right, batch_of, loss_keys, of_algorithm
+from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.watch import Watch
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Updated
-from rlconform.worker.ranks import on_two_ranks
+from rlconform.standins import REQUEST_VALUES, do_nothing
+from rlconform.standins.actors import RAY, Actor, ray_in_process
 
 Samples = list[dict[str, Any]]
 FIELDS = {
@@ -54,16 +53,16 @@ def _group(config: Any, worker: str, model: str) -> Any:
     kind = getattr(fsdp_worker, f"{worker.capitalize()}Worker")
     actor = Actor(kind, kwargs={"cfg": config.trainer, **place})
     actor.init_worker_process_group.remote().result()
-    with mock.patch.object(PPORayActorGroup, "_initiate_actors"):
+    with RAY.patch(PPORayActorGroup, _initiate_actors=do_nothing):
         group = PPORayActorGroup(config.trainer, 1, place["world_size"], kind)
     group.actor_infos = [ActorInfo(actor, actor.get_mesh_rank.remote().result())]
     actor.init_model.remote(model, num_training_steps=1).result()
     return group
 
 
-class Updates(Stack):
+class Updates(Configs):
     def update(self, **request: Any) -> Updated:
-        from rlconform.backends.host.hardware import training_hardware
+        from rlconform.standins.hardware import training_hardware
 
         role, samples, split, ranks = (request[key] for key in ("role", "samples", "split", "ranks"))
         require_first_trainer(request["entrypoint"])
@@ -110,8 +109,8 @@ def _update(trainer: Any, role: str, model: str, samples: Samples, watch: Watch)
     batch = batch_of(trainer, prompts, responses, masks, [[0.0] * length for length in lengths], **others)
     with (
         ray_in_process(),
-        mock.patch.object(ray, "is_initialized", return_value=False),  # Its registries would be actors.
-        mock.patch.object(WorkerOutput, "cat", lambda _, shards: shards[0]),
+        RAY.patch(ray, is_initialized=lambda: False),  # Its registries would be actors.
+        RAY.patch(WorkerOutput, cat=lambda _, shards: shards[0]),
     ):
         group, scores = _group(trainer.cfg, worker, model), None
         trainer.dispatch = WorkerDispatch(trainer.cfg, group, group if role == "critic" else None)
@@ -119,6 +118,7 @@ def _update(trainer: Any, role: str, model: str, samples: Samples, watch: Watch)
             rows = trainer._execute_forward_pass(worker, batch, "logprobs" if role == "actor" else "values", None)
             live = live_values(samples, [row[-length:].float() for row, length in zip(rows, lengths, strict=True)])
             scores = {"log_probs": live, "entropy": None} if role == "actor" else {"values": live}
+        REQUEST_VALUES.use()
         for key, name in FIELDS.items():
             rows = [over_response(s, key, max(lengths)) if key in s else [0.0] * max(lengths) for s in samples]
             batch[name] = aligned_right(rows, lengths)

@@ -13,12 +13,6 @@ from rlconform.protocol.offers import Description, Offers
 
 class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup):
     name, package = "trl", "trl"
-    stand_ins = (
-        "a scripted sampler whose calls are parsed as text, scripted tools",
-        "a vLLM that only keeps the weights that it is sent",
-        "the request's values in place of the model's log-probabilities, and of those that a step computed",
-        "`use_vllm` set after the start of a single update, since TRL applies importance weights only then",
-    )
     conventions = Conventions(
         groups="by position",
         rewards="by response",

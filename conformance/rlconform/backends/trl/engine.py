@@ -9,6 +9,7 @@ from unittest import mock
 
 from rlconform.backends.journal import HeldWeights
 from rlconform.backends.trl.trainers import Respond
+from rlconform.standins import ENGINE_MEMORY, SAMPLER
 
 
 @contextmanager
@@ -24,5 +25,8 @@ def scripted_vllm(respond: Respond, held: HeldWeights) -> Iterator[None]:
     engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = held.load
     names: dict[str, Any] = {"LLM": lambda **_: engine, "SamplingParams": dict, "is_vllm_available": lambda **_: True}
     # TRL sets a launcher's variables for vLLM.
-    with mock.patch.multiple(vllm_generation, create=True, **names), mock.patch.dict(os.environ, MASTER_PORT="1"):
+    with (
+        SAMPLER.patch(vllm_generation, create=True, **names),
+        ENGINE_MEMORY.patch_items(os.environ, {"MASTER_PORT": "1"}),
+    ):
         yield

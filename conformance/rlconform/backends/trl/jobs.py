@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import stack_call
+from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import results_of
 from rlconform.backends.journal import HeldWeights, Journal
-from rlconform.backends.keys import require_first_trainer
+from rlconform.backends.keys import ACTOR, require_first_trainer
 from rlconform.backends.trl.engine import scripted_vllm
 from rlconform.backends.trl.settings import Run, rl_run, sft_run
 from rlconform.backends.trl.trainers import Respond, Trainers, dataset_of, script_sampler
@@ -127,7 +127,10 @@ class Jobs(Trainers):
         parts = {"train_dataset": dataset, "eval_dataset": dataset, "reward_funcs": _reward_function(file)}
         journal = Journal(samples, held)
         self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
-        job: Job = {"logged": journal.logged, "samplings": journal.samplings, "checkpoints": _checkpoints(folder)}
+        values = {f"{ACTOR}.optim.clip_grad": 1.0, "data.max_response_length": 8} | config
+        if run.kind == "RLOO":
+            values[f"{ACTOR}.loss_agg_mode"] = self.offers()["conventions"]["rloo_mode"]
+        job = journal.job(values.get) | {"checkpoints": _checkpoints(folder)}
         if exporter:
             saved = Path(folder, f"checkpoint-{run.updates}")
             job["export"] = str(_beside_its_base(saved, Path(model)) if run.lora else saved)
@@ -194,6 +197,9 @@ def _record_rows(trainer: Any, journal: Journal, epochs: int) -> None:
             columns = {name: inputs[key][row] for name, key in COLUMNS.items() if key in inputs}
             last = torch.arange(len(mask)) == mask.sum() - 1
             columns |= {"response_mask": mask, "token_level_scores": last * inputs["scores"][row]}
+            columns["advantages"] = inputs["advantages"][row].expand(len(mask))
+            if "ref_log_prob" in columns or not trainer.beta:  # RLOO has its KL in the reward.
+                columns["token_level_rewards"] = columns["token_level_scores"]
             columns["old_log_probs"] = inputs.get("old_per_token_logps", scored[0][0])[row]
             prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row] > 0]
             journal.trains_on(prompt.tolist(), inputs["completion_ids"][row][mask > 0].tolist(), columns)

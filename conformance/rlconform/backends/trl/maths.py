@@ -2,15 +2,15 @@
 
 import math
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.autograd import gradient_of
 from rlconform.backends.keys import off_default, require_first_trainer, require_well_formed
+from rlconform.backends.tensors import gradient_of
 from rlconform.backends.trl.settings import loss_arguments
 from rlconform.backends.trl.trainers import Trainers, script_sampler
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Advantages, Divergence, LossWithMetrics, PerPosition, Setting
 from rlconform.protocol.request import Settings
+from rlconform.standins import REQUEST_VALUES
 
 
 class Maths(Trainers):
@@ -64,7 +64,7 @@ class Maths(Trainers):
         inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask)
         trainer.use_vllm, trainer.current_gradient_accumulation_steps = "sampling_per_token_logps" in fields, 1
         scored = (log_probs, log_probs.detach(), None)
-        with mock.patch.object(trainer, "_get_per_token_logps_and_entropies", return_value=scored):
+        with REQUEST_VALUES.patch(trainer, _get_per_token_logps_and_entropies=lambda *_, **__: scored):
             return trainer.compute_loss(trainer.model, inputs | fields | {"num_items_in_batch": mask.sum()})
 
     def policy_loss(

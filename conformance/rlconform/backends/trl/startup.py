@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import stack_call
+from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import forget_custom_code
 from rlconform.backends.keys import ACTOR, ROLLOUT, require_first_trainer, translated
 from rlconform.backends.trl.settings import OPTIMIZER, SAMPLER

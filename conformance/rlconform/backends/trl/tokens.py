@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rlconform.backends.keys import ROLLOUT, chosen, translated
+from rlconform.backends.scripted import run_tool
 from rlconform.backends.trl.settings import PLAIN, section
 from rlconform.backends.trl.trainers import Trainers, dataset_of, script_sampler
+from rlconform.oracles.media import summarise, with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
@@ -31,8 +33,6 @@ def _parse_as_text(tokenizer: Any, template: Any) -> None:
 
 def _as_function(schema: ToolSchema) -> Callable[..., Any]:
     """TRL writes a tool's schema from its signature and its docstring."""
-    from rlconform.backends.scripted import run_tool
-
     about = schema["function"]
 
     def tool(text: str) -> Any:
@@ -109,8 +109,6 @@ class Tokens(Trainers):
         prompts: list[list[Message]] | None = None,
         files: list[StoredRows] | None = None,
     ) -> list[Episode]:
-        from rlconform.oracles.media import with_pictures
-
         keys, processor = dict(config), copy.deepcopy(self._processor(model))
         loop = section(keys, f"{ROLLOUT}.multi_turn", ("format", "max_parallel_calls"))
         if loop.get("max_parallel_calls") == 1:
@@ -128,8 +126,6 @@ class Tokens(Trainers):
         return [_episode(trainer, row, samples) for row in rows]
 
     def sft_dataset(self, model: str, files: list[StoredRows], config: Settings) -> list[Stream]:
-        from rlconform.oracles.media import summarise
-
         keys, (file,) = dict(config), files
         if keys.pop("data.truncation", "right") == "error":
             raise Unsupported("TRL always cuts an overlong row")
@@ -155,8 +151,6 @@ class Tokens(Trainers):
 def _episode(trainer: Any, row: dict[str, Any], samples: list[Sampled]) -> Episode:
     """The first of a group of two, whose members take each turn together."""
     from trl.trainer.utils import split_pixel_values_by_grid
-
-    from rlconform.oracles.media import summarise
 
     saw: list[list[int]] = []
 

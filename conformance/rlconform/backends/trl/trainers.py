@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlconform.backends.adapter import Adapter, stack_call
+from rlconform.adapting.adapter import Adapter, stack_call
 from rlconform.backends.scripted import write_files
 from rlconform.backends.watch import SAMPLING
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import StoredRows
-from rlconform.resources import FIXTURES
+from rlconform.resources import LLAMA
+from rlconform.standins import SAMPLER
 
-LLAMA = str(FIXTURES / "checkpoints" / "llama")
 ON_THE_CPU = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
 Respond = Callable[[list[int], Mapping[str, Any]], tuple[list[int], list[float]]]
 
@@ -71,4 +71,4 @@ def script_sampler(trainer: Any, respond: Respond) -> None:
             raise Unsupported("TRL's samplers never abort a request")
         return ids if type(trainer).__name__ == "RLOOTrainer" else (ids, log_probs, None)
 
-    trainer._generate_single_turn = generate
+    SAMPLER.install(trainer, _generate_single_turn=generate)

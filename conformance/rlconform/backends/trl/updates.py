@@ -4,19 +4,21 @@ import math
 import os
 from itertools import count
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.host import take_rank
+from rlconform.adapting.ranks import on_two_ranks
 from rlconform.backends.keys import MODEL, translated
+from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.trl.settings import LORA, lora_config, loss_arguments, section
 from rlconform.backends.trl.trainers import Trainers
-from rlconform.backends.verl_like.training import live_values, over_response
 from rlconform.backends.watch import Watch
+from rlconform.oracles.media import with_pictures
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Updated
-from rlconform.worker.ranks import on_two_ranks
+from rlconform.standins import REQUEST_VALUES, StandIn
+from rlconform.standins.host import take_rank
 
+USE_VLLM = StandIn("use_vllm", "set after the start of an update, since TRL applies importance weights only then")
 Samples = list[dict[str, Any]]
 FIELDS = {
     "old_per_token_logps": "old_log_probs",
@@ -75,8 +77,6 @@ def _of_policy(settings: Settings) -> Settings:
 
 
 def _pixels(trainer: Any, samples: Samples, ids: Any) -> dict[str, Any]:
-    from rlconform.oracles.media import with_pictures
-
     if not (images := with_pictures([image for sample in samples for image in sample["images"]])):
         return {}
     return {
@@ -101,7 +101,7 @@ def _give_samples(trainer: Any, samples: Samples) -> dict[str, Any]:
         own = samples[next(turns) * len(inputs) :][: len(inputs)]
         names = {"prompt_ids": "prompt", "completion_ids": "response", "env_mask": "mask"}
         rollout = {"logprobs": None, **{name: [sample[key] for sample in own] for name, key in names.items()}}
-        with mock.patch.multiple(trainer, rollout_func=lambda *_: rollout, use_vllm=False, beta=0.0):
+        with REQUEST_VALUES.patch(trainer, rollout_func=lambda *_: rollout, use_vllm=False, beta=0.0):
             batch = prepare(inputs)
         ids, mask = (torch.cat([batch[f"prompt_{key}"], batch[f"completion_{key}"]], 1) for key in ("ids", "mask"))
         width, pixels = batch["completion_ids"].shape[1], _pixels(trainer, own, ids)
@@ -115,5 +115,5 @@ def _give_samples(trainer: Any, samples: Samples) -> dict[str, Any]:
         return batch | pixels | fields | {"advantages": torch.tensor([sample["advantages"][0] for sample in own])}
 
     trainer._generate_and_score_completions = on_request
-    trainer.use_vllm = True  # Its loss applies importance weights only then.
+    USE_VLLM.install(trainer, use_vllm=True)
     return scores

@@ -1,28 +1,31 @@
-"""A cluster of one process. verl's trainers, workers and agent loops run as they are."""
+"""A cluster of one process. verl's trainers, workers and agent loops run on it."""
 
 import copy
+import gc
 import os
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.host.actors import copy_of, in_process, ray_in_process, submit
 from rlconform.backends.verl import samplers
-from rlconform.backends.verl.queue import Queue, in_memory_queue
-from rlconform.backends.verl.stack import Stack
+from rlconform.backends.verl.checkout import VerlCheckout
+from rlconform.standins import SAMPLER, StandIn, do_nothing
+from rlconform.standins.actors import RAY, copy_of, in_process, ray_in_process, submit
+from rlconform.standins.queue import Queue, in_memory_queue
 
 PASSES_BLAME = True
 
+NO_SYNC = StandIn("no weight sync", "the sampler gets weights only in the cases that are about them")
+NO_COLLECTION = StandIn("no garbage collection", "verl asks for it to free device memory, at a second each time")
 UPDATES = ("update_actor", "update_critic", "train_mini_batch")
 SYNCS = ("update_weights", "execute_checkpoint_engine")
 
 
 @dataclass
 class Cluster:
-    stack: Stack
+    stack: VerlCheckout
     queue: Queue | None = None
     # Gets the role and the tensors of each batch that a worker is about to train on, and may change them.
     before_update: Callable[[str, Any], None] = lambda role, tensors: None
@@ -107,15 +110,22 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
         cluster.groups |= spawned
         return spawned
 
-    yield mock.patch.object(public("RayClassWithInitArgs"), "__init__", send_arguments)
-    yield mock.patch.multiple(public("RayWorkerGroup"), __init__=start, spawn=spawn)
-    yield mock.patch.object(public("ResourcePoolManager"), "_check_resource_available", create=True)
+    yield RAY.patch(public("RayClassWithInitArgs"), __init__=send_arguments)
+    yield RAY.patch(public("RayWorkerGroup"), __init__=start, spawn=spawn)
+    yield RAY.patch(public("ResourcePoolManager"), _check_resource_available=do_nothing, create=True)
 
 
-def _inference(stack: Stack, syncs: bool) -> Iterator[Any]:
+def emptied(stand_in: StandIn, manager: type) -> Any:
+    """A patch under which the class's constructor and public methods do nothing."""
+    return stand_in.patch(
+        manager, **{name: do_nothing for name in vars(manager) if name == "__init__" or name[0] != "_"}
+    )
+
+
+def _inference(stack: VerlCheckout, syncs: bool) -> Iterator[Any]:
     if stack.has("_ROLLOUT_REGISTRY"):
         engines = stack.public("_ROLLOUT_REGISTRY")
-        yield mock.patch.dict(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))
+        yield SAMPLER.patch_items(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))
     else:
         worker = stack.legacy_worker()
 
@@ -123,28 +133,26 @@ def _inference(stack: Stack, syncs: bool) -> Iterator[Any]:
             model_config = types.SimpleNamespace(tokenizer=worker.tokenizer)
             return samplers.Engine(worker.config.rollout, model_config), samplers.Resharding()
 
-        yield mock.patch.object(worker, stack.member(worker, "_build_rollout"), build)
+        yield SAMPLER.patch(worker, **{stack.member(worker, "_build_rollout"): build})
     if stack.has("RolloutReplicaRegistry"):
-        yield mock.patch.object(stack.public("RolloutReplicaRegistry"), "get", return_value=samplers.Server)
+        yield SAMPLER.patch(stack.public("RolloutReplicaRegistry"), get=lambda *_: samplers.Server)
     if stack.has("CheckpointEngineManager") and not syncs:
-        weights = stack.public("CheckpointEngineManager")
-        names = [name for name in vars(weights) if name == "__init__" or name[0] != "_"]
-        yield mock.patch.multiple(weights, **{name: mock.Mock(return_value=None) for name in names})
+        yield emptied(NO_SYNC, stack.public("CheckpointEngineManager"))
     if stack.has("_agent_loop_registry"):
         loop = {"_target_": f"{samplers.__name__}.WholeEpisodes"}
-        yield mock.patch.dict(stack.public("_agent_loop_registry"), scripted=loop)
+        yield SAMPLER.patch_items(stack.public("_agent_loop_registry"), {"scripted": loop})
 
 
 @contextmanager
-def local_cluster(stack: Stack, entrypoint: str, dtype: str, syncs: bool = False) -> Iterator[Cluster]:
-    from rlconform.backends.host.hardware import training_hardware
+def local_cluster(stack: VerlCheckout, entrypoint: str, dtype: str, syncs: bool = False) -> Iterator[Cluster]:
+    from rlconform.standins.hardware import training_hardware
 
     cluster = Cluster(stack)
     with ExitStack() as patches:
         hardware = training_hardware(dtype, stack.sees_kernels)
         for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack, syncs)):
             patches.enter_context(patch)
-        patches.enter_context(mock.patch("gc.collect"))  # verl calls it to free device memory, for a second each time.
+        patches.enter_context(NO_COLLECTION.patch(gc, collect=do_nothing))
         if entrypoint == "v1":
             cluster.queue = patches.enter_context(in_memory_queue())
         yield cluster

@@ -1,10 +1,12 @@
 """verl's batch types: `DataProto`, and the `TensorDict` of nested tensors that its model engine takes."""
 
+import ast
 import pickle
 from collections.abc import Callable
 from typing import Any
 
-from rlconform.backends.verl.stack import Stack
+from rlconform.backends.verl.source import Source
+from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import Rearranged
 
@@ -66,25 +68,24 @@ OPERATIONS: dict[str, dict[str, tuple[str, Operation]]] = {
 }
 
 
-class Containers(Stack):
-    def batch_operations(self) -> list[str]:
-        texts = {"DataProto": self.code.texts.get(PROTOCOL, ""), "TensorDict": ""}
-        if self.has("chunk_tensordict"):
-            texts["TensorDict"] = self.code.texts.get(NESTED, "")
-        return [
-            f"{container}.{name}"
-            for container, operations in OPERATIONS.items()
-            for name, (needed, _) in operations.items()
-            if f"def {needed}(" in texts[container]
-        ]
+def batch_operations(code: Source) -> list[str]:
+    modules = {"DataProto": PROTOCOL, "TensorDict": NESTED if code.defines("chunk_tensordict") else ""}
+    return [
+        f"{container}.{name}"
+        for container, operations in OPERATIONS.items()
+        for name, (needed, _) in operations.items()
+        if f"def {needed}(" in code.texts.get(modules[container], "")
+    ]
 
+
+class Containers(Part):
     def rearrange(self, container: str, name: str, argument: Any, rows: list[dict[str, Any]]) -> Rearranged:
-        if (container, name) == ("TensorDict", "join") and "len(tensor.shape) == 2" in self.code.texts[NESTED]:
+        if (container, name) == ("TensorDict", "join") and self.stack.code.body_has("concat_nested_tensors", ast.Eq):
             raise Unsupported("the stack joins only nested tensors of two dimensions")
-        module = self.public(PROTOCOL if container == "DataProto" else NESTED)
+        module = self.stack.public(PROTOCOL if container == "DataProto" else NESTED)
         items = [row | {key: _tensor(row[key]) for key in TENSORS} for row in rows]
         if container == "DataProto":
-            batch = module.DataProto.from_single_dict(self.public("collate_fn")(items))
+            batch = module.DataProto.from_single_dict(self.stack.public("collate_fn")(items))
         elif name == "collate":
             batch = module.list_of_dict_to_tensordict(items)
         else:

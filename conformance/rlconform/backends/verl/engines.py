@@ -13,17 +13,19 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 from unittest import mock
 
-from rlconform.backends.host import imports
-from rlconform.backends.host.actors import in_process, ray_in_process
 from rlconform.backends.intercept import Stop, arguments_for
-from rlconform.backends.verl.entrypoints import LLAMA, Entrypoints
-from rlconform.backends.verl_like import model_keys
+from rlconform.backends.verl.entrypoints import VerlPart
+from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.jobs import EngineCalls
 from rlconform.protocol.request import Settings
+from rlconform.resources import LLAMA
+from rlconform.standins import StandIn, imports
+from rlconform.standins.actors import RAY, in_process, ray_in_process
 
 PASSES_BLAME = True
 
+RECORDERS = StandIn("engine modules", "a vLLM and an SGLang that only record their arguments")
 SERVERS = {"vllm": "vLLMHttpServer", "sglang": "SGLangHttpServer"}
 VERSIONS = {"vllm": "0.22.0", "sglang": "0.5.12"}  # That the stand-ins claim.
 # vLLM's switches that are on, or that it decides itself, unless it is told otherwise.
@@ -87,24 +89,25 @@ class _Anything(type):
 def installed(engine: str) -> Iterator[None]:
     version = importlib.metadata.version
     with (
-        mock.patch.dict(imports.STAND_INS, {engine: Package(engine)}),
-        mock.patch.object(importlib.metadata, "version", lambda name: VERSIONS.get(name) or version(name)),
-        mock.patch.dict(os.environ),
+        RECORDERS.patch_items(imports.MODULES, {engine: Package(engine)}),
+        RECORDERS.patch(importlib.metadata, version=lambda name: VERSIONS.get(name) or version(name)),
+        RECORDERS.patch_items(os.environ, {}),
     ):
         yield
 
 
-class Engines(Entrypoints):
-    def inference_engines(self) -> list[str]:
-        return [engine for engine, server in SERVERS.items() if self.has(server)]
-
+class Engines(VerlPart):
     def call_engine(
         self, engine: str, model: str, config: Settings, prompt_length: int, sampling: Settings
     ) -> EngineCalls:
         def plain() -> None:
             self.call_engine(engine, LLAMA, {}, 1, {})
 
-        with self.blamed_only_if(f"the start of its {engine} server", plain), installed(engine), ray_in_process():
+        with (
+            self.stack.require_control_passes(f"the start of its {engine} server", plain),
+            installed(engine),
+            ray_in_process(),
+        ):
             server = self._server(engine, model_keys("v0", {"path": model}) | config)
             generate = {"prompt_ids": [48] * prompt_length, "sampling_params": dict(sampling), "request_id": "0"}
             launch, request = _asked(server.launch_server()), _asked(server.generate(**generate))
@@ -116,17 +119,17 @@ class Engines(Entrypoints):
     def _server(self, engine: str, values: Settings) -> Any:
         import ray
 
-        server_class = self.once(SERVERS[engine], lambda: self._import_server(engine))
-        config = self.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
+        server_class = self.stack.once(SERVERS[engine], lambda: self._import_server(engine))
+        config = self.stack.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
         place: Settings = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
-        place |= {"workers": [], "cuda_visible_devices": "0", "rollout_mode": self.public("RolloutMode").HYBRID}
+        place |= {"workers": [], "cuda_visible_devices": "0", "rollout_mode": self.stack.public("RolloutMode").HYBRID}
         arguments = arguments_for(
-            server_class, {"config": config.rollout, "model_config": config.model, **place}, "_server"
+            server_class, {"config": config.rollout, "model_config": config.model, **place}, "call_engine"
         )
         with (
-            mock.patch.object(ray.util, "get_node_ip_address", return_value="127.0.0.1"),
-            mock.patch.object(ray, "get_runtime_context", return_value=mock.Mock(get_job_id=lambda: "0")),
-            mock.patch.dict(server_class.__init__.__globals__, get_free_port=mock.Mock(return_value=(0, None))),
+            RAY.patch(ray.util, get_node_ip_address=lambda: "127.0.0.1"),
+            RAY.patch(ray, get_runtime_context=lambda: mock.Mock(get_job_id=lambda: "0")),
+            RAY.patch_items(server_class.__init__.__globals__, {"get_free_port": lambda *_, **__: (0, None)}),
         ):
             return server_class(**arguments)
 
@@ -134,12 +137,12 @@ class Engines(Entrypoints):
         """No other operation may find the modules that were imported with the stand-in."""
         before = set(sys.modules)
         try:
-            return in_process(self.public(SERVERS[engine]))
+            return in_process(self.stack.public(SERVERS[engine]))
         except Exception as error:
             raise NotAdapted(f"the stack needs more of {engine} than its stand-in has: {error!r}") from error
         finally:
             for name in set(sys.modules) - before:
-                if name.startswith(f"{self.package}.") and engine in name:
+                if name.startswith(f"{self.stack.package}.") and engine in name:
                     del sys.modules[name]
 
 

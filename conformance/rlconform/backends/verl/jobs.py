@@ -1,51 +1,38 @@
 """verl's whole jobs, its model merger and its scorers."""
 
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rlconform.backends.journal import Journal
+from rlconform.backends.keys import under
+from rlconform.backends.verl.cluster import emptied
 from rlconform.backends.verl.samplers import Episode
-from rlconform.backends.verl.tokens import Tokens
+from rlconform.backends.verl.tokens import media_keys, tool_keys
 from rlconform.backends.verl.training import VerlTraining
-from rlconform.backends.verl_like import under
 from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
+from rlconform.protocol.tokens import ToolSchema
+from rlconform.standins import StandIn, tap
 
+NO_REWARD_MODEL = StandIn("no reward model", "its servers are not started, and a user's function scores")
 MERGER = "verl.model_merger.__main__"
 
 
-class VerlJobs(Tokens, VerlTraining, Jobs):
-    def reward_managers(self) -> list[str]:
-        """Of the newer interface, if the stack has it. Of the older one, `batch` and `prime` call another signature."""
-        if self.has("RewardManagerBase") and self.keys("v0").has("reward.reward_manager"):
-            return list(self.public("REWARD_MANAGER"))
-        return [name for name in ("naive", "dapo") if self.has(f"verl.workers.reward_manager.{name}")]
-
-    def data_sources(self) -> list[str]:
-        """The names in the function that chooses a scorer."""
-        texts = (self.code.texts.get(module, "") for module in ("verl.utils.reward_score", "verl.trainer.main_ppo"))
-        tests = re.findall(r"data_source(?: == | in |\.startswith)(\[[^\]]*\]|[^:\n]*)", "".join(texts))
-        return list(dict.fromkeys(re.findall(r"""["']([\w/.-]+)["']""", "".join(tests))))
-
-    def sync_routes(self) -> list[str]:
-        return ["colocated", "apart"] if self.has("CheckpointEngineManager") else ["colocated"]
-
-    def exporters(self) -> list[str]:
-        return ["saver", "merger"] if self.has(MERGER) else ["saver"]
+class VerlJobs(VerlTraining, Jobs):
+    def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
+        return tool_keys(self.stack, entrypoint, tools)
 
     def job_keys(self, entrypoint: str, model: str, sync: str | None, exporter: str | None) -> Settings:
-        keys = self.present(entrypoint, {"actor_rollout_ref.rollout.calculate_log_probs": True})
+        keys = self.stack.optional_keys(entrypoint, {"actor_rollout_ref.rollout.calculate_log_probs": True})
         if Path(model, "preprocessor_config.json").exists():
             self._require_architecture("actor", model)
-            keys |= self.media_keys(model)
-        if sync and not self.has("CheckpointEngineManager"):
+            keys |= media_keys(self.stack, model)
+        if sync and not self.stack.can.weight_sync:
             raise NotAdapted(
                 "the stack has no `CheckpointEngineManager`, through which the adapter follows its weights"
             )
@@ -54,7 +41,7 @@ class VerlJobs(Tokens, VerlTraining, Jobs):
 
             keys["actor_rollout_ref.rollout.checkpoint_engine.backend"] = WIRE
         if exporter == "saver":
-            keys |= self.present(
+            keys |= self.stack.optional_keys(
                 entrypoint, {"actor_rollout_ref.actor.checkpoint.save_contents": ["model", "hf_model"]}
             )
         return keys
@@ -72,9 +59,11 @@ class VerlJobs(Tokens, VerlTraining, Jobs):
     def run_job(self, entrypoint: str, **request: Any) -> Job:  # type: ignore[override]
         if "samples" not in request:
             raise Unsupported("the stack has no sampler of its own")
-        if request.get("tools") and not self.samples_in_an_agent_loop:
+        if request.get("tools") and not self.stack.can.agent_loop:
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
-        with self.blamed_only_if(f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)):
+        with self.stack.require_control_passes(
+            f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)
+        ):
             return super().run_job(entrypoint, **request)
 
     def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
@@ -88,41 +77,34 @@ class VerlJobs(Tokens, VerlTraining, Jobs):
             if role == "actor":
                 _record_rows(journal, tensors)
 
+        manager = "RewardModelManager"
         with (
-            self.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync)) as cluster,
-            syncing(self, sync, journal.held) if sync and journal.held else nullcontext(),
-            self._no_reward_model(),
+            self.steps.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync)) as cluster,
+            syncing(self.stack, sync, journal.held) if sync and journal.held else nullcontext(),
+            emptied(NO_REWARD_MODEL, self.stack.public(manager)) if self.stack.has(manager) else nullcontext(),
         ):
             cluster.before_update = record
-            self.run_main(entrypoint, config)
-
-    def _no_reward_model(self) -> Any:
-        """Its servers are not started, and a user's function scores in its place."""
-        if not self.has("RewardModelManager"):
-            return nullcontext()
-        manager = self.public("RewardModelManager")
-        names = [name for name in vars(manager) if name == "__init__" or name[0] != "_"]
-        return mock.patch.multiple(manager, **{name: mock.Mock(return_value=None) for name in names})
+            self.startup.run_main(entrypoint, config)
 
     def export(self, exporter: str, checkpoint: Path, trusted: bool) -> Path:
         if exporter == "saver":
-            if not self.code.mentions("hf_model"):  # The first releases save nothing else.
+            if not self.stack.can.saves_hf_model:  # The first releases save nothing else.
                 return checkpoint.parent / "actor" / checkpoint.name
             return super().export(exporter, checkpoint, trusted)
         target = checkpoint.with_name("merged")
         command = ["merge", "--backend", "fsdp", "--local_dir", str(checkpoint / "actor"), "--target_dir", str(target)]
         if trusted:
             command.append("--trust-remote-code")
-        with mock.patch.object(sys, "argv", ["model_merger", *command]):
-            self.public(MERGER).main()
+        with tap(sys, argv=["model_merger", *command]):
+            self.stack.public(MERGER).main()
         return target
 
     def score_answer(self, data_source: str, response: str, ground_truth: Any) -> float:
-        if self.has("default_compute_score") or self.has("_default_compute_score"):
-            name = "default_compute_score" if self.has("default_compute_score") else "_default_compute_score"
-            result = self.public(name)(data_source, response, ground_truth)
+        if self.stack.has("default_compute_score") or self.stack.has("_default_compute_score"):
+            name = "default_compute_score" if self.stack.has("default_compute_score") else "_default_compute_score"
+            result = self.stack.public(name)(data_source, response, ground_truth)
         else:
-            result = self.public("_select_rm_score_fn")(data_source)(response, ground_truth)
+            result = self.stack.public("_select_rm_score_fn")(data_source)(response, ground_truth)
         return float(result["score"] if isinstance(result, dict) else result)
 
 

@@ -75,13 +75,13 @@ class Keys:
         spellings = [key, *(re.sub(part, older, key) for part, older in OLDER_SPELLINGS)]
         return next(filter(self.has, dict.fromkeys(spellings)), None)
 
-    def present(self, values: Mapping[str, Any]) -> Settings:
+    def optional_keys(self, values: Mapping[str, Any]) -> Settings:
         """Those of `values` that the checkout has, as it spells them."""
         return {spelling: value for key, value in values.items() if (spelling := self.spelling(key))}
 
-    def asked(self, values: Mapping[str, Any]) -> Settings:
+    def required_keys(self, values: Mapping[str, Any]) -> Settings:
         """The same, for a case that cannot do without any of them."""
         for key, value in values.items():
             if not self.spelling(key) and WITHOUT_THE_KEY.get(key.rpartition(".")[2], ...) != value:
                 raise Unsupported(f"the stack has no key {key}")
-        return self.present(values)
+        return self.optional_keys(values)

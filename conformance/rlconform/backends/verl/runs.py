@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from rlconform.backends.intercept import Stop
+from rlconform.backends.keys import under
 from rlconform.backends.verl.cluster import Cluster, local_cluster
-from rlconform.backends.verl.entrypoints import Entrypoints
+from rlconform.backends.verl.entrypoints import VerlPart
 from rlconform.backends.verl.samplers import Episode, Script
-from rlconform.backends.verl_like import under
 from rlconform.protocol import NotAdapted, WrongEnvironment
 from rlconform.protocol.request import Settings
+from rlconform.standins import SAMPLER, tap
 
 PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
 REWRITTEN = (
@@ -21,19 +21,21 @@ REWRITTEN = (
 )
 
 
-class Runs(Entrypoints):
+class Runs(VerlPart):
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
-        if self.device == "sim":
+        if self.stack.device == "sim":
             raise WrongEnvironment("verl's engine needs FSDP, which the simulated device lacks")
-        if packed and not self.sees_kernels and not _sdpa_separates_packed_samples():
+        if packed and not self.stack.sees_kernels and not _sdpa_separates_packed_samples():
             raise WrongEnvironment("packed samples need flash attention before transformers 4.54")
-        if ranks > 1 and not self.has("apply_fsdp2"):
+        if ranks > 1 and not self.stack.can.fsdp2:
             raise NotAdapted("the stack has no FSDP2, which the adapter needs for two ranks")
         strategy = {"strategy": "fsdp2"} if ranks > 1 else {}
         engine = {"mixed_precision": {"param_dtype": PRECISIONS[dtype], "reduce_dtype": "fp32"}, **strategy}
         layout = {"use_remove_padding": packed}
         if entrypoint == "sft":
-            return self.present(entrypoint, under("engine", engine)) | self.asked(entrypoint, under("model", layout))
+            return self.stack.optional_keys(entrypoint, under("engine", engine)) | self.stack.required_keys(
+                entrypoint, under("model", layout)
+            )
         values = {
             **under("actor_rollout_ref.actor.fsdp_config", engine),
             **under("actor_rollout_ref.ref.fsdp_config", engine | {"model_dtype": "fp32"}),
@@ -46,11 +48,13 @@ class Runs(Entrypoints):
             "reward.num_workers": 1,
             "trainer.n_gpus_per_node": ranks,
         }
-        return self.present(entrypoint, values) | self.asked(entrypoint, under("actor_rollout_ref.model", layout))
+        return self.stack.optional_keys(entrypoint, values) | self.stack.required_keys(
+            entrypoint, under("actor_rollout_ref.model", layout)
+        )
 
     def one_step_keys(self, entrypoint: str, prompts: int, samples: int, response_length: int) -> Settings:
         """The stack's own dataset gives prompts that only name the scripted ones."""
-        files = self.question_files([f"@{number}@" for number in range(prompts)])
+        files = self.startup.question_files([f"@{number}@" for number in range(prompts)])
         trainer = {"total_training_steps": 1, "val_before_train": False, "test_freq": -1, "save_freq": -1}
         values = {
             **under("trainer", trainer),
@@ -60,8 +64,8 @@ class Runs(Entrypoints):
             "data.max_response_length": response_length,
             "actor_rollout_ref.rollout.agent.default_agent_loop": "scripted",
         }
-        group = self.asked(entrypoint, {"actor_rollout_ref.rollout.n": samples})
-        return self.data_keys(files, prompts, entrypoint) | self.present(entrypoint, values) | group
+        group = self.stack.required_keys(entrypoint, {"actor_rollout_ref.rollout.n": samples})
+        return self.startup.data_keys(files, prompts, entrypoint) | self.stack.optional_keys(entrypoint, values) | group
 
     @contextmanager
     def cluster(
@@ -74,25 +78,26 @@ class Runs(Entrypoints):
         syncs: bool = False,
     ) -> Iterator[Cluster]:
         """`log` gets the metrics that the stack reports."""
-        tracking = self.public("Tracking")
-        Script.current = Script(
+        tracking = self.stack.public("Tracking")
+        script = Script(
             sample,
-            token_output=self.public("TokenOutput") if self.has("TokenOutput") else None,
-            batch_type=self.public("DataProto"),
+            token_output=self.stack.public("TokenOutput") if self.stack.has("TokenOutput") else None,
+            batch_type=self.stack.public("DataProto"),
             prompts_per_step=config.data.train_batch_size,
-            gives_masks=self.has("AgentLoopOutput"),
+            gives_masks=self.stack.has("AgentLoopOutput"),
         )
         with (
-            local_cluster(self, entrypoint, dtype, syncs) as cluster,
-            mock.patch.object(tracking, self.member(tracking, "log"), lambda _, data, step, **__: log(step, data)),
+            SAMPLER.patch(Script, current=script, create=True),
+            local_cluster(self.stack, entrypoint, dtype, syncs) as cluster,
+            tap(tracking, **{self.stack.member(tracking, "log"): lambda _, data, step, **__: log(step, data)}),
         ):
             yield cluster
 
     @contextmanager
     def after_each_merge(self, cluster: Cluster, visit: Callable[[Any], None]) -> Iterator[None]:
         """`visit` gets each row, as a mapping of tensors that it may write into, whenever results have joined it."""
-        batch_type = self.public("DataProto")
-        union = getattr(batch_type, name := self.member(batch_type, "union"))
+        batch_type = self.stack.public("DataProto")
+        union = getattr(batch_type, name := self.stack.member(batch_type, "union"))
 
         check, dropped = batch_type.__post_init__, {}
 
@@ -112,10 +117,7 @@ class Runs(Entrypoints):
 
         if cluster.queue:
             cluster.queue.after_put = lambda row: visit(row) if "responses" in row else None
-        with (
-            mock.patch.object(batch_type, "__post_init__", keep_entropy),
-            mock.patch.object(batch_type, name, union_and_visit),
-        ):
+        with tap(batch_type, __post_init__=keep_entropy, **{name: union_and_visit}):
             yield
 
 

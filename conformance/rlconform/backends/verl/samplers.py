@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from rlconform.oracles.media import with_pictures
 from rlconform.protocol import NotAdapted
 
 VERSIONS = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)  # Of the weights that sampled.
@@ -32,7 +33,7 @@ class Script:
     prompts_per_step: int
     gives_masks: bool
 
-    current: ClassVar["Script"]
+    current: ClassVar["Script"]  # Only while that run lasts.
 
 
 class _Idle:
@@ -71,8 +72,6 @@ class WholeEpisodes:
 
     async def run(self, sampling_params: Mapping[str, Any], raw_prompt: Any, **_: Any) -> Any:
         from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
-
-        from rlconform.oracles.media import with_pictures
 
         episode = Script.current.sample(list(str(list(raw_prompt)).encode()), sampling_params)
         return AgentLoopOutput(

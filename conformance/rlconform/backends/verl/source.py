@@ -1,8 +1,11 @@
 """What a checkout has, read off its files. Forks do not bump versions, and move things between modules."""
 
+import ast
 import functools
 import importlib
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +36,27 @@ class Source:
     def _mentions(self, pattern: str) -> bool:
         return any(map(re.compile(pattern).search, self.texts.values()))
 
+    def nodes(self, word: str, module: str = "") -> Iterator[ast.AST]:
+        """The syntax of each module that has the word, or of one."""
+        for name in [module] if module else self.texts:
+            if word in self.texts.get(name, ""):
+                with suppress(SyntaxError):  # It may be for a later Python.
+                    yield from ast.walk(ast.parse(self.texts[name]))
+
+    def uses(self, word: str, module: str = "") -> bool:
+        """As a name or a whole string. A comment or a message does not count."""
+        fields = ("id", "attr", "arg", "name", "value")
+        return any(getattr(node, field, None) == word for node in self.nodes(word, module) for field in fields)
+
+    def body_has(self, function: str, kind: type[ast.AST]) -> bool:
+        found = (node for node in self.nodes(f"def {function}(") if getattr(node, "name", None) == function)
+        return any(isinstance(node, kind) for definition in found for node in ast.walk(definition))
+
     def defines(self, name: str) -> bool:
         return name in self._definitions
+
+    def module_of(self, name: str) -> str:
+        return next(iter(self._definitions.get(name, [])), "")
 
     def find(self, name: str) -> Any:
         """The class, function or constant of that name, or None."""

@@ -7,18 +7,19 @@ import importlib.util
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, ClassVar
-from unittest import mock
 
-from rlconform.backends.host.actors import in_process
-from rlconform.backends.host.hardware import redirected
 from rlconform.backends.journal import HeldWeights
 from rlconform.backends.verl import samplers
-from rlconform.backends.verl.stack import Stack
+from rlconform.backends.verl.checkout import VerlCheckout
+from rlconform.standins import ENGINE_MEMORY, StandIn
+from rlconform.standins.actors import in_process
+from rlconform.standins.hardware import redirected
 
 PASSES_BLAME = True
 
+NO_NCCL = StandIn("weight transport", "a queue in place of NCCL, and small buckets")
 WIRE = "rlconform"  # The name under which the stand-in for NCCL is registered as a checkpoint engine.
 BUCKETS = "verl.workers.rollout.vllm_rollout.bucketed_weight_transfer"
 # In bytes, since the config's smallest bucket holds a whole fixture. verl's sender to a colocated engine needs room for
@@ -72,7 +73,7 @@ class Replica(samplers.Server):
         Receiver.held.awake = True
 
 
-def _wire(stack: Stack) -> type:
+def _wire(stack: VerlCheckout) -> type:
     """The smallest checkpoint engine. Like those that verl ships, it sends chunks if verl has the helpers for that."""
     base, chunks = stack.public("CheckpointEngine"), asyncio.Queue[Any]()
     in_chunks = stack.has("split_weight_chunks")
@@ -111,7 +112,7 @@ def _wire(stack: Stack) -> type:
     return Wire
 
 
-def _bucket_module(stack: Stack) -> Any:
+def _bucket_module(stack: VerlCheckout) -> Any:
     """By its path, since its package imports vLLM."""
     spec = importlib.util.spec_from_file_location(BUCKETS, stack.code.files[BUCKETS])
     assert spec
@@ -170,20 +171,18 @@ def _in_a_thread(function: Callable[[], object]) -> concurrent.futures.Future[ob
 
 
 @contextmanager
-def syncing(stack: Stack, route: str, held: HeldWeights) -> Iterator[None]:
+def syncing(stack: VerlCheckout, route: str, held: HeldWeights) -> Iterator[None]:
     """Inside a `local_cluster` that leaves verl's `CheckpointEngineManager` as it is."""
     deliver: Any = list
     if route == "colocated" and stack.has(BUCKETS):
         deliver = functools.partial(_through_buckets, stack.once(BUCKETS, lambda: _bucket_module(stack)), stack.device)
     worker_class = in_process(stack.public("CheckpointEngineWorker")) if route == "apart" else None
     engines = stack.public("_ROLLOUT_REGISTRY")
-    with ExitStack() as patches:
-        for patch in (
-            mock.patch.multiple(Receiver, held=held, deliver=deliver, create=True),
-            mock.patch.object(Replica, "worker_class", worker_class),
-            mock.patch.dict(engines, dict.fromkeys(engines, f"{__name__}.Receiver")),
-            mock.patch.object(stack.public("RolloutReplicaRegistry"), "get", return_value=Replica),
-            mock.patch.dict(stack.public("CheckpointEngineRegistry")._registry, {WIRE: _wire(stack)}),
-        ):
-            patches.enter_context(patch)
+    with (
+        ENGINE_MEMORY.patch(Receiver, held=held, deliver=deliver, create=True),
+        ENGINE_MEMORY.patch(Replica, worker_class=worker_class),
+        ENGINE_MEMORY.patch_items(engines, dict.fromkeys(engines, f"{__name__}.Receiver")),
+        ENGINE_MEMORY.patch(stack.public("RolloutReplicaRegistry"), get=lambda *_: Replica),
+        NO_NCCL.patch_items(stack.public("CheckpointEngineRegistry")._registry, {WIRE: _wire(stack)}),
+    ):
         yield

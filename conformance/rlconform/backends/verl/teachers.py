@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.verl.stack import Stack
-from rlconform.backends.verl_like import under
+from rlconform.backends.keys import under
+from rlconform.backends.verl_like.checkout import Checkout
 from rlconform.protocol.request import Settings
+from rlconform.standins import StandIn, do_nothing
+
+TEACHER = StandIn("teacher", "scripted answers in place of its servers")
 
 
 def teacher_keys(model: str) -> Settings:
@@ -15,7 +18,7 @@ def teacher_keys(model: str) -> Settings:
     return under("distillation", {"n_gpus_per_node": 1, "nnodes": 1, **under("teacher_models.teacher_model", teacher)})
 
 
-def scripted_teacher(stack: Stack, samples: Sequence[dict[str, Any]]) -> Any:
+def scripted_teacher(stack: Checkout, samples: Sequence[dict[str, Any]]) -> Any:
     """A patch under which the teacher's servers give each sample's `teacher` field."""
 
     async def generate(*, prompt_ids: list[int], **_: Any) -> Any:
@@ -25,8 +28,8 @@ def scripted_teacher(stack: Stack, samples: Sequence[dict[str, Any]]) -> Any:
         fields = {"prompt_ids": [*given["ids"], [0] * width], "prompt_logprobs": [*given["log_probs"], [0.0] * width]}
         return stack.public("TokenOutput")(token_ids=[0], extra_fields=fields)
 
-    return mock.patch.multiple(
+    return TEACHER.patch(
         stack.public("MultiTeacherModelManager"),
-        __init__=mock.Mock(return_value=None),
+        __init__=do_nothing,
         get_client=mock.Mock(return_value={"default": mock.Mock(generate=generate)}),
     )

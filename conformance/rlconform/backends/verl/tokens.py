@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rlconform.backends.host.actors import Actor, in_process, ray_in_process, submit
 from rlconform.backends.intercept import arguments_for, takes
-from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, LLAMA, Entrypoints
+from rlconform.backends.keys import under
+from rlconform.backends.scripted import tool_config, walk, write_files
+from rlconform.backends.verl.checkout import VerlCheckout
+from rlconform.backends.verl.entrypoints import ABOUT_A_ROW, VerlPart
 from rlconform.backends.verl.servers import ScriptedServer
-from rlconform.backends.verl_like import model_keys, under
+from rlconform.backends.verl_like.checkout import model_keys
+from rlconform.oracles.media import summarise, with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
-from rlconform.protocol.offers import Feature
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
+from rlconform.resources import LLAMA
+from rlconform.standins import SAMPLER
+from rlconform.standins.actors import Actor, in_process, ray_in_process, submit
 
 # verl 0.9.0 is told a family, not a model_type.
 FAMILIES = {
@@ -30,41 +35,27 @@ VERSIONS = ("min_global_steps", "max_global_steps")
 RESUMING_CLIENT = "FullyAsyncLLMServerClient"
 
 
-class Tokens(Entrypoints):
-    def media_keys(self, model: str) -> Settings:
-        """verl asks its users to repeat the processor's patch size here."""
-        processor = self.model_config(model).processor
-        size = getattr(getattr(processor, "image_processor", None), "patch_size", None)
-        if size not in (None, 14):
-            return self.asked("v0", {"data.image_patch_size": size})
-        return {}
+def media_keys(stack: VerlCheckout, model: str) -> Settings:
+    """verl asks its users to repeat the processor's patch size here."""
+    processor = stack.model_config(model).processor
+    size = getattr(getattr(processor, "image_processor", None), "patch_size", None)
+    if size not in (None, 14):
+        return stack.required_keys("v0", {"data.image_patch_size": size})
+    return {}
 
-    def tool_formats(self) -> list[str]:
-        return list(self.public("ToolParser")._registry) if self.has("ToolParser") else []
 
-    def features(self) -> list[Feature]:
-        found: dict[Feature, bool] = {
-            "resumes rollouts": self.has("LLMServerClient") and self.has(RESUMING_CLIENT),
-            "expert routing": self.has("AgentLoopOutput") and self.code.mentions(r"output\.routed_experts"),
-            "distillation": self.has("MultiTeacherModelManager"),
-            "reward model": self.has("RewardModelManager") and self.keys("v0").has("reward.reward_model"),
-            "agent loops": self.has("TokenOutput") and self.samples_in_an_agent_loop,
-            "asynchronous trainer": self.has("PPOTrainerColocateAsync"),
-        }
-        return [feature for feature in found if found[feature]]
+def tool_keys(stack: VerlCheckout, entrypoint: str, tools: list[ToolSchema]) -> Settings:
+    file = tool_config("rlconform.backends.verl.tools.ScriptedTool", tools)
+    keys = under("actor_rollout_ref.rollout.multi_turn", {"enable": True, "tool_config_path": file})
+    return keys | stack.optional_keys(entrypoint, {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"})
 
-    def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
-        from rlconform.backends.scripted import tool_config
 
-        file = tool_config("rlconform.backends.verl.tools.ScriptedTool", tools)
-        keys = under("actor_rollout_ref.rollout.multi_turn", {"enable": True, "tool_config_path": file})
-        return keys | self.present(entrypoint, {"actor_rollout_ref.rollout.agent.default_agent_loop": "tool_agent"})
-
+class Tokens(VerlPart):
     def parse_calls(self, model: str, format: str, text: str, tools: list[ToolSchema]) -> list[Call]:
-        tokenizer = self.model_config(model).tokenizer
-        extract = self.public("ToolParser").get_tool_parser(format, tokenizer).extract_tool_calls
+        tokenizer = self.stack.model_config(model).tokenizer
+        extract = self.stack.public("ToolParser").get_tool_parser(format, tokenizer).extract_tool_calls
         try:
-            schemas = [self.public("OpenAIFunctionToolSchema").model_validate(schema) for schema in tools]
+            schemas = [self.stack.public("OpenAIFunctionToolSchema").model_validate(schema) for schema in tools]
         except ValueError:
             raise Unsupported("the stack refuses a tool with such a schema") from None
         ids = tokenizer.encode(text, add_special_tokens=False)
@@ -85,9 +76,7 @@ class Tokens(Entrypoints):
         rewritten: list[Message] | None = None,
         **conversation: Any,
     ) -> Stream:
-        from rlconform.backends.scripted import walk
-
-        create, loaded = self.public("create_continuous_token_builder"), self.model_config(model)
+        create, loaded = self.stack.public("create_continuous_token_builder"), self.stack.model_config(model)
         choice = {"hf_model_type": model_type, "processor": loaded.processor if vision else None}
         if not takes(create, "hf_model_type"):
             if any(isinstance(message["content"], list) for message in conversation["messages"]):
@@ -113,46 +102,40 @@ class Tokens(Entrypoints):
             given = {"files": stored} if files else {"prompts": [question]}
             self.rollout(LLAMA, [], [{"ids": [48], "log_probs": [-1.0]}], {}, **given)
 
-        with self.blamed_only_if(f"a rollout of {'stored rows' if files else 'a prompt'}", plain_rollout):
+        with self.stack.require_control_passes(f"a rollout of {'stored rows' if files else 'a prompt'}", plain_rollout):
             server = ScriptedServer(samples, interruptions, routing)
             return self._rollout(model, tools, server, config, prompts, files)
 
     def _rollout(
         self, model: str, tools: Any, server: ScriptedServer, config: Any, prompts: Any, files: Any
     ) -> list[Any]:
-        from rlconform.backends.scripted import write_files
-        from rlconform.oracles.media import with_pictures
-
-        in_a_loop = self.samples_in_an_agent_loop
+        in_a_loop = self.stack.can.agent_loop
         if not in_a_loop and not files:
-            self.public("AgentLoopWorker")
+            self.stack.public("AgentLoopWorker")
         reward = {"path": str(Path(__file__).with_name("reward.py")), "name": "no_reward"}
         own = under("reward.custom_reward_function", reward) | {"actor_rollout_ref.rollout.calculate_log_probs": True}
-        values = self.present("v0", own) | self.media_keys(model) | model_keys("v0", {"path": model})
+        values = self.stack.optional_keys("v0", own) | media_keys(self.stack, model) | model_keys("v0", {"path": model})
         if tools:
-            values |= self.tool_keys("v0", tools)
+            values |= tool_keys(self.stack, "v0", tools)
         if files:
-            if any(file["format"] == "jsonl" for file in files) and not self._reads_json():
+            if any(file["format"] == "jsonl" for file in files) and not self.stack.can.json_lines:
                 raise Unsupported("the stack has no reader of JSON Lines")
-            composed = self.config("v0", values | self.data_keys(write_files(files), 1) | config)
-            trainer = self.trainer("v0", composed)
-            dataset = getattr(trainer, self.member(trainer, "train_dataset"))
+            composed = self.stack.config("v0", values | self.startup.data_keys(write_files(files), 1) | config)
+            trainer = self.startup.trainer("v0", composed)
+            dataset = getattr(trainer, self.stack.member(trainer, "train_dataset"))
             items = [dataset[index] for index in range(len(dataset))]
             if not in_a_loop:
                 return self._prompts_of(items, tools)
         else:
             has_parts = any(isinstance(message["content"], list) for prompt in prompts for message in prompt)
-            if has_parts and "multi_modal_data" not in self.public("AgentLoopOutput").model_fields:
+            if has_parts and "multi_modal_data" not in self.stack.public("AgentLoopOutput").model_fields:
                 raise Unsupported("the stack has no images in its agent loops")
-            composed = self.config("v0", values | config)
+            composed = self.stack.config("v0", values | config)
             items = [{"raw_prompt": with_pictures(prompt)} for prompt in prompts]
         named = {"agent_name": "tool_agent"} if tools else {}
-        server.token_output = self.public("TokenOutput") if self.has("TokenOutput") else None
-        with ray_in_process(), mock.patch.object(asyncio, "sleep", mock.AsyncMock()):  # A client waits to resume.
+        server.token_output = self.stack.public("TokenOutput") if self.stack.has("TokenOutput") else None
+        with ray_in_process(), SAMPLER.patch(asyncio, sleep=mock.AsyncMock()):  # A client waits to resume.
             return submit(self._episodes, composed, [ABOUT_A_ROW | named | item for item in items], server).result()
-
-    def _reads_json(self) -> bool:
-        return "jsonl" in self.code.texts[self.public("RLHFDataset").__module__]
 
     def _prompts_of(self, items: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
         """Without an agent loop, the sampler gets the dataset's own ids."""
@@ -164,19 +147,19 @@ class Tokens(Entrypoints):
         """With verl's own client and load balancer above the server."""
         from omegaconf import OmegaConf
 
-        worker_class = in_process(self.public("AgentLoopWorker"))
-        for loop in self.public("AgentLoopBase").__subclasses__():
+        worker_class = in_process(self.stack.public("AgentLoopWorker"))
+        for loop in self.stack.public("AgentLoopBase").__subclasses__():
             if hasattr(loop, "_class_initialized"):  # Up to verl 0.6, a loop keeps the first config that it sees.
                 loop._class_initialized = False
         available = {"config": config, "servers": [("scripted", server)], "server_handles": [server]}
-        if self.has("GlobalRequestLoadBalancer"):
-            balancer = in_process(self.public("GlobalRequestLoadBalancer"))
+        if self.stack.has("GlobalRequestLoadBalancer"):
+            balancer = in_process(self.stack.public("GlobalRequestLoadBalancer"))
             servers = {"servers": {"scripted": server}, "server_actor_ids": ["scripted"]}
             available["load_balancer_handle"] = Actor(balancer, (), arguments_for(balancer, servers, "rollout"))
         if server.interruptions is not None:  # Some clients ask the config of the asynchronous trainer.
             OmegaConf.update(config, "async_training.partial_rollout", True, force_add=True)
-        if self.has("LLMServerClient"):
-            client = self.public("LLMServerClient" if server.interruptions is None else RESUMING_CLIENT)
+        if self.stack.has("LLMServerClient"):
+            client = self.stack.public("LLMServerClient" if server.interruptions is None else RESUMING_CLIENT)
             named = available | {"servers": {"scripted": server}}
             available["llm_client"] = client(**arguments_for(client, named, "rollout"))
         return worker_class(**arguments_for(worker_class, available, "rollout"))
@@ -184,13 +167,11 @@ class Tokens(Entrypoints):
     async def _episodes(self, config: Any, items: list[dict[str, Any]], server: ScriptedServer) -> list[dict[str, Any]]:
         import torch
 
-        from rlconform.oracles.media import summarise
-
         worker, episodes = self._agent_loop_worker(config, server), []
         for item in items:
             server.restart()
-            columns = self.public("collate_fn")([{"dummy_tensor": torch.zeros(1), **item}])
-            output = await worker.generate_sequences(self.public("DataProto").from_single_dict(columns))
+            columns = self.stack.public("collate_fn")([{"dummy_tensor": torch.zeros(1), **item}])
+            output = await worker.generate_sequences(self.stack.public("DataProto").from_single_dict(columns))
             tensors, width = output.batch[0], output.batch["prompts"].shape[1]
             in_prompt = tensors["attention_mask"][:width].bool()
             in_response = tensors["attention_mask"][width:].bool()

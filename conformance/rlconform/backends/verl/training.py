@@ -5,21 +5,23 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
-from unittest import mock
 
 from rlconform.backends.intercept import Stop, run_until
-from rlconform.backends.verl.dispatcher import Dispatcher
-from rlconform.backends.verl.entrypoints import LLAMA
+from rlconform.backends.keys import under
+from rlconform.backends.tensors import live_values, over_response
+from rlconform.backends.verl.entrypoints import VerlPart
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
 from rlconform.backends.verl.samplers import Episode, padded
-from rlconform.backends.verl.teachers import scripted_teacher, teacher_keys
-from rlconform.backends.verl_like import under
-from rlconform.backends.verl_like.training import FIELDS, Training, live_values, over_response
+from rlconform.backends.verl.steps import Steps
+from rlconform.backends.verl.teachers import scripted_teacher
+from rlconform.backends.verl_like.training import FIELDS, Training
 from rlconform.backends.watch import Watch
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
 from rlconform.protocol.request import Settings
-from rlconform.protocol.training import Trained, Updated
+from rlconform.protocol.training import Trained, Update, Updated
+from rlconform.resources import LLAMA
+from rlconform.standins import NO_CHECKPOINT, REQUEST_VALUES, STITCHED, do_nothing
 
 # What a worker scored, under the protocol's names and verl's.
 SCORES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -36,25 +38,34 @@ PLAIN_UPDATE: dict[str, Any] = {
 }
 
 
-class VerlTraining(Dispatcher, Training):
+class VerlTraining(VerlPart, Training):
+    def __init__(self, steps: Steps) -> None:
+        super().__init__(steps.startup)
+        self.steps = steps
+
     @property
     def device_name(self) -> str:
-        return "cuda" if self.device == "cpu" else self.device
+        return "cuda" if self.stack.device == "cpu" else self.stack.device
 
-    def update(self, role: str, entrypoint: str, **request: Any) -> Updated:  # type: ignore[override]
+    def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
+        return self.steps.engine_keys(entrypoint, dtype, packed, ranks)
+
+    def _goes_through_fit(self, entrypoint: str) -> bool:
+        on_a_rank = os.environ["WORLD_SIZE"] != "1"
+        return on_a_rank or entrypoint != "v0" or self.stack.can.agent_loop or self.steps.takes_a_step(entrypoint)
+
+    def update(self, role: str, entrypoint: str, **request: Any) -> Updated:
         self._require_architecture(role, request["model"])
-        self.dtype, ranks = request["dtype"], request["ranks"]
         if os.environ["WORLD_SIZE"] != "1":  # The worker that started the ranks has the control.
-            self.through_fit = True
             return super().update(role, entrypoint, **request)
-        self.through_fit = entrypoint != "v0" or self.samples_in_an_agent_loop or self.takes_a_step(entrypoint)
-        route = f"an update of the {role} in its {entrypoint} trainer"
+        self._goes_through_fit(entrypoint)  # Finding out takes a step, which must not be watched with the update.
+        route, ranks = f"an update of the {role} in its {entrypoint} trainer", request["ranks"]
         control = functools.partial(self.update, role, entrypoint, **PLAIN_UPDATE, ranks=ranks)
         if ranks > 1:  # Each attempt that fails costs a new start of the ranks.
             route += " with FSDP2 on two ranks"
-            if obstacle := self.obstacle(route, control):
+            if obstacle := self.stack.obstacle(route, control):
                 raise obstacle
-        with self._loss_may_need_more(control, request["settings"]), self.blamed_only_if(route, control):
+        with self._loss_may_need_more(control, request["settings"]), self.stack.require_control_passes(route, control):
             return super().update(role, entrypoint, **request)
 
     def _loss_may_need_more(self, control: Callable[..., object], settings: Settings) -> AbstractContextManager[None]:
@@ -63,47 +74,42 @@ class VerlTraining(Dispatcher, Training):
         if name in POLICY_LOSSES:
             return nullcontext()
         with_the_loss = functools.partial(control, settings={"policy_loss.loss_mode": name})
-        return self.blamed_only_if(f"an update with {name}", with_the_loss, hook="needs_of")
-
-    def launch_config(self, entrypoint: str, values: Settings) -> Any:
-        """With LoRA, verl's validation asks vLLM which ranks it serves. It asks SGLang nothing."""
-        if values.get("actor_rollout_ref.model.lora_rank"):
-            values = values | {"actor_rollout_ref.rollout.name": "sglang"}
-        if values.get("distillation.enabled"):
-            if self.code.mentions("does not support temperature for prompt_logprobs"):
-                raise Unsupported("the stack distils only at a temperature of 1")
-            values = values | teacher_keys(values["actor_rollout_ref.model.path"])
-        return super().launch_config(entrypoint, values)
+        return self.stack.require_control_passes(f"an update with {name}", with_the_loss, hook="needs_of")
 
     def _require_architecture(self, role: str, path: str) -> None:
         from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig
 
         config = AutoConfig.from_pretrained(path)
         name = config.model_type
-        if hasattr(config, "vision_config") and not self.code.mentions(name):  # Each needs code for its positions.
+        if hasattr(config, "vision_config") and not self.stack.code.mentions(
+            name
+        ):  # Each needs code for its positions.
             raise Unsupported(f"the stack has no {name} architecture")
-        if role == "critic" and not self.code.mentions("ForTokenClassification"):
+        if role == "critic" and not self.stack.can.critic_head_from_checkpoint:
             raise Unsupported("the stack has no critic that loads its value head from the checkpoint")
         if role == "critic" and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
             raise WrongEnvironment(f"verl's critic needs a token classifier, which transformers lacks for {name}")
 
-    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> Settings:
-        if role == "sft":
-            return super().sample_keys(role, entrypoint, count, size)
+    def sample_keys(self, request: Update) -> Settings:
+        if request.role == "sft":
+            return super().sample_keys(request)
+        size, entrypoint = request.split.get("size", 1), request.entrypoint
         sizes = {f"{section}.log_prob_micro_batch_size_per_gpu": size for section in ("rollout", "ref")}
-        keys = under("actor_rollout_ref", sizes) | {"trainer.critic_warmup": 2 if role == "critic" else 0}
-        if self.has_legacy_workers and role == "actor":
-            # In a step's only update this actor ignores the old log-probabilities. Both of these get the same gradient.
-            keys |= {"actor_rollout_ref.actor.ppo_epochs": 2, "actor_rollout_ref.actor.optim.lr": 0.0}
-        return self.one_step_keys(entrypoint, count, 1, 8) | self.present(entrypoint, keys)
+        keys = under("actor_rollout_ref", sizes) | {"trainer.critic_warmup": 2 if request.role == "critic" else 0}
+        if request.role == "actor":
+            keys |= under("actor_rollout_ref.actor", self.stack.can.engine.single_update)
+        return self.steps.one_step_keys(entrypoint, len(request.samples), 1, 8) | self.stack.optional_keys(
+            entrypoint, keys
+        )
 
-    def one_update(
-        self, role: str, entrypoint: str, config: Any, samples: list[dict[str, Any]], packed: bool, watch: Watch
-    ) -> Any:
+    def one_update(self, request: Update, config: Any, watch: Watch) -> Any:
         """A real step. The worker gets the request's fields in place of those that the step computed."""
+        role, entrypoint = request.role, request.entrypoint
+        samples: Any = request.samples
+        REQUEST_VALUES.use()
         if role == "sft":
-            with mock.patch.object(self.public("CheckpointHandler"), "save_checkpoint"):
-                return self._run_sft(config, watch, self.dtype)
+            with NO_CHECKPOINT.patch(self.stack.public("CheckpointHandler"), save_checkpoint=do_nothing):
+                return self._run_sft(config, watch, request.dtype)
         episodes = [Episode(s["prompt"], s["response"], s["mask"], 0.0, images=s["images"]) for s in samples]
         rows: dict[int, dict[str, Any]] = {sample["response"][0]: {} for sample in samples}
 
@@ -117,13 +123,13 @@ class VerlTraining(Dispatcher, Training):
         sample, log = in_turn([[episode] for episode in episodes]), stop_at(f"{role}/", watch.log)
         with (
             suppress(Stop),
-            self.cluster(entrypoint, config, sample, self.dtype, log) as cluster,
-            self.after_each_merge(cluster, keep),
-            scripted_teacher(self, samples) if "teacher" in samples[0] else nullcontext(),
+            self.steps.cluster(entrypoint, config, sample, request.dtype, log) as cluster,
+            self.steps.after_each_merge(cluster, keep),
+            scripted_teacher(self.stack, samples) if "teacher" in samples[0] else nullcontext(),
         ):
             cluster.before_update = swap
-            if self.through_fit:
-                self.run_main(entrypoint, config)
+            if self._goes_through_fit(entrypoint):
+                self.startup.run_main(entrypoint, config)
             else:
                 self._update_without_fit(role, config, len(samples), watch)
         if role not in watch.gradients and os.environ["RANK"] == "0":
@@ -132,42 +138,47 @@ class VerlTraining(Dispatcher, Training):
 
     def _update_without_fit(self, role: str, config: Any, count: int, watch: Watch) -> None:
         """For a fork whose loop has a rollout of its own. Its start-up and its workers are still the real ones."""
-        trainer_class = self.public("RayPPOTrainer")
-        (trainer,) = run_until(trainer_class, "fit", lambda: self.run_main("v0", config))["args"]
+        STITCHED.use()
+        trainer_class = self.stack.public("RayPPOTrainer")
+        (trainer,) = run_until(trainer_class, "fit", lambda: self.startup.run_main("v0", config))["args"]
         actors = trainer.actor_rollout_wg
         prompts = [Episode(list(f"@{number}@".encode()), [], []) for number in range(count)]
         tensors = padded(prompts, config.data.max_prompt_length, 0, trainer.tokenizer.pad_token_id)
         inputs = {key: tensors[key].long() for key in ("input_ids", "attention_mask", "position_ids")}
-        batch = actors.generate_sequences(self.public("DataProto").from_dict(inputs))
+        batch = actors.generate_sequences(self.stack.public("DataProto").from_dict(inputs))
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         if role == "critic":
             output = trainer.critic_wg.update_critic(batch.union(trainer.critic_wg.compute_values(batch)))
         else:  # verl 0.1 scores as it samples.
             scored = batch if "old_log_probs" in batch.batch else actors.compute_log_prob(batch)
             output = actors.update_actor(batch.union(scored))
-        watch.log(1, self.public("reduce_metrics")(output.meta_info["metrics"]))
+        watch.log(1, self.stack.public("reduce_metrics")(output.meta_info["metrics"]))
 
     def _run_sft(self, config: Any, watch: Watch, dtype: str) -> None:
-        sft = self.main_module("sft")
+        from rlconform.standins.hardware import FILE_STORE
+
+        sft = self.stack.main_module("sft")
         with (
-            self.cluster("sft", config, None, dtype, watch.log),
-            mock.patch.object(sft, "destroy_global_process_group", create=True),
+            self.steps.cluster("sft", config, None, dtype, watch.log),
+            FILE_STORE.patch(sft, destroy_global_process_group=do_nothing, create=True),
         ):
             sft.main(config)
 
     def train(self, entrypoint: str, **request: Any) -> Trained:  # type: ignore[override]
-        with self.blamed_only_if(f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)):
+        with self.stack.require_control_passes(
+            f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)
+        ):
             result = super().train(entrypoint, **request)
         # An engine inside the worker reads the sampling keys itself, and the adapter has replaced it.
-        if entrypoint != "sft" and not self.samples_in_an_agent_loop:
+        if entrypoint != "sft" and not self.stack.can.agent_loop:
             result["sampling"] = None
         return result
 
     def plain_run(self, entrypoint: str) -> None:
         """An update alone may go around a trainer's `fit`."""
         self.update("sft" if entrypoint == "sft" else "actor", entrypoint, **PLAIN_UPDATE, ranks=1)
-        if not self.through_fit:
-            self._plain_step(entrypoint)
+        if not self._goes_through_fit(entrypoint):
+            self.steps.plain_step(entrypoint)
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:
@@ -177,8 +188,8 @@ class VerlTraining(Dispatcher, Training):
         if entrypoint == "sft":
             self._run_sft(config, watch, "float32")
             return
-        with self.cluster(entrypoint, config, sample, "float32", watch.log):
-            self.run_main(entrypoint, config)
+        with self.steps.cluster(entrypoint, config, sample, "float32", watch.log):
+            self.startup.run_main(entrypoint, config)
 
 
 def _write_fields(tensors: Any, samples: list[dict[str, Any]]) -> None:

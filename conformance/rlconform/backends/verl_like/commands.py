@@ -10,8 +10,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.adapter import StackRaised, stack_call
-from rlconform.backends.verl_like import VerlLike
+from rlconform.adapting.adapter import StackRaised, stack_call
+from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.secrets import remember, secrets_in
 from rlconform.protocol.startup import Composed
@@ -42,7 +42,7 @@ def hydra_program(module: str, file: Path, own: bool) -> Program | None:
     return None
 
 
-class Commands(VerlLike):
+class Commands(Part):
     def modules(self) -> dict[str, Path]:
         """Those of the stack, by name."""
         raise NotImplementedError
@@ -54,9 +54,6 @@ class Commands(VerlLike):
     def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
         raise NotImplementedError
 
-    def spelling(self, key: str) -> str:
-        return key
-
     def entrypoint_of(self, program: Program, config: Any) -> str | None:
         """None for a program that is no trainer of a kind that the adapter can start."""
         if "actor_rollout_ref" in config and "algorithm" in config:
@@ -65,7 +62,7 @@ class Commands(VerlLike):
 
     def program(self, module: str, file: str | None) -> Program:
         modules, parts = self.modules(), module.split(".")
-        endings = (".".join(parts[start:]) for start in range(len(parts)) if parts[start] == self.package)
+        endings = (".".join(parts[start:]) for start in range(len(parts)) if parts[start] == self.stack.package)
         if name := next((ending for ending in endings if ending in modules), None):  # A path may lead to it.
             found = hydra_program(name, modules[name], own=False)
         elif file:
@@ -77,8 +74,8 @@ class Commands(VerlLike):
         if found:
             return found
         if not (name or file or f"{module}.__main__" in modules):
-            near = get_close_matches(module, modules, n=1, cutoff=0.6 if parts[0] == self.package else 0.85)
-            if parts[0] == self.package or (near and not importlib.util.find_spec(parts[0])):
+            near = get_close_matches(module, modules, n=1, cutoff=0.6 if parts[0] == self.stack.package else 0.85)
+            if parts[0] == self.stack.package or (near and not importlib.util.find_spec(parts[0])):
                 hint = f" Did you mean {near[0]}?" if near else ""
                 raise StackRaised from ModuleNotFoundError(f"No module named {module}.{hint}")
             raise NotAdapted(f"the script starts {module}, which is not in its working directory or on its PYTHONPATH")
@@ -102,7 +99,9 @@ class Commands(VerlLike):
             raise NotAdapted(f"the script's config folder, {flags.config_dir or flags.config_path}, is not here")
         with stack_call():
             try:
-                return self.compose(flags.config_name, overrides, str(folder.resolve()) if folder else None), overrides
+                return self.adapter.compose(
+                    flags.config_name, overrides, str(folder.resolve()) if folder else None
+                ), overrides
             except MissingConfigException as error:
                 if search := next((word for word in overrides if word.startswith("hydra.searchpath")), None):
                     raise NotAdapted(
@@ -120,7 +119,7 @@ class Commands(VerlLike):
             unread = [key for key in unread if not mentioned_beside(program.file, key.rpartition(".")[2])]
         entrypoint = self.entrypoint_of(program, config)
         values = {key: self.value_of(config, key) for key in keys}
-        unset = self.unset(entrypoint) if entrypoint and keys else config
+        unset = self.stack.unset(entrypoint) if entrypoint and keys else config
         changed = [key for key in keys if values[key] not in (None, self.value_of(unset, key))]
         remember(secrets := list(secrets_in(OmegaConf.to_container(config))))
         about: Composed = {"values": values, "unread": unread, "changed": changed, "entrypoint": entrypoint}
@@ -134,7 +133,7 @@ class Commands(VerlLike):
         try:
             value = OmegaConf.select(config, key)
             if value is None:
-                value = OmegaConf.select(config, self.spelling(key))
+                value = OmegaConf.select(config, self.stack.spelling(key))
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except OmegaConfBaseException:
             return None

@@ -1,14 +1,13 @@
 """Whole jobs on stored rows, for any stack with verl's config."""
 
-import importlib
-import re
+import copy
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rlconform.backends.journal import HeldWeights, Journal
-from rlconform.backends.verl_like import under
+from rlconform.backends.keys import under
+from rlconform.backends.scripted import write_files
 from rlconform.backends.verl_like.training import Training
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import Job
@@ -26,7 +25,7 @@ class Jobs(Training):
         raise NotImplementedError
 
     def function_tool_keys(self, entrypoint: str, source: str) -> Settings:
-        module = self.public("function_tool").__module__
+        module = self.stack.public("function_tool").__module__
         file = Path(f"tools_{zlib.crc32(source.encode())}.py").absolute()
         file.write_text(f"from {module} import function_tool\n{source}", encoding="utf-8")
         return {"actor_rollout_ref.rollout.multi_turn.function_tool_path": str(file)}
@@ -56,13 +55,14 @@ class Jobs(Training):
         exporter: str | None = None,
     ) -> Job:
         import transformers
+        from omegaconf import OmegaConf
 
-        from rlconform.backends.scripted import write_files
-
-        (file,) = self.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
+        (file,) = self.stack.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
         keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
         keys |= under("data", {"train_files": file, "val_files": file})
-        keys |= self.job_keys(entrypoint, model, sync, exporter) | self.present(entrypoint, _one_pass(config))
+        keys |= self.job_keys(entrypoint, model, sync, exporter) | self.stack.optional_keys(
+            entrypoint, _one_pass(config)
+        )
         if tools:
             keys |= self.tool_keys(entrypoint, tools)
         if function_tools:
@@ -71,21 +71,15 @@ class Jobs(Training):
             keys |= self.agent_loop_keys(entrypoint, agent_loop)
         transformers.set_seed(0)  # For the first weights of a LoRA adapter.
         journal = Journal(samples, HeldWeights(model) if sync else None)
+        composed = self.stack.launch_config(entrypoint, keys | config)
+        as_launched = copy.deepcopy(composed)  # A trainer may write to it.
         with journal:
-            self.journaled_run(entrypoint, self.launch_config(entrypoint, keys | config), journal, sync)
-        job: Job = {"logged": journal.logged, "samplings": journal.samplings}
+            self.journaled_run(entrypoint, composed, journal, sync)
+        job = journal.job(lambda key: OmegaConf.select(as_launched, self.stack.spelling(key)))
         if exporter:
             trusted = config.get("actor_rollout_ref.model.trust_remote_code", False)
             job["export"] = str(self.export(exporter, Path(folder, "global_step_1"), trusted))
         return job
-
-    def unread_schema_keys(self, entrypoint: str, section: str) -> list[str]:
-        from omegaconf import OmegaConf
-
-        node = OmegaConf.select(self.unset(entrypoint), section)
-        names = self.once("names read", lambda: _names_read(self.package))
-        keys = _leaves(section, OmegaConf.to_container(node)) if OmegaConf.is_dict(node) else ()
-        return sorted(key for key in keys if key.rpartition(".")[2] not in names)
 
 
 def _one_pass(config: Settings) -> Settings:
@@ -93,30 +87,3 @@ def _one_pass(config: Settings) -> Settings:
     size = config["actor_rollout_ref.actor.ppo_mini_batch_size"] * config["actor_rollout_ref.rollout.n"]
     passes = ("actor.ppo", "rollout.log_prob", "ref.log_prob")
     return {f"actor_rollout_ref.{name}_micro_batch_size_per_gpu": size for name in passes}
-
-
-# Their keys are handed to another program as they are, or are another engine's.
-PASSED_ON = re.compile(r"_target_|.*kwargs|override_.*|.*profiler|.*_nsight_options|lora|megatron|turbo_config|veomni")
-NO_READING = re.compile(r'"""(?s:.*?)"""|#.*|^    \w+: ', re.MULTILINE)
-
-
-def _leaves(prefix: str, node: Any) -> Iterator[str]:
-    for name, value in node.items():
-        if PASSED_ON.fullmatch(name):
-            continue
-        if isinstance(value, dict):
-            yield from _leaves(f"{prefix}.{name}", value)
-        else:
-            yield f"{prefix}.{name}"
-
-
-def _names_read(package: str) -> set[str]:
-    """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
-    folder, names = Path(str(importlib.import_module(package).__file__)).parent, set[str]()
-    for file in folder.rglob("*.py"):
-        code = re.sub(NO_READING, "", file.read_text("utf-8", errors="replace"))
-        names.update(re.findall(r"\w+", code))
-    for file in folder.rglob("*.yaml"):
-        for reference in re.findall(r"\$\{[^\n]*\}", file.read_text("utf-8", errors="replace")):
-            names.update(re.findall(r"\w+", reference))
-    return names

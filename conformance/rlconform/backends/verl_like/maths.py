@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlconform.backends.autograd import gradient_of
 from rlconform.backends.intercept import arguments_for, takes
-from rlconform.backends.keys import ACTOR, off_default
-from rlconform.backends.verl_like import VerlLike, under
+from rlconform.backends.keys import ACTOR, off_default, under
+from rlconform.backends.tensors import gradient_of
+from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import (
     Advantages,
@@ -26,7 +26,7 @@ MASK_NAMES = ("response_mask", "eos_mask")
 NO_GLOBAL_SIZES = "the stack has no way to tell a loss the whole batch's sizes"
 
 
-class Maths(VerlLike):
+class Maths(Part):
     def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
         """`advantages` and `returns` as the v0 or v1 trainer computes them, with the `kl` and the next `kl_coef`."""
         raise NotImplementedError
@@ -39,17 +39,17 @@ class Maths(VerlLike):
 
         of_loss = {f"{ACTOR}.policy_loss.loss_mode": name, f"{ACTOR}.loss_agg_mode": mode}
         keys = of_loss if kind == "loss" else {"algorithm.adv_estimator": name}
-        return off_default(keys, lambda key: OmegaConf.select(self.unset("v0"), key))
+        return off_default(keys, lambda key: OmegaConf.select(self.stack.unset("v0"), key))
 
     def estimators(self) -> list[str]:
-        return list(self.public("ADV_ESTIMATOR_REGISTRY"))
+        return list(self.stack.public("ADV_ESTIMATOR_REGISTRY"))
 
     def losses(self) -> list[str]:
-        return list(self.public("POLICY_LOSS_REGISTRY"))
+        return list(self.stack.public("POLICY_LOSS_REGISTRY"))
 
     def modes(self) -> list[str]:
         """They are in no registry. One that crashes, and is not refused by its name, is there."""
-        modes, aggregate = list(MODES), self.public("agg_loss")
+        modes, aggregate = list(MODES), self.stack.public("agg_loss")
         for mode in MODES:
             try:
                 aggregate(self.tensor([[1.0]]), self.tensor([[1]]), mode)
@@ -61,14 +61,18 @@ class Maths(VerlLike):
     def tensor(self, values: Any, dtype: str | None = None, grad: bool = False) -> Any:
         import torch
 
-        return torch.tensor(values, dtype=getattr(torch, dtype) if dtype else None).to(self.device).requires_grad_(grad)
+        return (
+            torch.tensor(values, dtype=getattr(torch, dtype) if dtype else None)
+            .to(self.stack.device)
+            .requires_grad_(grad)
+        )
 
     def section(self, key: str, values: Mapping[str, Any]) -> Any:
         """The dataclass of the section `key`, once the config has `values`."""
         from omegaconf import OmegaConf
 
-        build = self.public("omega_conf_to_dataclass")
-        return self.once(f"{key} {values}", lambda: build(OmegaConf.select(self.config("v0", values), key)))
+        build = self.stack.public("omega_conf_to_dataclass")
+        return self.stack.once(f"{key} {values}", lambda: build(OmegaConf.select(self.stack.config("v0", values), key)))
 
     def _ids(self, groups: list[Any], container: str) -> Any:
         import numpy as np
@@ -111,19 +115,19 @@ class Maths(VerlLike):
         before = {key: value.clone() for key, value in batch.items()}
         batch["index"] = self._ids(groups, container)
 
-        keys = under("algorithm", {"adv_estimator": name, **options}) | self.needs_of(name)
+        keys = under("algorithm", {"adv_estimator": name, **options}) | self.adapter.needs_of(name)
         if route in ("v0", "v1"):
-            return self.through_trainer(route, keys, batch, lengths)
+            return self.adapter.through_trainer(route, keys, batch, lengths)
         if route == "function":
-            config = self.once(f"algorithm {keys}", lambda: self.config("v0", keys).algorithm)
+            config = self.stack.once(f"algorithm {keys}", lambda: self.stack.config("v0", keys).algorithm)
             options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo") if key in config}
             options["config"] = config
-        advantages, returns, *_ = self.estimate(route, name, batch | options)
+        advantages, returns, *_ = self.adapter.estimate(route, name, batch | options)
         changed = [key for key, value in before.items() if not (value == batch[key]).logical_or(value.isnan()).all()]
         return {"advantages": advantages, "returns": returns, "changed": changed}
 
     def estimate(self, route: str, name: str, available: dict[str, Any]) -> tuple[Any, ...]:
-        estimator = self.public("get_adv_estimator_fn")(name)
+        estimator = self.stack.public("get_adv_estimator_fn")(name)
         if route == "keywords" and "f_norm" in available and not takes(estimator, "f_norm"):
             raise Unsupported(f"the stack has no `f_norm` in {name}")
         return estimator(**arguments_for(estimator, available, "estimate"))
@@ -143,7 +147,9 @@ class Maths(VerlLike):
     ) -> LossWithMetrics:
         import torch
 
-        keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.needs_of(name)
+        keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.adapter.needs_of(
+            name
+        )
         config = self.section("actor_rollout_ref.actor", keys)
         x = self.tensor(log_probs, dtype, grad=True)
         if hasattr(config, "global_batch_info"):
@@ -161,7 +167,7 @@ class Maths(VerlLike):
             "config": config,
             "rollout_is_weights": weights and self.tensor(weights, dtype),
         }
-        loss, metrics = self.loss_of(name, available)
+        loss, metrics = self.adapter.loss_of(name, available)
         return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": metrics}
 
     @property
@@ -170,27 +176,27 @@ class Maths(VerlLike):
 
     def loss_of(self, name: str, available: dict[str, Any]) -> tuple[Any, Any]:
         """The loss and its metrics."""
-        function = self.public("get_policy_loss_fn")(name)
+        function = self.stack.public("get_policy_loss_fn")(name)
         return function(**arguments_for(function, available, "loss_of"))
 
     def _sizes(self, whole: Settings) -> dict[str, Any]:
-        if not all(takes(self.public("agg_loss"), name) for name in whole):
+        if not all(takes(self.stack.public("agg_loss"), name) for name in whole):
             raise Unsupported(NO_GLOBAL_SIZES)
         return whole
 
     def aggregate(self, mode: str, values: Any, mask: Any, whole: Settings) -> Loss:
         x = self.tensor(values, grad=True)
-        loss = self.public("agg_loss")(x, self.tensor(mask), mode, **self._sizes(whole))
+        loss = self.stack.public("agg_loss")(x, self.tensor(mask), mode, **self._sizes(whole))
         return {"loss": loss, "gradient": gradient_of(loss, x)}
 
     def kl(self, name: str, log_probs: Any, ref_log_probs: Any) -> Divergence:
         x = self.tensor(log_probs, grad=True)
-        kl = self.public("kl_penalty")(x, self.tensor(ref_log_probs), name)
+        kl = self.stack.public("kl_penalty")(x, self.tensor(ref_log_probs), name)
         return {"kl": kl, "gradient": gradient_of(kl.sum(), x)}
 
     def kl_controller(self, options: Settings, updates: list[list[Any]]) -> list[float]:
-        controller = self.public("get_kl_controller")(
-            self.config("v0", under("algorithm.kl_ctrl", options)).algorithm.kl_ctrl
+        controller = self.stack.public("get_kl_controller")(
+            self.stack.config("v0", under("algorithm.kl_ctrl", options)).algorithm.kl_ctrl
         )
         return [controller.update(current_kl=kl, n_steps=count) or float(controller.value) for kl, count in updates]
 
@@ -201,7 +207,7 @@ class Maths(VerlLike):
         others = {"returns": returns, "values": old_values, **dict.fromkeys(MASK_NAMES, mask)}
         available = {key: self.tensor(value) for key, value in others.items()}
         available |= {"vpreds": x, "cliprange_value": cliprange, "loss_agg_mode": mode}
-        function = self.public("compute_value_loss")
+        function = self.stack.public("compute_value_loss")
         if mode != "token-mean" and not takes(function, "loss_agg_mode"):
             raise Unsupported("the stack has no `loss_agg_mode` in its value loss")
         loss, clipped, *_ = function(**arguments_for(function, available, "value_loss"))
@@ -212,25 +218,25 @@ class Maths(VerlLike):
         if name not in ("entropy", "log_probs"):
             raise NotAdapted(f"the adapter cannot compute {name} from logits")
         values = (
-            self.public("entropy_from_logits")(x)
+            self.stack.public("entropy_from_logits")(x)
             if name == "entropy"
-            else self.public("logprobs_from_logits")(x * 1, self.tensor(labels))
+            else self.stack.public("logprobs_from_logits")(x * 1, self.tensor(labels))
         )
         return {"values": values, "gradient": gradient_of(values.sum(), x)}
 
     def importance_weights(self, options: Settings, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Weights:
-        config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
+        config = self.stack.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
         weights = self.weights_of(
             config, self.tensor(old_log_probs, grad=True), self.tensor(rollout_log_probs), self.tensor(mask)
         )
         return {"weights": weights, "requires_grad": weights.requires_grad}
 
     def rejection_mask(self, options: Settings, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
-        config = self.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
+        config = self.stack.config("v0", under("algorithm.rollout_correction", options)).algorithm.rollout_correction
         return self.kept_by(config, *map(self.tensor, (old_log_probs, rollout_log_probs, mask))).int()
 
     def kept_by(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
-        return self.public("compute_rollout_rejection_mask")(old_log_probs, rollout_log_probs, mask, config)
+        return self.stack.public("compute_rollout_rejection_mask")(old_log_probs, rollout_log_probs, mask, config)
 
     def weights_of(self, config: Any, old_log_probs: Any, rollout_log_probs: Any, mask: Any) -> Any:
         raise NotImplementedError

@@ -1,20 +1,24 @@
 """Datasets for `data.custom_cls`. The stack loads this file by its path."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from rlconform.backends.verl_like import DATASETS
-from rlconform.backends.verl_like.training import ROWS
+from rlconform.backends.verl_like import startup
+
+
+def _files(arguments: dict[str, Any]) -> Any:
+    return arguments.get("data_files", arguments.get("parquet_files"))
 
 
 class RecordingDataset(Dataset):
-    """Keeps what the entrypoint hands it."""
+    """Notes what the entrypoint hands it."""
 
     def __init__(self, tokenizer: Any, processor: Any = None, max_samples: int = -1, **others: Any) -> None:
-        files = others.get("data_files", others.get("parquet_files"))
-        DATASETS.append({"tokenizer": tokenizer, "processor": processor, "files": files, "max_samples": max_samples})
+        startup.dataset_made(tokenizer=tokenizer, processor=processor, files=_files(others), max_samples=max_samples)
 
     def __len__(self) -> int:
         return 4096
@@ -24,16 +28,17 @@ class RecordingDataset(Dataset):
 
 
 class FixedDataset(Dataset):
-    """The samples of an `update` request, for SFT."""
+    """The samples of an `update` request, from a JSON file."""
 
     def __init__(self, **arguments: Any) -> None:
+        self.samples = json.loads(Path(_files(arguments)).read_bytes())
         self.has_images = arguments.get("processor") is not None
 
     def __len__(self) -> int:
-        return len(ROWS)
+        return len(self.samples)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = ROWS[index]
+        row = self.samples[index]
         ids = torch.tensor(row["prompt"] + row["response"])
         mask = torch.tensor([0] * len(row["prompt"]) + row["mask"])
         positions = torch.arange(len(ids))

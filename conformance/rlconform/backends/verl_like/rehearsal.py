@@ -12,21 +12,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from rlconform.backends.verl_like import model_keys
+from rlconform.adapting.blame import host_failure, message_of, origin, stack_raised
+from rlconform.backends.keys import ACTOR, ROLLOUT
+from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.backends.verl_like.commands import Commands, Program, mentioned_beside
 from rlconform.backends.verl_like.samples import Sample, can_be_sampled, sample_of
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearsed, Stage
-from rlconform.resources import FIXTURES
-from rlconform.worker.blame import host_failure, message_of, origin, stack_raised
-from rlconform.worker.isolation import DEVICE_VARIABLES, LAUNCHER_VARIABLES
+from rlconform.resources import LLAMA
+from rlconform.standins import tap, tap_items
+from rlconform.standins.isolation import DEVICE_VARIABLES, LAUNCHER_VARIABLES
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 REWARD_PATH, DATASET_PATH = "reward.custom_reward_function.path", "data.custom_cls.path"
 SPLITS = ("data.train_files", "data.val_files")
-STAND_IN_MODEL = str(FIXTURES / "checkpoints" / "llama")
 BESIDE_THE_MODEL = ("tokenizer_path", "hf_config_path", "lora_adapter_path")
 OTHER_PATHS = (
     REWARD_PATH,
@@ -99,7 +98,7 @@ def _as_the_job(folder: Path, environment: Mapping[str, str], program: Program) 
     if program.own and program.file:
         roots.append(program.file.parent)
     before = Path.cwd()
-    with mock.patch.dict(os.environ, variables), mock.patch.object(sys, "path", [*sys.path, *map(str, roots)]):
+    with tap_items(os.environ, variables), tap(sys, path=[*sys.path, *map(str, roots)]):
         os.chdir(folder if folder.is_dir() else before)
         try:
             yield
@@ -108,9 +107,9 @@ def _as_the_job(folder: Path, environment: Mapping[str, str], program: Program) 
 
 
 class Rehearsal:
-    def __init__(self, stack: Rehearsing, program: Program, config: Any, scratch: Path) -> None:
-        self.stack, self.program, self.config, self.scratch = stack, program, config, scratch
-        self.entrypoint = stack.entrypoint_of(program, config) or ""
+    def __init__(self, scripts: Rehearsing, program: Program, config: Any, scratch: Path) -> None:
+        self.scripts, self.program, self.config, self.scratch = scripts, program, config, scratch
+        self.entrypoint = scripts.entrypoint_of(program, config) or ""
         (self.model_key,) = model_keys(self.entrypoint, {"path": None})
         self.answer = Rehearsed(
             absent={},
@@ -120,18 +119,18 @@ class Rehearsal:
             model=None,
             training_rows=None,
             prompt_lengths=[],
-            rounds_batches=stack.rounds_batches(),
+            rounds_batches=scripts.rounds_batches(),
         )
 
     def value(self, key: str) -> Any:
-        return self.stack.value_of(self.config, key)
+        return self.scripts.value_of(self.config, key)
 
     def set(self, values: Mapping[str, Any]) -> None:
         """Those that the config has."""
         from omegaconf import OmegaConf
 
         for key, value in values.items():
-            for spelling in (key, self.stack.spelling(key)):
+            for spelling in (key, self.scripts.stack.spelling(key)):
                 if OmegaConf.select(self.config, spelling, default=..., throw_on_resolution_failure=False) is not ...:
                     OmegaConf.update(self.config, spelling, value, merge=False)
 
@@ -150,7 +149,9 @@ class Rehearsal:
             while cause.__cause__:
                 cause = cause.__cause__
             # Code that was written for another release of the stack fails so on any machine.
-            outdated = isinstance(cause, ImportError) and (cause.name or "").partition(".")[0] == self.stack.package
+            outdated = (
+                isinstance(cause, ImportError) and (cause.name or "").partition(".")[0] == self.scripts.adapter.package
+            )
             of_this_machine = isinstance(cause, OF_THIS_MACHINE) or isinstance(cause.__context__, OF_THIS_MACHINE)
             elsewhere_too = not of_this_machine and (isinstance(error, SystemExit) or sure(error))
             self.answer["setbacks"].append(
@@ -158,7 +159,7 @@ class Rehearsal:
                     "stage": stage,
                     "subject": subject,
                     "error": f"{type(cause).__name__}: {message_of(cause)}",
-                    "place": origin(cause, self.stack)["place"],
+                    "place": origin(cause, self.scripts.adapter)["place"],
                     "sure": outdated or elsewhere_too,
                 }
             )
@@ -173,8 +174,8 @@ class Rehearsal:
         if has_model:
             self._read_architecture()
         started = None
-        with self.trying("start", self.program.module, lambda error: stack_raised(error, self.stack)):
-            started = self.stack.start_program(self.program, self.entrypoint, self.config)
+        with self.trying("start", self.program.module, lambda error: stack_raised(error, self.scripts.adapter)):
+            started = self.scripts.start_program(self.program, self.entrypoint, self.config)
         if started and real_rows:
             items = self._read_rows(started, samples)
             rows = items if own_dataset else rows
@@ -223,9 +224,7 @@ class Rehearsal:
         absent = self.answer["absent"]
         self.set({key: None for key in absent if key not in SPLITS and key != REWARD_PATH})
         if not has_model:
-            self.set(
-                model_keys(self.entrypoint, {"path": STAND_IN_MODEL, "tokenizer_path": None, "hf_config_path": None})
-            )
+            self.set(model_keys(self.entrypoint, {"path": LLAMA, "tokenizer_path": None, "hf_config_path": None}))
         if self.entrypoint != "sft" and (not has_model or "critic.model.path" in absent):
             self.set({"critic.model.path": self.value(self.model_key)})
         if samples is None:
@@ -278,7 +277,7 @@ class Rehearsal:
 
     def _look_up_names(self) -> None:
         """After the start, which has imported what the job registers. A file of the user's may register more later."""
-        offers: Any = {**self.stack.offers(), "kl_names": KL_NAMES}
+        offers: Any = {**self.scripts.adapter.offers(), "kl_names": KL_NAMES}
         files = [Path(path) for path in self._paths(REWARD_PATH) if Path(path).is_file()]
         files += [self.program.file] if self.program.own and self.program.file else []
         plugged_in = self.value("actor_rollout_ref.model.external_lib") or REWARD_PATH in self.answer["absent"]
@@ -288,7 +287,7 @@ class Rehearsal:
                 continue
             if kind == "reward_managers" and self.value("reward.reward_manager.source") == "importlib":
                 continue
-            if not self.stack.knows_word(name, kind) and not any(mentioned_beside(file, name) for file in files):
+            if not self.scripts.knows_word(name, kind) and not any(mentioned_beside(file, name) for file in files):
                 self.answer["unknown_names"][key] = offers[kind]
 
     def _score(self, rows: list[tuple[str, Any]]) -> None:
@@ -300,7 +299,7 @@ class Rehearsal:
         if REWARD_PATH in self.answer["absent"] or (elsewhere and not custom):
             return
         with self.trying("reward function", custom or "", lambda _: True):
-            function = self.stack.reward_function(self.config)
+            function = self.scripts.reward_function(self.config)
         if function is None or elsewhere:  # Another caller may give it other arguments.
             return
         by_source = {str(row.get("data_source")): (where, row) for where, row in reversed(rows)}

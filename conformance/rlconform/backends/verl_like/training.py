@@ -1,29 +1,30 @@
 """The update and run operations of any stack with verl's config, up to where its own code must be called."""
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.verl_like import DATASETS, VerlLike, model_keys, under
+from rlconform.adapting.ranks import on_two_ranks
+from rlconform.backends.keys import under
+from rlconform.backends.scripted import write_files
+from rlconform.backends.verl_like.checkout import Part, model_keys
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol.request import Settings
-from rlconform.protocol.training import Trained, Updated
-from rlconform.worker.ranks import on_two_ranks
+from rlconform.protocol.training import Trained, Update, Updated
 
 ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
-ROWS: list[dict[str, Any]] = []  # What `FixedDataset` holds.
 
 
-class Training(VerlLike):
+class Training(Part):
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
         """The keys that choose the precision and the layout."""
         raise NotImplementedError
 
-    def one_update(
-        self, role: str, entrypoint: str, config: Any, samples: list[dict[str, Any]], packed: bool, watch: Watch
-    ) -> Any:
+    def one_update(self, request: Update, config: Any, watch: Watch) -> Any:
         """Make it, and return what the engine scored before it."""
         raise NotImplementedError
 
@@ -34,62 +35,56 @@ class Training(VerlLike):
     @property
     def device_name(self) -> str:
         """The device, as the stack knows it."""
-        return self.device
+        return self.stack.device
 
     def run_keys(self, entrypoint: str, model: str, folder: str) -> Settings:
         lengths = {} if entrypoint == "sft" else {"data.max_prompt_length": 32, "data.max_response_length": 8}
         trainer = {"default_local_dir": folder, "logger": [], "n_gpus_per_node": 1, "device": self.device_name}
-        return model_keys(entrypoint, {"path": model}) | self.present(entrypoint, under("trainer", trainer) | lengths)
+        return model_keys(entrypoint, {"path": model}) | self.stack.optional_keys(
+            entrypoint, under("trainer", trainer) | lengths
+        )
 
-    def sample_keys(self, role: str, entrypoint: str, count: int, size: int) -> Settings:
-        """For one step on the `count` samples of an `update` request, in micro-batches of `size`."""
+    def sample_keys(self, request: Update) -> Settings:
+        """For one step on the request's samples."""
+        count, (descriptor, file) = len(request.samples), tempfile.mkstemp(".json", dir=Path.cwd())
+        with os.fdopen(descriptor, "w") as stream:
+            json.dump(request.samples, stream)
         keys = {
             **under("data.custom_cls", {"path": str(Path(__file__).with_name("recorder.py")), "name": "FixedDataset"}),
+            "data.train_files": file,
             "data.train_batch_size": count,
             "data.shuffle": False,
             "trainer.total_training_steps": 1,
             "trainer.resume_mode": "disable",
         }
-        if role != "sft":
+        if request.role != "sft":
             keys |= {f"{section}.ppo_mini_batch_size": count for section in ROLES.values()}
-            keys |= {"trainer.val_before_train": False, "algorithm.adv_estimator": "rloo"}
-        return self.present(entrypoint, keys)
+            keys |= {"data.val_files": file, "trainer.val_before_train": False, "algorithm.adv_estimator": "rloo"}
+        return self.stack.optional_keys(request.entrypoint, keys)
 
-    def update(
-        self,
-        role: str,
-        entrypoint: str,
-        model: str,
-        samples: list[dict[str, Any]],
-        settings: Settings,
-        split: dict[str, int],
-        packed: bool,
-        dtype: str,
-        ranks: int,
-        config: Settings | None = None,
-    ) -> Updated:
-        if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
-            return on_two_ranks(self, "update", {key: value for key, value in locals().items() if key != "self"})
-        keys = self.run_keys(entrypoint, model, "update")
-        keys |= self.sample_keys(role, entrypoint, len(samples), split.get("size", 1))
-        keys |= self.engine_keys(entrypoint, dtype, packed, ranks)
+    def update(self, role: str, entrypoint: str, **fields: Any) -> Updated:
+        request = Update(role=role, entrypoint=entrypoint, **fields)
+        if request.ranks > 1 and "RLCONFORM_RANK" not in os.environ:
+            return on_two_ranks(self.adapter, "update", request.fields_to_send())
+        keys = self.run_keys(entrypoint, request.model, "update") | self.sample_keys(request)
+        keys |= self.engine_keys(entrypoint, request.dtype, request.packed, request.ranks)
+        split, settings = request.split, dict(request.settings)
         sizes = {"micro_batch_size_per_gpu": split.get("size", 1), "use_dynamic_bsz": "tokens" in split}
         if "tokens" in split:
             sizes["max_token_len_per_gpu"] = split["tokens"]
         if role == "sft":
             keys |= under("data", sizes) | {"optim.clip_grad": 1e9}
         else:
-            settings = dict(settings)
             keys["actor_rollout_ref.rollout.temperature"] = settings.pop("temperature", 1.0)
             if role == "critic":
-                keys |= {"algorithm.adv_estimator": "gae", "critic.model.path": model}
+                keys |= {"algorithm.adv_estimator": "gae", "critic.model.path": request.model}
             sizes = {key if key == "use_dynamic_bsz" else f"ppo_{key}": value for key, value in sizes.items()}
             keys |= under(ROLES[role], {**sizes, **settings, "optim.clip_grad": 1e9})
-            keys |= self.needs_of(settings.get("policy_loss.loss_mode", "vanilla"))
-        ROWS[:] = samples
-        composed = self.launch_config(entrypoint, keys | config) if config else self.config(entrypoint, keys)
+            keys |= self.adapter.needs_of(settings.get("policy_loss.loss_mode", "vanilla"))
+        compose = self.stack.launch_config if request.config else self.stack.config
+        config = compose(entrypoint, keys | (request.config or {}))
         with Watch() as watch:
-            scores = self.one_update(role, entrypoint, composed, samples, packed, watch)
+            scores = self.one_update(request, config, watch)
         if os.environ.get("RLCONFORM_RANK") == "1":  # Only the first rank's answer is read.
             return {"gradient": []}
         return watch.update_result(role, scores)
@@ -106,9 +101,7 @@ class Training(VerlLike):
         killed_after: int | None = None,
         disk_full_after: int | None = None,
     ) -> Trained:
-        from rlconform.backends.scripted import write_files
-
-        tokenizer, rows, counts = self.model_config(model).tokenizer, [], dict.fromkeys(samples, 0)
+        tokenizer, rows, counts = self.stack.model_config(model).tokenizer, [], dict.fromkeys(samples, 0)
         for prompt, responses in samples.items():
             question = [{"role": "user", "content": prompt}]
             messages = [*question, {"role": "assistant", "content": tokenizer.decode(responses[0][:-1])}]
@@ -117,7 +110,6 @@ class Training(VerlLike):
         (file,) = write_files([{"format": "parquet", "rows": rows}])
         keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
         keys |= {"data.train_files": file, "data.val_files": file if validation else None}
-        DATASETS.clear()
         with Watch(killed_after, disk_full_after) as watch:
 
             def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
@@ -130,24 +122,8 @@ class Training(VerlLike):
                 response = samples[prompt][0 if validating else (counts[prompt] - 1) % len(samples[prompt])]
                 return response, [log_prob] * len(response)
 
-            self.whole_run(entrypoint, self.launch_config(entrypoint, keys | config), respond, watch)
+            self.whole_run(entrypoint, self.stack.launch_config(entrypoint, keys | config), respond, watch)
         return watch.run_result(folder)
-
-    def launch_config(self, entrypoint: str, values: Settings) -> Any:
-        return self.config(entrypoint, values)
-
-
-def live_values(samples: Sequence[dict[str, Any]], rows: Any) -> list[list[float]]:
-    return [
-        [value for value, bit in zip(row.tolist(), sample["mask"], strict=False) if bit]
-        for sample, row in zip(samples, rows, strict=True)
-    ]
-
-
-def over_response(sample: dict[str, Any], key: str, width: int = 0) -> list[float]:
-    """A field of the request, which has a value for each live token, with zeros at the others."""
-    values = iter(sample[key])
-    return [next(values) if bit else 0.0 for bit in sample["mask"]] + [0.0] * (width - len(sample["mask"]))
 
 
 # The request's fields, under verl's names.

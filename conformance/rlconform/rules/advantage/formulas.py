@@ -40,7 +40,8 @@ from rlconform.rules.shared.batches import (
     spread,
     with_defaults,
 )
-from rlconform.rules.shared.offered import NEWEST, declared
+from rlconform.rules.shared.offered import declared, default_trainer
+from rlconform.rules.shared.settings import ESTIMATOR, KL_IN_REWARD
 from rlconform.testing import Backend, Scope, Tolerance, agrees, cases, expect, for_all, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import ADVANTAGE, BFLOAT16, LARGE_REWARDS
@@ -69,14 +70,15 @@ def expect_formula(
     )
 
 
-@rule("advantage.formula", source=PAPERS)
+@rule("advantage.formula", source=PAPERS, keys=ESTIMATOR)
 @cases(with_options(ADVANTAGES), input=[name for name in INPUTS if name not in DTYPES])
+@cases(estimator=("grpo", "grpo_vectorized"), option=["default"], input=["equal-rewards"], held_to="should")
 @cases(with_options(ADVANTAGES), input=DTYPES, artificial="bfloat16 rewards")
 def formula(backend: Backend, golden: Golden, estimator: str, option: str, input: str) -> None:
     """Advantages and returns are those of the paper's formula in float64, on each class of input that training meets.
 
-    Equal rewards must give 0, though a rounded mean divided by a tiny deviation does not. bfloat16 rewards, which no
-    trainer produces, should be widened before they are summed.
+    Equal rewards give 0. GRPO's own formula in float32 divides their rounded mean by a tiny deviation, so that there it
+    is a `should`. bfloat16 rewards, which no trainer produces, should be widened before they are summed.
     """
     options, tolerance = OPTIONS[option], TOLERANCES.get(input, ADVANTAGE)
     in_effect = with_defaults(backend, options)
@@ -99,7 +101,7 @@ def formula(backend: Backend, golden: Golden, estimator: str, option: str, input
     for_all(responses(input), check, first=[INPUTS[input]], count=5 if input in GENERATED else 0)
 
 
-@rule("advantage.conventions", level="should", source=PAPERS)
+@rule("advantage.conventions", level="should", source=PAPERS, keys=ESTIMATOR)
 @cases(estimator=[name for name in ADVANTAGES if name not in NEED_A_GROUP], input=["groups-of-one"])
 @cases(estimator=["gpg"], input=("ordinary", "equal-rewards"))
 def conventions(backend: Backend, estimator: str, input: str) -> None:
@@ -117,7 +119,12 @@ def conventions(backend: Backend, estimator: str, input: str) -> None:
     expect("advantages", estimate(backend, estimator, batch, {}), right, ADVANTAGE)
 
 
-@rule("advantage.precision", level="should", source="Differences between float32 numbers this close are exact")
+@rule(
+    "advantage.precision",
+    level="should",
+    source="Differences between float32 numbers this close are exact",
+    keys=ESTIMATOR,
+)
 @cases(estimator=[name for name in ADVANTAGES if name not in ("gae", "remax")])
 def precision(backend: Backend, estimator: str) -> None:
     """Rewards near a million that differ by about 1 get their advantages to the usual tolerance.
@@ -168,7 +175,7 @@ def declared_conventions(backend: Backend, convention: str) -> None:
 KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
 
 
-@rule("advantage.keywords", source="The estimators' own signatures")
+@rule("advantage.keywords", source="The estimators' own signatures", keys=ESTIMATOR)
 @cases(estimator=[name for name in ADVANTAGES if name != "gae"], keywords=["none"])
 @cases(estimator=TAKES["no-std"], keywords=["no-std"])
 @cases(estimator=["gpg"], keywords=["f-norm"])
@@ -184,12 +191,13 @@ def by_keywords(backend: Backend, estimator: str, keywords: str) -> None:
         expect_formula(backend, at_live_tokens(batch, reply.answer["advantages"]), estimator, batch, options, ADVANTAGE)
 
 
-@rule("advantage.equivalent", source="verl offers the vectorised forms as drop-in replacements")
-@cases(with_options(TWINS), input=("ordinary", "unequal-groups", "groups-of-one", "empty-responses"))
+@rule("advantage.equivalent", source="verl offers the vectorised forms as drop-in replacements", keys=ESTIMATOR)
+@cases(with_options(TWINS), input=("ordinary", "unequal-groups", "empty-responses"))
+@cases(with_options(TWINS), input=["groups-of-one"], held_to="should")
 def equivalent(backend: Backend, estimator: str, option: str, input: str) -> None:
     """A vectorised estimator gives what its plain twin gives.
 
-    A user who changes the name for speed must get the same run.
+    A user who changes the name for speed must get the same run. The papers leave a group of one open.
     """
     fast, plain = (estimate(backend, name, INPUTS[input], OPTIONS[option]) for name in (estimator, TWINS[estimator]))
     expect(f"advantages, against {TWINS[estimator]}", fast, plain, ADVANTAGE)
@@ -214,8 +222,12 @@ def _one_of_each_kind(scope: Scope) -> Iterator[dict[str, str]]:
         yield {"estimator": name, "option": option}
 
 
-@rule("advantage.dispatch", source="The trainer's own call must reach the estimator with all of its inputs and options")
-@cases(_one_of_each_kind, entrypoint=NEWEST)
+@rule(
+    "advantage.dispatch",
+    source="The trainer's own call must reach the estimator with all of its inputs and options",
+    keys=ESTIMATOR,
+)
+@cases(_one_of_each_kind, entrypoint=default_trainer)
 @cases(estimator=["grpo"], option=["no-std"], entrypoint=["v0"])
 @cases(estimator=["gae"], option=["discounted"], entrypoint=["v0"])
 @cases(with_options(ESTIMATORS), entrypoint=("v0", "v1"), tier="full")
@@ -231,7 +243,7 @@ def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> 
         expect(key, at_live_tokens(batch, through[key]), at_live_tokens(batch, right[key]), ADVANTAGE)
 
 
-@rule("advantage.kl-in-reward", source="Ziegler et al., arXiv:1909.08593")
+@rule("advantage.kl-in-reward", source="Ziegler et al., arXiv:1909.08593", keys=KL_IN_REWARD)
 @cases(entrypoint=["v0"], kl=["kl"], controller=["adaptive"])
 @cases(entrypoint=["v1"], kl=["low_var_kl"], controller=["adaptive"])
 @cases(entrypoint=("v0", "v1"), kl=("kl", "low_var_kl"), controller=("fixed", "adaptive"), tier="full")
@@ -280,7 +292,7 @@ BAD_INPUTS: dict[str, dict[str, Any]] = {
 }
 
 
-@rule("advantage.bad-input", level="should", source="A wrong input must not become a wrong number")
+@rule("advantage.bad-input", level="should", source="A wrong input must not become a wrong number", keys=ESTIMATOR)
 @cases(estimator=("rloo", "grpo"), input=("nan-reward", "wrong-shape", "missing-group"), artificial="a malformed batch")
 @cases(estimator=("gae", "remax"), input=("nan-reward", "wrong-shape"), artificial="a malformed batch")
 @cases(estimator=["remax"], input=("nan-baseline", "missing-baseline"), artificial="a malformed batch")

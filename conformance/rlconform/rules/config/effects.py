@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rlconform.protocol.jobs import Job
 from rlconform.protocol.startup import UnreadSchemaKeys
 from rlconform.rules.shared.checkpoints import small_weights, value_head
-from rlconform.rules.shared.jobs import ACTOR, MODEL, PATIENCE, ROLLOUT, TEXTS, Plan
-from rlconform.rules.shared.offered import BOTH, NEWEST
+from rlconform.rules.shared.jobs import PATIENCE, TEXTS, FinishedJob, Plan
+from rlconform.rules.shared.offered import BOTH, default_trainer
+from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.testing import Backend, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import SAME_RUN
 
@@ -71,12 +71,12 @@ EFFECTS = {key: (context, value) for context, values in CONTEXTS for key, value 
 SAYS_SO = r"unused|ignored|no effect|not used|deprecated"
 
 
-def _updates(job: Job) -> list[Any]:
-    return [[entry["actor"], entry["critic"]] for entry in job["logged"]]
+def _updates(job: FinishedJob) -> list[Any]:
+    return [[entry["actor"], entry["critic"]] for entry in job.logged]
 
 
 @rule("config.effect", source="The comment on each key in verl's config files")
-@cases(entrypoint=NEWEST, key=[f"{ACTOR}.clip_ratio"])
+@cases(entrypoint=default_trainer, key=[f"{ACTOR}.clip_ratio"])
 @cases(entrypoint=BOTH, key=EFFECTS, tier="full")
 def effect(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
     """A key of the algorithm, set alone, changes a job's updates, or the stack refuses it or says that it is unused.
@@ -92,12 +92,12 @@ def effect(backend: Backend, files: Workspace, entrypoint: str, key: str) -> Non
         context = context | dict.fromkeys(clips, 1e6)
     plan = Plan(entrypoint, context, model=files.checkpoint("llama", small_weights))
     plan = replace(plan, steps=context.get("trainer.total_epochs", 1))
-    name, usual = key.rpartition(".")[2], plan.request(files)
-    reply = backend.attempt(plan.with_keys({key: value}).request(files), control=usual, cause=name, patience=PATIENCE)
+    name, usual, changed = key.rpartition(".")[2], plan.request(files), plan.with_keys({key: value})
+    reply = backend.attempt(changed.request(files), control=usual, cause=name, patience=PATIENCE)
     if reply.refusal or any(name in line and re.search(SAYS_SO, line) for line in reply.output.splitlines()):
         return
-    record = plan.run(backend, files)
-    same = record.steps and agrees(_updates(reply.answer), _updates(record.job), SAME_RUN)
+    job = plan.run(backend, files)
+    same = job.expect_all_steps() and agrees(_updates(changed.run(backend, files)), _updates(job), SAME_RUN)
     require(
         not same, f"{key}={value} changes nothing, and nothing says so", expected="other updates", observed="the same"
     )

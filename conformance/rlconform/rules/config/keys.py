@@ -7,7 +7,8 @@ from rlconform.protocol import Unsupported
 from rlconform.protocol.startup import Configure, Launch, Wire
 from rlconform.rules.shared import checkpoints as edits
 from rlconform.rules.shared.batches import MODES
-from rlconform.rules.wiring.parts import ENTRYPOINTS, UNTRUSTED, V0_WITHOUT_V1, custom_code_that_ran
+from rlconform.rules.shared.settings import LOSS
+from rlconform.rules.wiring.parts import ENTRYPOINTS, UNTRUSTED, custom_code_that_ran
 from rlconform.testing import Backend, Workspace, cases, expect, require, rule
 
 CONFIG_DOCS = "verl's config reference"
@@ -97,7 +98,7 @@ def defaults_accepted(backend: Backend, files: Workspace, entrypoint: str) -> No
     backend.call(Launch(entrypoint=entrypoint, model=files.checkpoint("llama"), command=[]))
 
 
-@rule("config.names-accepted", source=CONFIG_DOCS)
+@rule("config.names-accepted", source=CONFIG_DOCS, keys=LOSS)
 @cases(mode=MODES)
 def names_accepted(backend: Backend, mode: str) -> None:
     """The config accepts every aggregation mode that the stack implements.
@@ -112,7 +113,7 @@ def names_accepted(backend: Backend, mode: str) -> None:
 
 
 @rule("config.unknown-key", source="Hydra's struct mode")
-@cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
+@cases(entrypoint=lambda scope: (scope.trainer, "sft"), key=("data.train_batch_sise", "trainer.total_epoch"))
 def unknown_key(backend: Backend, files: Workspace, entrypoint: str, key: str) -> None:
     """A misspelt key is refused by name.
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from rlconform.protocol.tokens import Rollout, Sampled, SftDataset, StoredRows
 from rlconform.rules.data.rows import answered, parquet, sft_row
-from rlconform.rules.shared.checkpoints import OLDER_VISION
+from rlconform.rules.shared.offered import with_older
 from rlconform.rules.tokens.conversations import TOOLS, image, sized_for
 from rlconform.rules.tokens.streams import expect_ids
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.catalog import Spare
 
 DATA_DOCS = "verl's data config"
 TOO_LONG = r"length|too long|truncat"  # In the refusal of a row.
@@ -36,13 +35,13 @@ EXTRAS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "template-arguments": ("llama", {}, {"apply_chat_template_kwargs": {"style": "terse"}}),
     "processor": ("qwen3_5", {}, {"tools": TOOLS, "apply_chat_template_kwargs": {"enable_thinking": False}}),
     "image": ("qwen3_5", {"images": [image(1, 32, 48)["image"]]}, {}),
-    Spare.of("qwen2_5_vl-processor", usual="qwen3_5"): ("qwen2_5_vl", {}, {}),
-    Spare.of("qwen2_5_vl-image", usual="qwen3_5"): ("qwen2_5_vl", {"images": [image(1, 112, 168)["image"]]}, {}),
+    "qwen2_5_vl-processor": ("qwen2_5_vl", {}, {}),
+    "qwen2_5_vl-image": ("qwen2_5_vl", {"images": [image(1, 112, 168)["image"]]}, {}),
 }
 
 
 @rule("data.length-filter", source=DATA_DOCS)
-@cases(prompt=EXTRAS)
+@cases(prompt=with_older(EXTRAS))
 def length_filter(backend: Backend, oracle: Oracle, files: Workspace, prompt: str) -> None:
     """`filter_overlong_prompts` keeps a prompt of exactly `max_prompt_length` tokens, and drops one of a token more.
 
@@ -92,7 +91,7 @@ STORAGE: dict[str, Callable[[list[Any]], list[StoredRows]]] = {
 
 @rule("data.storage-form", source="A row means the same however it is stored")
 @cases(form=STORAGE)
-@cases(form=("json-lines", "two-files"), model_type=(Spare.of("llama", usual="qwen3_5"), OLDER_VISION))
+@cases(form=("json-lines", "two-files"), model_type=with_older(["qwen2_5_vl"], "llama"))
 def storage_form(backend: Backend, files: Workspace, form: str, **other: str) -> None:
     """A row gives the same prompt from Parquet or JSON Lines, from one file or two, and beside any other row.
 
@@ -107,7 +106,7 @@ def storage_form(backend: Backend, files: Workspace, form: str, **other: str) ->
 
 
 @rule("data.image-form", source="The forms that verl's datasets document")
-@cases(dataset=("rl", "sft"), form=("bytes", "path", "image-key"), model_type=("qwen3_5", OLDER_VISION), tier="full")
+@cases(dataset=("rl", "sft"), form=("bytes", "path", "image-key"), model_type=("qwen3_5", "qwen2_5_vl"), tier="full")
 def image_form(backend: Backend, files: Workspace, dataset: str, form: Any, model_type: str) -> None:
     """An image gives the same tokens and pixels as bytes, as a path or in a mapping, or its form is refused.
 

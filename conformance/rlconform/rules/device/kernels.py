@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable
 
 from rlconform.rules.loss.terms import LOGITS, check_from_logits
+from rlconform.rules.shared.offered import default_trainer
 from rlconform.rules.update.experiment import Experiment, Setup, check_gradient, check_scores
-from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import FLOAT32
 
-ENTRYPOINTS = ("v1", V0_WITHOUT_V1)
 # The model and the layout that lead a stack to each kernel.
 KERNELS = {
     "attention": ("llama", "padded"),
@@ -23,7 +22,7 @@ def on_an_accelerator(values: Iterable[str]) -> Callable[[Scope], Iterable[str]]
 
 
 @rule("device.kernels", source="A plain forward and backward pass over each sample alone")
-@cases(entrypoint=ENTRYPOINTS, kernel=on_an_accelerator(KERNELS))
+@cases(entrypoint=default_trainer, kernel=on_an_accelerator(KERNELS))
 def kernels(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, kernel: str) -> None:
     """With the kernels that are installed, a stack has the log-probabilities and the gradient of the plain path.
 
@@ -50,7 +49,7 @@ def cross_entropy(backend: Backend, input: str) -> None:
 
 
 @rule("device.repeatable", source="A function of its inputs gives one result")
-@cases(entrypoint=ENTRYPOINTS, model_type=on_an_accelerator(["llama", "qwen3_5_moe"]))
+@cases(entrypoint=default_trainer, model_type=on_an_accelerator(["llama", "qwen3_5_moe"]))
 def repeatable(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """The same update twice gives the same scores and gradient, up to the order in which a device adds.
 

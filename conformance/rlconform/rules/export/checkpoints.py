@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from rlconform.laws.policies import export
 from rlconform.protocol.request import Settings
 from rlconform.rules.shared.checkpoints import custom_code, custom_model, new_architecture, no_generation_config
-from rlconform.rules.shared.jobs import MODEL, Plan
-from rlconform.rules.shared.offered import BOTH, NEWEST, registered, those_registered
-from rlconform.rules.shared.policies import LORA, POLICIES, expect_policy, two_steps
+from rlconform.rules.shared.jobs import Plan
+from rlconform.rules.shared.offered import BOTH, default_trainer, registered, those_registered
+from rlconform.rules.shared.policies import LORA, POLICIES, two_steps
+from rlconform.rules.shared.settings import MODEL
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import SAME_PIXELS
 
@@ -18,17 +20,16 @@ TEMPLATE = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
 
 
 @rule("export.policy", source=FROM_PRETRAINED)
-@cases(entrypoint=NEWEST, exporter=["saver"], policy=["tied"])
-@cases(entrypoint=NEWEST, exporter=those_registered("exporters", ["merger"]), policy=["lora"])
-@cases(entrypoint=NEWEST, exporter=EXPORTERS, policy=SAVED, tier="full")
+@cases(entrypoint=default_trainer, exporter=["saver"], policy=["tied"])
+@cases(entrypoint=default_trainer, exporter=those_registered("exporters", ["merger"]), policy=["lora"])
+@cases(entrypoint=default_trainer, exporter=EXPORTERS, policy=SAVED, tier="full")
 @cases(entrypoint=BOTH, exporter=EXPORTERS, policy=["dense"], tier="full")
 def policy(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, exporter: str, policy: str) -> None:
     """An export loads with no weight missing, and gives the log-probabilities of the policy that was trained.
 
     It is all that is left of a run. transformers fills a missing weight with noise, and says so only in a log line.
     """
-    record = two_steps(files, entrypoint, policy, exporter=exporter).run(backend, files)
-    expect_policy(backend, oracle, "the exported weights", record.job["export"], record, step=2)
+    two_steps(files, entrypoint, policy, exporter=exporter).run(backend, files).obeys(export, oracle)
 
 
 TRUSTED: Settings = {f"{MODEL}.trust_remote_code": True}
@@ -44,9 +45,9 @@ TWISTS: dict[str, tuple[list[Callable[[Path], None]], Settings]] = {
 
 
 @rule("export.companions", source=FROM_PRETRAINED)
-@cases(entrypoint=NEWEST, exporter=["saver"], checkpoint=["tied"])
-@cases(entrypoint=NEWEST, exporter=those_registered("exporters", ["merger"]), checkpoint=["lora"])
-@cases(entrypoint=NEWEST, exporter=EXPORTERS, checkpoint=("tied", "fsdp2", "vision", *TWISTS), tier="full")
+@cases(entrypoint=default_trainer, exporter=["saver"], checkpoint=["tied"])
+@cases(entrypoint=default_trainer, exporter=those_registered("exporters", ["merger"]), checkpoint=["lora"])
+@cases(entrypoint=default_trainer, exporter=EXPORTERS, checkpoint=("tied", "fsdp2", "vision", *TWISTS), tier="full")
 def companions(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, exporter: str, checkpoint: str
 ) -> None:
@@ -59,7 +60,7 @@ def companions(
     else:
         edits, config = TWISTS[checkpoint]
         plan = Plan(entrypoint, config, model=files.checkpoint("llama", *edits), exporter=exporter)
-    seen = oracle.call("exports.companions", folder=plan.run(backend, files).job["export"])
+    seen = oracle.call("exports.companions", folder=plan.run(backend, files).starts[0]["export"])
     right = oracle.call("exports.companions", folder=plan.model)
     if checkpoint == "custom-template":
         right["prompt"] = oracle.call("loading.load", path=plan.model, vision=False, chat_template=TEMPLATE)["prompt"]

@@ -23,6 +23,7 @@ from rlconform.rules.shared.batches import (
     spread,
     with_defaults,
 )
+from rlconform.rules.shared.settings import LOSS
 from rlconform.testing import Backend, Scope, Tolerance, agrees, cases, expect, for_all, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import BFLOAT16, FLOAT32
@@ -159,7 +160,7 @@ def expect_formula(seen: Loss, name: str, tokens: Tokens, mode: str, options: An
     expect("loss or gradient", seen, right or reading(next(iter(modes)), None), tolerance)
 
 
-@rule("loss.formula", source=PAPERS)
+@rule("loss.formula", source=PAPERS, keys=LOSS)
 @cases(loss=losses.POLICY_LOSSES, option=OPTIONS, input=["clips"])
 @cases(loss=losses.POLICY_LOSSES, option=["asymmetric"], input=INPUTS)
 def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str) -> None:
@@ -182,7 +183,7 @@ def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str
     for_all(GENERATED, check, first=[INPUTS[input]], count=6 if input == "clips" else 0)
 
 
-@rule("loss.mode", source="verl's `loss_agg_mode`")
+@rule("loss.mode", source="verl's `loss_agg_mode`", keys=LOSS)
 @cases(loss=losses.POLICY_LOSSES, mode=MODES)
 def follows_mode(backend: Backend, loss: str, mode: str) -> None:
     """A loss is aggregated as `loss_agg_mode` says, unless its paper fixes the mode.
@@ -192,7 +193,7 @@ def follows_mode(backend: Backend, loss: str, mode: str) -> None:
     expect_formula(measure(backend, loss, RAGGED, mode), loss, RAGGED, mode, with_defaults(backend, {}), FLOAT32)
 
 
-@rule("loss.per-response", level="should", source=PAPERS)
+@rule("loss.per-response", level="should", source=PAPERS, keys=LOSS)
 @cases(loss=("sapo", "geo_mean"))
 def per_response(backend: Backend, loss: str) -> None:
     """SAPO and GMPO weigh every response equally under the default mode too, as their papers do.
@@ -211,7 +212,7 @@ def batch_independent(scope: Scope) -> list[str]:
     return [name for name in LOSSES(scope) if name not in SELECT_TOKENS]
 
 
-@rule("loss.masked", source="A masked token is not the policy's")
+@rule("loss.masked", source="A masked token is not the policy's", keys=LOSS)
 @cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["finite"])
 @cases(loss=LOSSES, mode=("token-mean", "seq-mean-token-mean"), junk=["nan"], artificial="a NaN at a masked position")
 def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
@@ -229,7 +230,12 @@ def masked(backend: Backend, loss: str, mode: str, junk: str) -> None:
         expect("gradient", dirty["gradient"], spread(tokens.shapes, clean["gradient"]), FLOAT32)
 
 
-@rule("loss.masked-gradient", level="should", source="A NaN in the gradient of any position reaches the weights")
+@rule(
+    "loss.masked-gradient",
+    level="should",
+    source="A NaN in the gradient of any position reaches the weights",
+    keys=LOSS,
+)
 @cases(loss=LOSSES, artificial="a NaN at a masked position")
 def masked_gradient(backend: Backend, loss: str) -> None:
     """The gradient is zero at a masked position that holds NaN.
@@ -240,7 +246,7 @@ def masked_gradient(backend: Backend, loss: str) -> None:
     expect("gradient", gradient, spread(RAGGED.shapes, live(RAGGED.shapes, gradient)))
 
 
-@rule("loss.duplicate", source="A mean does not grow with the batch")
+@rule("loss.duplicate", source="A mean does not grow with the batch", keys=LOSS)
 @cases(loss=batch_independent, mode=[mode for mode in MODES if mode != "token-sum"])
 def duplicate(backend: Backend, loss: str, mode: str) -> None:
     """A batch that holds every response twice has the same loss.
@@ -251,7 +257,7 @@ def duplicate(backend: Backend, loss: str, mode: str) -> None:
     expect("loss", measure(backend, loss, twice, mode)["loss"], measure(backend, loss, RAGGED, mode)["loss"], FLOAT32)
 
 
-@rule("loss.split", source="Gradient accumulation and data parallelism add up the micro-batches' losses")
+@rule("loss.split", source="Gradient accumulation and data parallelism add up the micro-batches' losses", keys=LOSS)
 @cases(loss=batch_independent, mode=MODES)
 def split(backend: Backend, loss: str, mode: str) -> None:
     """Given the sizes of the whole batch, the losses of its parts add up to the loss of the whole.
@@ -268,7 +274,7 @@ def split(backend: Backend, loss: str, mode: str) -> None:
     expect("mean of two ranks' losses", fmean(part["loss"] for part in parts), right, FLOAT32)
 
 
-@rule("loss.weights", source="Importance sampling multiplies each token's term by its weight")
+@rule("loss.weights", source="Importance sampling multiplies each token's term by its weight", keys=LOSS)
 @cases(loss=lambda scope: [name for name in LOSSES(scope) if name not in OWN_WEIGHTS])
 def weights(backend: Backend, loss: str) -> None:
     """Importance weights of one half, on every token, halve the loss and the gradient.
@@ -285,7 +291,7 @@ def weights(backend: Backend, loss: str) -> None:
     )
 
 
-@rule("loss.on-policy", source="The policy gradient theorem")
+@rule("loss.on-policy", source="The policy gradient theorem", keys=LOSS)
 @cases(loss=LOSSES)
 def on_policy(backend: Backend, loss: str) -> None:
     """On the policy that sampled, every loss makes a token likelier exactly if its advantage is positive.
@@ -297,7 +303,7 @@ def on_policy(backend: Backend, loss: str) -> None:
     expect("direction of the update", signs, tokens.column(lambda row, _: (row.advantage > 0) - (row.advantage < 0)))
 
 
-@rule("loss.extreme-ratio", level="should", source="exp(89) overflows float32")
+@rule("loss.extreme-ratio", level="should", source="exp(89) overflows float32", keys=LOSS)
 @cases(loss=LOSSES, artificial="a ratio that overflows float32")
 def extreme_ratio(backend: Backend, loss: str) -> None:
     """A token whose log-probability has moved by 100 leaves the loss and the gradient finite.
@@ -326,7 +332,7 @@ def clipped_shares(name: str, tokens: Tokens) -> Iterator[tuple[str, float]]:
         yield "actor/ppo_kl", fmean(-math.log(r) for r, _ in pairs)
 
 
-@rule("loss.diagnostics", level="should", source="verl's metric names")
+@rule("loss.diagnostics", level="should", source="verl's metric names", keys=LOSS)
 @cases(loss=("vanilla", "gspo", "cispo"))
 def diagnostics(backend: Backend, loss: str) -> None:
     """The reported share of clipped tokens, and the reported KL to the sampling policy, are the real ones.

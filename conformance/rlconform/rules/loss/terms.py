@@ -9,6 +9,7 @@ from rlconform.oracles import losses
 from rlconform.protocol.maths import Aggregate, FromLogits, ImportanceWeights, Kl, KlController, ValueLoss
 from rlconform.protocol.request import Rows
 from rlconform.rules.shared.batches import MODES, WRONG_SHAPE, live, mask_of, require_signal, spread
+from rlconform.rules.shared.settings import KL_IN_REWARD, KL_LOSS, LOSS
 from rlconform.testing import Backend, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import BFLOAT16, FLOAT32, LARGE_LOGITS
 
@@ -28,7 +29,9 @@ AGGREGATES: dict[str, tuple[list[str], Rows, float, dict[str, Any]]] = {
 }
 
 
-@rule("loss.aggregation", source="verl's `agg_loss`; Yu et al., arXiv:2503.14476; Liu et al., arXiv:2503.20783")
+@rule(
+    "loss.aggregation", source="verl's `agg_loss`; Yu et al., arXiv:2503.14476; Liu et al., arXiv:2503.20783", keys=LOSS
+)
 @cases(mode=MODES, input=[name for name in AGGREGATES if name != "masked-nan"])
 @cases(mode=MODES, input=["masked-nan"], artificial="a NaN at a masked position")
 def aggregation(backend: Backend, mode: str, input: str) -> None:
@@ -57,7 +60,7 @@ def aggregation(backend: Backend, mode: str, input: str) -> None:
     expect("loss or gradient", seen, right, FLOAT32)
 
 
-@rule("loss.aggregation-edges", level="should", source="A wrong input must not become a wrong number")
+@rule("loss.aggregation-edges", level="should", source="A wrong input must not become a wrong number", keys=LOSS)
 @cases(
     mode=("token-mean", "seq-mean-token-mean"),
     input=("nothing-live", "no-global-size", "wrong-shape"),
@@ -87,7 +90,7 @@ def aggregation_edges(backend: Backend, mode: str, input: str) -> None:
 KL_NAMES = [name + plus for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3") for plus in ("", "+")]
 
 
-@rule("loss.kl", source="Schulman, Approximating KL Divergence (2020)")
+@rule("loss.kl", source="Schulman, Approximating KL Divergence (2020)", keys=KL_LOSS)
 @cases(name=KL_NAMES, input=["ordinary"])
 @cases(name=KL_NAMES, input=["far-apart"], artificial="a log-ratio beyond any clamp")
 def kl(backend: Backend, name: str, input: str) -> None:
@@ -110,7 +113,7 @@ def kl(backend: Backend, name: str, input: str) -> None:
     expect("KL or gradient", seen, {"kl": [each(policy, policy)], "gradient": gradient}, FLOAT32)
 
 
-@rule("loss.kl-controller", source="Ziegler et al., arXiv:1909.08593, section 2.2")
+@rule("loss.kl-controller", source="Ziegler et al., arXiv:1909.08593, section 2.2", keys=KL_IN_REWARD)
 @cases(controller=("fixed", "adaptive"))
 def kl_controller(backend: Backend, controller: str) -> None:
     """A fixed β stays. An adaptive one moves with the KL's relative error, which is clipped to 20%.

@@ -1,59 +1,30 @@
 """A training step's metrics, against the batch that it trained on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from math import exp
-from statistics import fmean, variance
-from typing import Any
+from statistics import fmean
 
-from rlconform.protocol import Unsupported
-from rlconform.protocol.jobs import TrainedRow
+from rlconform.laws.metrics import DEFINITIONS, RECOMPUTED, Metrics, all_live, expect_reported, summary
+from rlconform.protocol.record import Row
 from rlconform.rules.run.runs import VARIANTS
 from rlconform.rules.shared.checkpoints import small_weights, value_head
-from rlconform.rules.shared.jobs import ACTOR, TEXTS, Plan
-from rlconform.rules.shared.offered import BOTH, NEWEST
-from rlconform.testing import Backend, Workspace, cases, expect, rule
-from rlconform.testing.tolerances import SAME_RUN
-
-DEFINITIONS = "verl's documentation of its metrics"
-Metrics = dict[str, float]
+from rlconform.rules.shared.jobs import TEXTS, Plan
+from rlconform.rules.shared.offered import BOTH, default_trainer
+from rlconform.rules.shared.settings import ACTOR
+from rlconform.testing import Backend, Workspace, cases, live, rule
 
 
-def live(rows: list[Any], key: str) -> list[float]:
-    return [value for row in rows for value, bit in zip(row[key], row["mask"], strict=True) if bit]
-
-
-def summary(name: str, values: Iterable[float]) -> Metrics:
-    values = list(values)
-    return {f"{name}/mean": fmean(values), f"{name}/max": max(values), f"{name}/min": min(values)}
-
-
-def _lengths(rows: list[TrainedRow]) -> Metrics:
-    prompts, responses = [len(row["prompt"]) for row in rows], [len(row["response"]) for row in rows]
-    others: Metrics = {"perf/total_num_tokens": sum(prompts + responses), "response/aborted_ratio": 0}
-    others |= summary("response_length_non_aborted", responses) | summary("num_turns", [2])
-    return summary("prompt_length", prompts) | summary("response_length", responses) | others
-
-
-def _values(rows: list[TrainedRow]) -> Metrics:
-    values, returns = live(rows, "values"), live(rows, "returns")
-    errors = [wanted - value for wanted, value in zip(returns, values, strict=True)]
-    return summary("critic/values", values) | {"critic/vf_explained_var": 1 - variance(errors) / variance(returns)}
-
-
-def _kl(rows: list[TrainedRow]) -> Metrics:
-    means = [fmean(live([row], "old_log_probs")) - fmean(live([row], "ref_log_probs")) for row in rows]
+def _kl(rows: list[Row]) -> Metrics:
+    means = [fmean(live(row, "old_log_probs")) - fmean(live(row, "ref_log_probs")) for row in rows]
     return {"actor/reward_kl_penalty": fmean(means), "actor/reward_kl_penalty_coeff": 0.5}
 
 
-RECOMPUTED: dict[str, Callable[[list[TrainedRow]], Metrics]] = {
-    "scores": lambda rows: summary("critic/score", (sum(row["scores"]) for row in rows)),
-    "rewards": lambda rows: summary("critic/rewards", (sum(row["rewards"]) for row in rows)),
-    "advantages": lambda rows: summary("critic/advantages", live(rows, "advantages")),
-    "returns": lambda rows: summary("critic/returns", live(rows, "returns")),
-    "values": _values,
+# The law's, each alone, and those that follow from this job's own settings.
+FAMILIES: dict[str, Callable[[list[Row]], Metrics]] = {
+    **{field: RECOMPUTED[field] for field in ("scores", "rewards", "advantages", "returns", "values")},
     "kl": _kl,
-    "lengths": _lengths,
+    "lengths": lambda rows: RECOMPUTED["prompt"](rows) | summary("num_turns", [2]),
     # No prompt and no response is as long as its limit.
     "clip-ratios": lambda _: dict.fromkeys(("response_length/clip_ratio", "prompt_length/clip_ratio"), 0.0),
     "progress": lambda _: {"training/global_step": 2, "training/epoch": 1},
@@ -69,23 +40,16 @@ def ppo(backend: Backend, files: Workspace, entrypoint: str) -> Plan:
     return Plan(entrypoint, VARIANTS["ppo"] | critic | kl, steps=2)
 
 
-def expect_reported(seen: Metrics, right: Metrics) -> None:
-    """A stack need not report them all."""
-    if not (shared := sorted(seen.keys() & right.keys())):
-        raise Unsupported(f"the stack has no metric {next(iter(right))}")
-    expect("metrics", {key: seen[key] for key in shared}, {key: float(right[key]) for key in shared}, SAME_RUN)
-
-
 @rule("metrics.step", source=DEFINITIONS)
-@cases(entrypoint=NEWEST, metrics=RECOMPUTED)
-@cases(entrypoint=BOTH, metrics=RECOMPUTED, tier="full")
+@cases(entrypoint=default_trainer, metrics=FAMILIES)
+@cases(entrypoint=BOTH, metrics=FAMILIES, tier="full")
 def step(backend: Backend, files: Workspace, entrypoint: str, metrics: str) -> None:
     """A step's metric equals its recomputation from the batch, whatever the padding.
 
     People steer by these. A clip ratio that is never 0 has them raise a limit that nothing reaches.
     """
-    record = ppo(backend, files, entrypoint).run(backend, files)
-    expect_reported(record.metrics(2), RECOMPUTED[metrics](record.rows(2)))
+    job = ppo(backend, files, entrypoint).run(backend, files)
+    expect_reported(job.metrics(2), FAMILIES[metrics](job.rows(2)))
 
 
 @rule("metrics.at-the-limit", source=DEFINITIONS)
@@ -110,8 +74,8 @@ def mismatch(backend: Backend, files: Workspace, entrypoint: str) -> None:
         "algorithm.rollout_correction.rollout_is": "token",
         "algorithm.rollout_correction.rollout_is_threshold": 1e6,
     }
-    record = Plan(entrypoint, keys, model=files.checkpoint("llama", small_weights)).run(backend, files)
-    pairs = list(zip(live(record.rows(), "old_log_probs"), live(record.rows(), "rollout_log_probs"), strict=True))
+    job = Plan(entrypoint, keys, model=files.checkpoint("llama", small_weights)).run(backend, files)
+    pairs = list(zip(all_live(job.rows(), "old_log_probs"), all_live(job.rows(), "rollout_log_probs"), strict=True))
     log_ratios, gaps = [old - sampled for old, sampled in pairs], [abs(exp(a) - exp(b)) for a, b in pairs]
     right = {
         "rollout_corr/kl": -fmean(log_ratios),
@@ -125,7 +89,7 @@ def mismatch(backend: Backend, files: Workspace, entrypoint: str) -> None:
         "training/rollout_probs_diff_max": max(gaps),
         "training/rollout_probs_diff_mean": fmean(gaps),
     }
-    expect_reported(record.metrics(), right)
+    expect_reported(job.metrics(), right)
 
 
 LOSSES = ("actor/pg_loss", "actor/kl_loss", "actor/entropy", "actor/grad_norm", "critic/vf_loss", "critic/grad_norm")

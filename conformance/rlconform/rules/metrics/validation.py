@@ -9,8 +9,9 @@ from statistics import fmean, pstdev, stdev
 
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import MARK
-from rlconform.rules.shared.jobs import ROLLOUT, SOURCES, Plan, each_sample, score_of
-from rlconform.rules.shared.offered import BOTH, NEWEST
+from rlconform.rules.shared.jobs import SOURCES, Plan, each_sample, score_of
+from rlconform.rules.shared.offered import BOTH, default_trainer
+from rlconform.rules.shared.settings import ROLLOUT
 from rlconform.testing import Backend, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, SAMPLED_MEAN
 
@@ -54,7 +55,7 @@ def reported(backend: Backend, files: Workspace, entrypoint: str, batches: str, 
 
 
 @rule("metrics.validation-means", source="verl's documentation of its metrics")
-@cases(entrypoint=NEWEST, batches=["whole"])
+@cases(entrypoint=default_trainer, batches=["whole"])
 @cases(entrypoint=BOTH, batches=BATCHES, tier="full")
 def means(backend: Backend, files: Workspace, entrypoint: str, batches: str) -> None:
     """`mean@n` and `std@n` are taken over each prompt's n samples, and then averaged over a data source's prompts.
@@ -74,7 +75,7 @@ def means(backend: Backend, files: Workspace, entrypoint: str, batches: str) -> 
 
 
 @rule("metrics.validation-choices", source="Chen et al., arXiv:2107.03374; Wang et al., arXiv:2203.11171")
-@cases(entrypoint=NEWEST, choice=CHOICES)
+@cases(entrypoint=default_trainer, choice=CHOICES)
 @cases(entrypoint=BOTH, choice=CHOICES, tier="full")
 def choices(backend: Backend, files: Workspace, entrypoint: str, choice: str) -> None:
     """`best@k`, `worst@k` and `maj@k` are the expected accuracy of the best, the worst and the commonest of k samples.

@@ -4,19 +4,11 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rlconform.rules.shared.jobs import (
-    ACTOR,
-    TEXTS,
-    Plan,
-    Record,
-    each_sample,
-    prompt_of,
-    score_of,
-    stored_row,
-    text_of,
-)
-from rlconform.rules.shared.offered import BOTH, NEWEST, registered, those_registered, with_feature
-from rlconform.testing import Backend, Unsupported, Workspace, cases, expect, require, rule
+from rlconform.laws.scores import scores
+from rlconform.rules.shared.jobs import TEXTS, FinishedJob, Plan, each_sample, prompt_of, score_of, stored_row, text_of
+from rlconform.rules.shared.offered import BOTH, default_trainer, registered, those_registered, with_feature
+from rlconform.rules.shared.settings import ACTOR, MANAGER
+from rlconform.testing import Backend, Oracle, Unsupported, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32
 
 REWARD_DOCS = "verl's guide to reward functions"
@@ -29,10 +21,10 @@ def under_manager(entrypoint: str, manager: str, **others: Any) -> Plan:
     return Plan(entrypoint, {} if manager == "naive" else {"reward.reward_manager.name": manager}, **others)
 
 
-def expect_scores(record: Record, scores: dict[str, float]) -> None:
-    """By the response's text."""
-    seen = {text_of(row["response"]): row["scores"] for row in record.rows()}
-    expect("scores of the tokens", seen, {text: [0.0] * len(text) + [scores[text]] for text in scores}, FLOAT32)
+def expect_scored(job: FinishedJob, oracle: Oracle) -> None:
+    seen = [(prompt_of(row), text_of(row["response"])) for row in job.rows()]
+    expect("prompt of each response", seen, each_sample())
+    job.obeys(scores, oracle)
 
 
 ROUTES: dict[str, dict[str, Any]] = {
@@ -49,7 +41,7 @@ ROUTES: dict[str, dict[str, Any]] = {
 }
 
 
-@rule("reward.arguments", source=REWARD_DOCS)
+@rule("reward.arguments", source=REWARD_DOCS, keys=MANAGER)
 @cases(entrypoint=BOTH, manager=["naive"], route=["plain"])
 @cases(entrypoint=BOTH, manager=MANAGERS, route=["plain"], tier="full")
 @cases(entrypoint=BOTH, manager=["naive"], route=ROUTES, tier="full")
@@ -60,13 +52,11 @@ def arguments(backend: Backend, files: Workspace, entrypoint: str, manager: str,
     """
     plan = replace(under_manager(entrypoint, manager), **ROUTES[route])
     # A stack may refuse a key that it has retired. It must not score by another function than the one named.
-    record = (
-        plan.run_unless_refused(backend, files, "custom_reward") if route == "older-key" else plan.run(backend, files)
-    )
-    if record is None:
+    job = plan.run_unless_refused(backend, files, "custom_reward") if route == "older-key" else plan.run(backend, files)
+    if job is None:
         return
     seen, right = [], []
-    for call in record.reward_calls():
+    for call in job.reward_calls():
         extras = {key: (call["extra_info"] or {}).get(key) for key in ("index", "note", "hints")}
         seen.append([call["text"], call["source"], call["truth"], extras, call["options"].get("weight")])
     for prompt, text in each_sample():
@@ -79,27 +69,23 @@ def arguments(backend: Backend, files: Workspace, entrypoint: str, manager: str,
 RETURNS = {"mapping": Plan("").reward, "number": "return score", "numpy": "return numpy.float32(score)"}
 
 
-@rule("reward.placement", source=REWARD_DOCS)
+@rule("reward.placement", source=REWARD_DOCS, keys=MANAGER)
 @cases(entrypoint=BOTH, manager=["naive"], returns=["mapping"])
 @cases(entrypoint=BOTH, manager=MANAGERS, returns=("mapping", "number"), tier="full")
 @cases(entrypoint=BOTH, manager=["naive"], returns=["numpy"], tier="full")
-def placement(backend: Backend, files: Workspace, entrypoint: str, manager: str, returns: str) -> None:
+def placement(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, manager: str, returns: str) -> None:
     """A sample's score lands on the last token of its own row, and nowhere else.
 
     The trainer reorders its batch by length. A score on the padding after a response is lost.
     """
-    record = under_manager(entrypoint, manager, reward=RETURNS[returns]).run(backend, files)
-    expect(
-        "prompt of each response", [(prompt_of(row), text_of(row["response"])) for row in record.rows()], each_sample()
-    )
-    expect_scores(record, {text: score_of(prompt, text) for prompt, text in each_sample()})
+    expect_scored(under_manager(entrypoint, manager, reward=RETURNS[returns]).run(backend, files), oracle)
 
 
 # The prompts whose reward has the extra number.
 HAVING = {"all-rows": [0, 1, 2], "not-the-first-row": [1, 2], "not-the-last-row": [0, 1]}
 
 
-@rule("reward.extras", source=REWARD_DOCS)
+@rule("reward.extras", source=REWARD_DOCS, keys=MANAGER)
 @cases(entrypoint=["v1"], manager=["naive"], rows=["all-rows"])
 @cases(entrypoint=["v0"], manager=["naive"], rows=["not-the-first-row"])
 @cases(entrypoint=BOTH, manager=["naive"], rows=HAVING, tier="full")
@@ -122,7 +108,7 @@ def extras(backend: Backend, files: Workspace, entrypoint: str, manager: str, ro
     expect("mean of the extra number, by data source", seen, {key: fmean(lengths[key]) for key in lengths}, FLOAT32)
 
 
-@rule("reward.isolation", source="Samples of one prompt are independent")
+@rule("reward.isolation", source="Samples of one prompt are independent", keys=MANAGER)
 @cases(entrypoint=BOTH, manager=MANAGERS, tier="full")
 def isolation(backend: Backend, files: Workspace, entrypoint: str, manager: str) -> None:
     """What the function does to its `extra_info` reaches no other sample, and no later epoch.
@@ -136,21 +122,20 @@ def isolation(backend: Backend, files: Workspace, entrypoint: str, manager: str)
     expect("extras of each call", seen, right)
 
 
-@rule("reward.failure", source="A judge or a sandbox fails now and then")
+@rule("reward.failure", source="A judge or a sandbox fails now and then", keys=MANAGER)
 @cases(entrypoint=BOTH, manager=MANAGERS, tier="full")
-def failure(backend: Backend, files: Workspace, entrypoint: str, manager: str) -> None:
+def failure(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, manager: str) -> None:
     """When the function raises for one sample, the run stops with that error, or the others keep their own scores.
 
     A list of results that is one short shifts every later score to its neighbour.
     """
     lines = 'if solution_str == "bcd":\n        raise RuntimeError("the judge is away")\n    return score'
-    record = under_manager(entrypoint, manager, reward=lines).run_unless_refused(backend, files, "the judge is away")
-    if record is None:
-        return
-    scores = {text: score_of(prompt, text) for prompt, text in each_sample() if text != "bcd"}
-    seen = {text: sum(row["scores"]) for row in record.steps[0]["rows"] if (text := text_of(row["response"])) in scores}
-    require(len(seen) >= 4, "other prompts are lost with it", expected="their four samples", observed=sorted(seen))
-    expect("scores of the other samples", seen, {text: scores[text] for text in seen}, FLOAT32)
+    rewards = {text: score_of(prompt, text) for prompt, text in each_sample() if text != "bcd"}
+    plan = under_manager(entrypoint, manager, reward=lines, rewards=rewards)
+    if job := plan.run_unless_refused(backend, files, "the judge is away"):
+        kept = [text for row in job.rows() if (text := text_of(row["response"])) in rewards]
+        require(len(kept) >= 4, "other prompts are lost with it", expected="their four samples", observed=sorted(kept))
+        job.obeys(scores, oracle)
 
 
 PENALTIES: dict[str, dict[str, Any]] = {
@@ -161,25 +146,24 @@ PENALTIES: dict[str, dict[str, Any]] = {
 }
 
 
-@rule("reward.overlong", source="Yu et al., arXiv:2503.14476, equation 13")
-@cases(entrypoint=NEWEST, manager=DAPO, penalty=["on"])
+@rule("reward.overlong", source="Yu et al., arXiv:2503.14476, equation 13", keys=MANAGER)
+@cases(entrypoint=default_trainer, manager=DAPO, penalty=["on"])
 @cases(entrypoint=BOTH, manager=DAPO, penalty=PENALTIES, tier="full")
-def overlong(backend: Backend, files: Workspace, entrypoint: str, manager: str, penalty: str) -> None:
+def overlong(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, manager: str, penalty: str) -> None:
     """A response loses `penalty_factor` times the share of the buffer that it uses, and nothing if that is off.
 
     Recipes leave the buffer's keys in their command line when they turn it off.
     """
     settings = PENALTIES[penalty]
     keys = {f"{OVERLONG}.{key}": value for key, value in settings.items()} | {"reward.reward_kwargs.max_resp_len": 8}
-    record = under_manager(entrypoint, manager).with_keys(keys).run(backend, files)
     factor = settings["penalty_factor"] if settings["enable"] else 0.0
-    losses = {text: factor * max(len(text) + 1 - 4, 0) / 4 for _, text in each_sample()}
-    expect_scores(record, {text: score_of(prompt, text) - losses[text] for prompt, text in each_sample()})
+    rewards = {text: score_of(prompt, text) - factor * max(len(text) + 1 - 4, 0) / 4 for prompt, text in each_sample()}
+    expect_scored(under_manager(entrypoint, manager, rewards=rewards).with_keys(keys).run(backend, files), oracle)
 
 
 @rule("reward.beside-a-model", source=REWARD_DOCS)
 @cases(with_feature("reward model"), entrypoint=BOTH, devices=("shared", "own"), tier="full")
-def beside_a_model(backend: Backend, files: Workspace, entrypoint: str, devices: str) -> None:
+def beside_a_model(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, devices: str) -> None:
     """With a reward model, on the trainer's devices or on its own, the function scores each row as it does without.
 
     On shared devices it is called for the whole batch after the rollout, by other code. Here no model is asked.
@@ -187,9 +171,9 @@ def beside_a_model(backend: Backend, files: Workspace, entrypoint: str, devices:
     model = {"enable": True, "model_path": files.checkpoint("llama"), "rollout.name": "vllm", "n_gpus_per_node": 1}
     model |= {"nnodes": 1, "enable_resource_pool": devices == "own"}
     config = {f"reward.reward_model.{key}": value for key, value in model.items()} | {"reward.num_workers": 4}
-    record = Plan(entrypoint, config, validates=True).run(backend, files)
-    expect_scores(record, {text: score_of(prompt, text) for prompt, text in each_sample()})
-    seen = {key.split("/")[1]: value for key, value in record.metrics().items() if key.endswith("/letters/mean@1")}
+    job = Plan(entrypoint, config, validates=True).run(backend, files)
+    expect_scored(job, oracle)
+    seen = {key.split("/")[1]: value for key, value in job.metrics().items() if key.endswith("/letters/mean@1")}
     expect("mean of an extra number, by data source", seen, {"one": 1.0, "two": 4.0}, FLOAT32)
 
 
@@ -204,7 +188,5 @@ def group_filter(backend: Backend, files: Workspace, entrypoint: str, metric: st
     config = {"algorithm.filter_groups.enable": True, "algorithm.filter_groups.metric": metric}
     config |= {"data.train_batch_size": 2, f"{ACTOR}.ppo_mini_batch_size": 2, "trainer.total_training_steps": 1}
     plan = Plan(entrypoint, config, texts, [stored_row(prompt) for prompt in range(len(texts))])
-    if record := plan.run_unless_refused(backend, files, "filter_groups"):
-        expect(
-            "responses that are trained on", [text_of(row["response"]) for row in record.rows()], texts[1] + texts[3]
-        )
+    if job := plan.run_unless_refused(backend, files, "filter_groups"):
+        expect("responses that are trained on", [text_of(row["response"]) for row in job.rows()], texts[1] + texts[3])

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlconform.protocol.jobs import ScoreAnswer
 from rlconform.rules.shared.jobs import Plan, stored_row
-from rlconform.rules.shared.offered import NEWEST, those_registered
+from rlconform.rules.shared.offered import default_trainer, those_registered
 from rlconform.testing import Backend, Scope, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32
 
@@ -113,7 +113,7 @@ def opens_a_thought(folder: Path) -> None:
 
 
 @rule("reward.opened-thought", level="should", source="The form that Geometry3K's prompt asks for")
-@cases(entrypoint=NEWEST, data_source=those_registered("data_sources", ["hiyouga/geometry3k"]), tier="full")
+@cases(entrypoint=default_trainer, data_source=those_registered("data_sources", ["hiyouga/geometry3k"]), tier="full")
 def opened_thought(backend: Backend, files: Workspace, entrypoint: str, data_source: str) -> None:
     """Under a template whose prompt ends in `<think>`, a perfect answer earns the whole reward.
 

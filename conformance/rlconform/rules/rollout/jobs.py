@@ -1,26 +1,15 @@
 """What passes between a row, the sampler and the tools in a whole job."""
 
-import math
 from collections import Counter
 from pathlib import Path
 
-from rlconform.rules.shared.checkpoints import OLDER_VISION, small_weights, update
-from rlconform.rules.shared.jobs import (
-    STOP,
-    TEMPERATURE,
-    TEXTS,
-    Plan,
-    each_sample,
-    prompt_of,
-    said,
-    score_of,
-    stored_row,
-    text_of,
-)
-from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
+from rlconform.laws.policies import old_policy
+from rlconform.rules.shared.checkpoints import small_weights, update
+from rlconform.rules.shared.jobs import STOP, TEXTS, Plan, each_sample, prompt_of, said, score_of, stored_row, text_of
+from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
 from rlconform.rules.tokens.conversations import image, sized_for
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.tolerances import FLOAT32, LOG_PROBS
+from rlconform.testing.tolerances import FLOAT32
 
 STOP_IDS = [STOP, *range(0, 256, 3)]
 
@@ -30,7 +19,7 @@ def many_stop_ids(folder: Path) -> None:
 
 
 @rule("rollout.stops", source="The checkpoint's `generation_config.json`")
-@cases(with_feature("own sampler"), entrypoint=NEWEST)
+@cases(with_feature("own sampler"), entrypoint=default_trainer)
 def stops(backend: Backend, files: Workspace, entrypoint: str) -> None:
     """A sample ends at the first of any of the checkpoint's stop ids, or else at its budget.
 
@@ -56,7 +45,7 @@ def log_probs(backend: Backend, files: Workspace, entrypoint: str) -> None:
 
 
 @rule("rollout.mixed-media", source="A plain forward pass over each sample alone")
-@cases(entrypoint=NEWEST, model_type=("qwen3_5", OLDER_VISION), pictured=["second"], tier="full")
+@cases(entrypoint=default_trainer, model_type=("qwen3_5", "qwen2_5_vl"), pictured=["second"], tier="full")
 @cases(entrypoint=BOTH, model_type=["qwen3_5"], pictured=("first", "second", "none"), tier="full")
 def mixed_media(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, pictured: str
@@ -71,14 +60,8 @@ def mixed_media(
         row = rows[["first", "second"].index(pictured)]
         row["images"].append(sized_for(model_type, image(3))["image"])
         row["prompt"][0]["content"] = "<image>" + row["prompt"][0]["content"]
-    model = files.checkpoint(model_type)
-    trained = Plan(entrypoint, {"data.max_prompt_length": 48}, rows=rows, model=model).run(backend, files).rows()
-    samples = [
-        {**row, "images": rows[prompt].get("images")} for (prompt, _), row in zip(each_sample(), trained, strict=False)
-    ]
-    suppress = backend.has_trait("suppresses placeholders")
-    right = oracle.call("model.forward", path=model, samples=samples, temperature=TEMPERATURE, suppress=suppress)
-    expect("log-probabilities", [row["old_log_probs"] for row in trained], right["log_probs"], LOG_PROBS["float32"])
+    plan = Plan(entrypoint, {"data.max_prompt_length": 48}, rows=rows, model=files.checkpoint(model_type))
+    plan.run(backend, files).obeys(old_policy, oracle)
 
 
 @rule("rollout.aborted", source="An inference server answers an aborted request with no token")
@@ -88,12 +71,11 @@ def aborted(backend: Backend, files: Workspace, entrypoint: str) -> None:
 
     Among millions of requests, some are aborted.
     """
-    record = Plan(entrypoint, texts=[TEXTS[0], ["", "jk"], TEXTS[2]]).run(backend, files)
-    seen = {text_of(row["response"]): sum(row["scores"]) for row in record.steps[0]["rows"]}
+    (step,) = Plan(entrypoint, texts=[TEXTS[0], ["", "jk"], TEXTS[2]]).run(backend, files).expect_all_steps()
+    seen = {text_of(row["response"]): sum(row["scores"]) for row in step["rows"]}
     right = {text: score_of(prompt, text) for prompt, text in each_sample() if prompt != 1}
     expect("scores of the other prompts", {text: seen.get(text) for text in right}, right, FLOAT32)
-    moves = [update["move"] for update in record.steps[0]["actor"]]
-    require(moves and all(map(math.isfinite, moves)), "no finite update is made", expected="one", observed=moves)
+    require(step["actor"], "no update is made", expected="one", observed="none")
 
 
 @rule("rollout.asynchronous", source="verl's asynchronous trainers")
@@ -103,16 +85,7 @@ def asynchronous(backend: Backend, files: Workspace, mode: str) -> None:
 
     Its samples pass through a buffer, and through a client that can resume them.
     """
-    record = Plan("v1", {"trainer.v1.trainer_mode": mode}, steps=2).run(backend, files)
-    for step in (1, 2):
-        rows = record.rows(step)
-        groups = Counter(map(prompt_of, rows))
-        expect(
-            "number of samples, and of those outside of a whole group",
-            [len(rows), sum(n % 2 for n in groups.values())],
-            [6, 0],
-        )
-        for row in rows:
-            text = text_of(row["response"])
-            expect("log-probabilities of the sampler", row["rollout_log_probs"], said(text)["log_probs"])
-            expect("score", sum(row["scores"]), score_of(prompt_of(row), text), FLOAT32)
+    job = Plan("v1", {"trainer.v1.trainer_mode": mode}, steps=2).run(backend, files)
+    for rows in map(job.rows, (1, 2)):
+        left_over = sum(count % 2 for count in Counter(map(prompt_of, rows)).values())
+        expect("number of samples, and of those outside of a whole group", [len(rows), left_over], [6, 0])

@@ -7,6 +7,7 @@ from typing import Any
 from rlconform.protocol.tokens import Call, ParseCalls
 from rlconform.rules.rollout.formats import FORMATS
 from rlconform.rules.shared.offered import registered, those_registered
+from rlconform.rules.shared.settings import TOOL_FORMAT
 from rlconform.rules.tokens.conversations import tool_schema
 from rlconform.testing import Backend, Scope, Workspace, cases, expect, require, rule
 
@@ -42,7 +43,7 @@ def parsed(backend: Backend, files: Workspace, format: str, text: str, kind: Any
     return backend.call(ParseCalls(model=files.checkpoint("llama"), format=format, text=text, tools=tools))
 
 
-@rule("rollout.call-arguments", source=TEMPLATES)
+@rule("rollout.call-arguments", source=TEMPLATES, keys=TOOL_FORMAT)
 @cases(format=KNOWN, value=VALUES)
 def call_arguments(backend: Backend, files: Workspace, format: str, value: str) -> None:
     """A call as the template writes it parses back to itself, with the types that the tool's schema gives.
@@ -69,7 +70,7 @@ def _turns(scope: Scope) -> Iterator[dict[str, str]]:
         yield from ({"format": format, "turn": turn} for turn in TURNS if FORMATS[format].several or turn != "several")
 
 
-@rule("rollout.calls", source=TEMPLATES)
+@rule("rollout.calls", source=TEMPLATES, keys=TOOL_FORMAT)
 @cases(_turns)
 def calls(backend: Backend, files: Workspace, format: str, turn: str) -> None:
     """Each call of a turn is found, under its tool's name and in its order.
@@ -80,7 +81,11 @@ def calls(backend: Backend, files: Workspace, format: str, turn: str) -> None:
     expect("calls", parsed(backend, files, format, text), TURNS[turn])
 
 
-@rule("rollout.broken-call", source="A policy in training makes every mistake, and a run must outlive them")
+@rule(
+    "rollout.broken-call",
+    source="A policy in training makes every mistake, and a run must outlive them",
+    keys=TOOL_FORMAT,
+)
 @cases(format=KNOWN)
 def broken_call(backend: Backend, files: Workspace, format: str) -> None:
     """A call that is cut short anywhere raises nothing, and costs no whole call before it.
@@ -97,12 +102,13 @@ def broken_call(backend: Backend, files: Workspace, format: str) -> None:
     )
 
 
-@rule("rollout.thought", source="The reasoning parsers of inference servers, which take a thought out before the calls")
+@rule("rollout.thought", level="should", source="The reasoning parsers of inference servers", keys=TOOL_FORMAT)
 @cases(format=those_registered("tool_formats", [name for name in FORMATS if FORMATS[name].thought]))
 def thought(backend: Backend, files: Workspace, format: str) -> None:
     """A call inside a thought is not run.
 
-    A model drafts calls as it thinks. In deployment they are not run, so that training would teach another task.
+    A model drafts calls as it thinks. A server with a reasoning parser does not run them, so that training would teach
+    another task. One without does, and some agents call tools in mid-thought on purpose.
     """
     form = FORMATS[format]
     draft, final = (form.turn(written(format, call)) for call in (Call(name="wait", arguments={}), FIRST))
@@ -111,7 +117,7 @@ def thought(backend: Backend, files: Workspace, format: str) -> None:
     )
 
 
-@rule("rollout.no-evaluation", source="A policy's text is untrusted input")
+@rule("rollout.no-evaluation", source="A policy's text is untrusted input", keys=TOOL_FORMAT)
 @cases(format=registered("tool_formats", "hermes"))
 def no_evaluation(backend: Backend, files: Workspace, format: str) -> None:
     """No argument is run as Python, and prose has no call in it. A format that the suite does not know is given all.

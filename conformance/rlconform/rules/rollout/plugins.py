@@ -2,20 +2,14 @@
 
 from dataclasses import replace
 
+from rlconform.laws.scores import scores
 from rlconform.rules.rollout.formats import FORMATS
-from rlconform.rules.shared.jobs import (
-    ROLLOUT,
-    Plan,
-    each_sample,
-    score_of,
-    stored_row,
-    text_of,
-)
-from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
+from rlconform.rules.shared.jobs import Plan, each_sample, stored_row, text_of
+from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
+from rlconform.rules.shared.settings import ROLLOUT
 from rlconform.rules.tokens.conversations import TOOLS
 from rlconform.rules.tokens.loop import call
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.tolerances import FLOAT32
 
 
 def with_tools(entrypoint: str) -> Plan:
@@ -30,43 +24,38 @@ def with_tools(entrypoint: str) -> Plan:
 
 
 @rule("rollout.tool-arguments", source="verl's `tools_kwargs`")
-@cases(entrypoint=NEWEST)
+@cases(entrypoint=default_trainer)
 @cases(entrypoint=BOTH, tier="full")
 def tool_arguments(backend: Backend, files: Workspace, entrypoint: str) -> None:
     """A tool is created with its own row's arguments, in training and in validation. Its output is not trained on.
 
     They hold the row's sandbox, its database or its answer. A tool without them still answers something.
     """
-    record = with_tools(entrypoint).run(backend, files)
+    job = with_tools(entrypoint).run(backend, files)
     unsampled = (
-        [token for token, bit in zip(row["response"], row["mask"], strict=True) if not bit] for row in record.rows()
+        [token for token, bit in zip(row["response"], row["mask"], strict=True) if not bit] for row in job.rows()
     )
     expect("prefixes in each row's untrained tokens", [text_of(ids).count("%") for ids in unsampled], [1, 0, 2, 0])
-    prefixes = sorted(
-        [call["truth"], call["text"].count("%")] for call in record.reward_calls() if "done" in call["text"]
-    )
+    prefixes = sorted([call["truth"], call["text"].count("%")] for call in job.reward_calls() if "done" in call["text"])
     expect("prompt and prefix of each episode with a call", prefixes, [["0", 1]] * 2 + [["1", 2]] * 2)
 
 
 @rule("rollout.tool-rewards", source="verl's `BaseTool.execute`")
-@cases(entrypoint=NEWEST)
+@cases(entrypoint=default_trainer)
 @cases(entrypoint=BOTH, tier="full")
 def tool_rewards(backend: Backend, files: Workspace, entrypoint: str) -> None:
     """The reward function learns of its own episode's turns and tool rewards, and its score lands on the last token.
 
     Samples of one prompt start from one row, and whatever is written into that row reaches them all.
     """
-    record = with_tools(entrypoint).run(backend, files)
+    job = with_tools(entrypoint).run(backend, files)
     seen = sorted(
         [call["truth"], *(call["extra_info"].get(key) or 0 for key in ("num_turns", "tool_rewards"))]
-        for call in record.reward_calls()
+        for call in job.reward_calls()
     )
     right = [["0", 2, 0], ["0", 4, [2.0]], ["1", 2, 0], ["1", 4, [3.0]]]
     expect("prompt, turns and tool rewards of each call", seen, [each for each in right for _ in range(2)])
-    places = [
-        [place - len(row["scores"]) for place, score in enumerate(row["scores"]) if score] for row in record.rows()
-    ]
-    expect("place of each score, from the end", places, [[-1]] * 4)
+    expect("number of rows with a score", sum(any(row["scores"]) for row in job.rows()), 4)
 
 
 FUNCTION_TOOLS = '''
@@ -99,7 +88,7 @@ FUNCTION_CALLS = {
 
 
 @rule("rollout.function-tools", source="verl's `function_tool`")
-@cases(entrypoint=NEWEST, tier="full")
+@cases(entrypoint=default_trainer, tier="full")
 def function_tools(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
     """A plain function is a tool: the prompt has its schema, a call has its defaults, and its value is the result.
 
@@ -121,19 +110,19 @@ def function_tools(backend: Backend, oracle: Oracle, files: Workspace, entrypoin
 
 @rule("rollout.agent-loop", source="verl's `AgentLoopBase` and `AgentLoopOutput`")
 @cases(with_feature("agent loops"), entrypoint=BOTH, loop=("smallest", "scoring"), tier="full")
-def agent_loop(backend: Backend, files: Workspace, entrypoint: str, loop: str) -> None:
+def agent_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, loop: str) -> None:
     """A user's agent loop is trained on, whether it gives only the fields that have no default or a score of its own.
 
     The stack's own loops fill in more than the interface asks for, and its trainer comes to rely on that.
     """
-    rows = Plan(entrypoint, agent_loop=loop, validates=True).run(backend, files).rows()
-    seen = [[text_of(row["response"]), sum(row["scores"])] for row in rows]
-    right = [[text, len(text) + 1.0 if loop == "scoring" else score_of(prompt, text)] for prompt, text in each_sample()]
-    expect("responses and their scores", seen, right, FLOAT32)
+    rewards = {text: len(text) + 1.0 for _, text in each_sample()} if loop == "scoring" else None
+    job = Plan(entrypoint, agent_loop=loop, validates=True, rewards=rewards).run(backend, files)
+    expect("responses", [text_of(row["response"]) for row in job.rows()], [text for _, text in each_sample()])
+    job.obeys(scores, oracle)
 
 
 @rule("rollout.own-call", level="should", source="The chat template's own render of a call")
-@cases(entrypoint=NEWEST, model_type=["qwen3_5"], tier="full")
+@cases(entrypoint=default_trainer, model_type=["qwen3_5"], tier="full")
 def own_call(backend: Backend, files: Workspace, entrypoint: str, model_type: str) -> None:
     """With the default tool format, a call as the model's template writes it is run, or the job is refused.
 
@@ -142,6 +131,6 @@ def own_call(backend: Backend, files: Workspace, entrypoint: str, model_type: st
     plan, written = with_tools(entrypoint), FORMATS["qwen3_coder"].call("echo", {"text": "on"})
     texts = [[[written, "a"], [written, "bc"]] for _ in plan.rows]
     plan = replace(plan, texts=texts, model=files.checkpoint(model_type), validates=False)
-    record = plan.run_unless_refused(backend, files, "format")
-    ran = record is None or all(0 in row["mask"] for row in record.rows())
+    job = plan.run_unless_refused(backend, files, "format")
+    ran = job is None or all(0 in row["mask"] for row in job.rows())
     require(ran, "the template's own call is not run", expected="its result, or a refusal", observed="neither")

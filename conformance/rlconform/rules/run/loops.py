@@ -3,12 +3,14 @@
 from statistics import fmean
 from typing import Any
 
+from rlconform.laws import policies
 from rlconform.protocol.training import Move, Step
 from rlconform.rules.data.rows import sft_row
-from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
+from rlconform.rules.run.runs import PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan, each_sample, text_of
-from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
-from rlconform.rules.shared.policies import log_probs_under, two_steps
+from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
+from rlconform.rules.shared.policies import two_steps
+from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, LOG_PROBS, SAME_RUN
 
@@ -122,7 +124,7 @@ def resume(backend: Backend, files: Workspace, entrypoint: str, variant: str, st
 
 
 @rule("run.resumed-reference", source="Ziegler et al., arXiv:1909.08593")
-@cases(entrypoint=NEWEST, policy=["dense"])
+@cases(entrypoint=default_trainer, policy=["dense"])
 @cases(entrypoint=("v0", "v1"), policy=("dense", "lora"), tier="full")
 def resumed_reference(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, policy: str) -> None:
     """After a resume, the policy is the trained one, and the KL is still measured against the first weights.
@@ -130,10 +132,9 @@ def resumed_reference(backend: Backend, oracle: Oracle, files: Workspace, entryp
     Against the resumed policy, each restart sets the KL to zero, and a run that is restarted often has no anchor.
     """
     plan = two_steps(files, entrypoint, policy).with_keys({f"{ACTOR}.use_kl_loss": True})
-    rows = plan.run_resumed(backend, files).rows(2)
-    first = log_probs_under(backend, oracle, plan.model, rows)
-    expect("log-probabilities of the reference", [row["ref_log_probs"] for row in rows], first, LOG_PROBS["float32"])
-    untrained = agrees([row["old_log_probs"] for row in rows], first, LOG_PROBS["float32"])
+    (job := plan.run(backend, files, resumed=True)).obeys(policies.reference_policy, oracle)
+    old, first = ([row[key] for row in job.rows(2)] for key in ("old_log_probs", "ref_log_probs"))
+    untrained = agrees(old, first, LOG_PROBS["float32"])
     require(not untrained, "the run goes on from the first weights", expected="the trained policy", observed="those")
 
 
@@ -144,10 +145,10 @@ def old_policy(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
 
     Against the policy of the moment every ratio is 1, and nothing is ever clipped.
     """
-    rows = Plan(entrypoint, {f"{ACTOR}.ppo_mini_batch_size": 1}).run(backend, files).rows()
-    expect("responses that are trained on", [text_of(row["response"]) for row in rows], [t for _, t in each_sample()])
-    right = log_probs_under(backend, oracle, files.checkpoint("llama"), rows)
-    expect("old log-probabilities", [row["old_log_probs"] for row in rows], right, LOG_PROBS["float32"])
+    job = Plan(entrypoint, {f"{ACTOR}.ppo_mini_batch_size": 1}).run(backend, files)
+    trained = [text_of(row["response"]) for row in job.rows()]
+    expect("responses that are trained on", trained, [text for _, text in each_sample()])
+    job.obeys(policies.old_policy, oracle)
 
 
 @rule("run.failed-save", source="Disks fill up, and jobs are killed while they write")

@@ -6,10 +6,11 @@ from typing import Any
 
 from rlconform.protocol.training import Step, Train, Trained
 from rlconform.rules.shared.checkpoints import value_head
+from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Workspace, expect
 from rlconform.testing.backend import Reply
+from rlconform.testing.evidence import current_evidence
 
-ACTOR = "actor_rollout_ref.actor"
 PROMPTS = ["1", "22", "333", "4444"]  # Two steps an epoch.
 # Each prompt gets these two, rotated by its length.
 RESPONSES = [[97, 98, 99, 293], [100, 293], [101, 102, 103, 104, 105, 293]]
@@ -79,7 +80,10 @@ class Run:
         return self.backend.attempt(self.request(**changes), control=control, cause=cause, patience=PATIENCE)
 
     def go(self, **changes: Any) -> Trained:
-        return self.backend.call(self.request(**changes), patience=PATIENCE)
+        trained = self.backend.call(self.request(**changes), patience=PATIENCE)
+        steps: Any = [{"number": step["step"], "updates": step["actor"]} for step in trained["steps"]]
+        current_evidence().records.append(lambda: {"steps": steps})
+        return trained
 
     def steps(self) -> list[Step]:
         return self.go()["steps"]

@@ -6,9 +6,10 @@ from statistics import fmean
 
 from rlconform.errors import UnclearRefusal
 from rlconform.protocol import NotAdapted
-from rlconform.rules.run.runs import ACTOR, PROMPTS, SAMPLES, VARIANTS, Run, score
+from rlconform.rules.run.runs import PROMPTS, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan
-from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.offered import default_trainer
+from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import FLOAT32
 
@@ -122,15 +123,14 @@ def retention(backend: Backend, files: Workspace, entrypoint: str, run: str) -> 
     One too few loses the way back, and each that is forgotten at a restart stays on the disk for good.
     """
     plan = Plan(entrypoint, {"trainer.max_actor_ckpt_to_keep": 2, "trainer.save_freq": 1}, steps=3)
-    record = (
-        plan.run(backend, files) if run == "straight" else replace(plan, validates=True).run_resumed(backend, files)
-    )
-    kept = [step["step"] for step in record.steps if any(record.folder.glob(f"global_step_{step['step']}/actor/*"))]
-    expect("steps whose checkpoint is kept", record.job.get("checkpoints", kept), [2, 3])
+    job = replace(plan, validates=run == "resumed").run(backend, files, resumed=run == "resumed")
+    steps, folder = [step["step"] for step in job.expect_all_steps()], Path(job.request.folder)
+    kept = [step for step in steps if any(folder.glob(f"global_step_{step}/actor/*"))]
+    expect("steps whose checkpoint is kept", job.starts[-1].get("checkpoints", kept), [2, 3])
 
 
 @rule("run.others-checkpoints", source="A limit on a run's checkpoints is none on another's")
-@cases(entrypoint=NEWEST, tier="full")
+@cases(entrypoint=default_trainer, tier="full")
 def others_checkpoints(backend: Backend, files: Workspace, entrypoint: str) -> None:
     """A run that starts anew in another's folder deletes none of that one's checkpoints.
 

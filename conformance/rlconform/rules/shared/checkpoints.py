@@ -8,12 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.resources import FIXTURES
-from rlconform.testing.catalog import Spare
 
-# For transformers 4, which has no Qwen3.5.
-OLDER_VISION = Spare.of("qwen2_5_vl", usual="qwen3_5")
-OLDER_TEXT = Spare.of("qwen2", usual="qwen3_5")
-VISION_MODELS = ("qwen3_5", "qwen3_5_moe", OLDER_VISION)
+VISION_MODELS = ("qwen3_5", "qwen3_5_moe", "qwen2_5_vl")
 MODELS = (*VISION_MODELS, "llama")
 
 

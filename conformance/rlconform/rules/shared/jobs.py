@@ -4,15 +4,19 @@ import json
 import re
 import zlib
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlconform.protocol.jobs import MARK, Job, Logged, RunJob, TrainedRow
+from rlconform.protocol.jobs import MARK, Job, Logged, RunJob
+from rlconform.protocol.record import JobSettings, Record, RecordedStep, Row, WeightUpdate
 from rlconform.protocol.request import Settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
-from rlconform.testing import Backend, Workspace, expect, require
+from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
+from rlconform.testing import Backend, Oracle, Workspace, expect, require
+from rlconform.testing.evidence import current_evidence
+from rlconform.testing.laws import Law
 
-ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
 STOP, TEMPERATURE, PATIENCE = 293, 0.8, 3
 SOURCES = ("one", "two", "two")
 # Each prompt's two episodes. No two have one text, and their lengths differ.
@@ -50,7 +54,7 @@ def text_of(ids: list[int]) -> str:
     return bytes(token for token in ids if token < 256).decode(errors="replace")
 
 
-def prompt_of(row: TrainedRow) -> int:
+def prompt_of(row: Row) -> int:
     marks = re.findall(MARK, text_of(row["prompt"]))
     require(marks, "a row is trained on without its prompt's text", expected="@0@ or the like", observed=row["prompt"])
     return int(marks[-1])
@@ -85,6 +89,7 @@ class Plan:
     agent_loop: str | None = None
     sync: str | None = None
     exporter: str | None = None
+    rewards: dict[str, float] | None = field(default=None, repr=False)  # By text, where they are not `score_of`'s.
 
     def folder(self, files: Workspace) -> str:
         return files.folder(f"job-{zlib.crc32(repr(self).encode())}")
@@ -130,18 +135,21 @@ class Plan:
             exporter=self.exporter,
         )
 
-    def run(self, backend: Backend, files: Workspace) -> "Record":
-        return Record(self, backend.call(self.request(files), patience=PATIENCE), Path(self.folder(files)))
+    def finished(self, backend: Backend, files: Workspace, *starts: Job) -> "FinishedJob":
+        settings = JobSettings(conventions=backend.conventions)
+        settings["suppresses_placeholders"] = backend.has_trait("suppresses placeholders")
+        return FinishedJob(self, self.request(files), starts, settings)
 
-    def run_resumed(self, backend: Backend, files: Workspace) -> "Record":
-        """It stops after one step, and is started again. The record has only the samplings of the second start."""
-        plan = self.with_keys({"trainer.save_freq": 1})
+    def run(self, backend: Backend, files: Workspace, resumed: bool = False) -> "FinishedJob":
+        """Once the rule has passed it, the job is held to every law. One that is `resumed` first stops after a step."""
+        plan = self.with_keys({"trainer.save_freq": 1}) if resumed else self
         whole = plan.request(files)
-        first = replace(whole, config=whole.config | {"trainer.total_training_steps": 1})
-        before, after = (backend.call(request, patience=PATIENCE) for request in (first, whole))
-        return Record(plan, after | {"logged": before["logged"] + after["logged"]}, Path(whole.folder))
+        first = [replace(whole, config=whole.config | {"trainer.total_training_steps": 1})] if resumed else []
+        job = plan.finished(backend, files, *(backend.call(each, patience=PATIENCE) for each in [*first, whole]))
+        current_evidence().records.append(lambda: job.record)
+        return job
 
-    def run_unless_refused(self, backend: Backend, files: Workspace, cause: str) -> "Record | None":
+    def run_unless_refused(self, backend: Backend, files: Workspace, cause: str) -> "FinishedJob | None":
         """None if the stack refuses it with a message that has the pattern `cause`."""
         control = Plan(self.entrypoint).request(files)
         if backend.attempt(self.request(files), control=control, cause=cause, patience=PATIENCE).refusal:
@@ -153,38 +161,80 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Record:
+class FinishedJob:
     plan: Plan
-    job: Job
-    folder: Path
+    request: RunJob
+    starts: tuple[Job, ...]  # The answer to each start of it.
+    settings: JobSettings  # Those that the backend's offers decide.
 
     @property
-    def steps(self) -> list[Logged]:
-        """Those that updated the actor. A job that did nothing would break no law."""
-        steps = [entry for entry in self.job["logged"] if entry["rows"]]
+    def logged(self) -> list[Logged]:
+        return [entry for start in self.starts for entry in start["logged"]]
+
+    def expect_all_steps(self) -> list[Logged]:
+        """Returns those that updated the actor. A job that did nothing would break no law."""
+        steps = [entry for entry in self.logged if entry["rows"]]
         expect("number of steps", len(steps), self.plan.steps)
         return steps
 
-    def rows(self, step: int = 1) -> list[TrainedRow]:
+    @cached_property
+    def record(self) -> Record:
+        last, steps = self.starts[-1], list[RecordedStep]()
+        record = Record(settings=last.get("settings", {}) | self.settings, steps=steps)
+        if not self.plan.texts:
+            record["settings"]["real_sampler"] = True
+        if "samples" in last:
+            record["samples"] = [sample for start in self.starts for sample in start["samples"]]
+        for start in self.starts:
+            updates = 0
+            for entry in (entry for entry in start["logged"] if entry["rows"]):
+                steps.append(self._step(entry))
+                if self.plan.sync:
+                    held = (each["weights"] for each in start["samplings"] if each["updates"] == updates)
+                    steps[-1]["sampler_weights"] = list(dict.fromkeys(held))
+                updates += len(entry["actor"])
+        if "export" in last and steps[1:]:
+            steps[1]["export"] = last["export"]
+        if steps and not self.request.config.get(f"{MODEL}.trust_remote_code"):  # The oracles run no such code.
+            record["model"] = steps[0]["weights"] = self.request.model
+        return record
+
+    def _step(self, entry: Logged) -> RecordedStep:
+        updates = [WeightUpdate(**update) for update in entry["actor"]]
+        if "projections" in entry:
+            updates[0]["projections"] = entry["projections"]
+        rows, metrics = list(map(self._row, entry["rows"])), self.metrics(entry["step"])
+        return {"number": entry["step"], "rows": rows, "updates": updates, "metrics": metrics}
+
+    def _row(self, trained: Row) -> Row:
+        prompt, text, plan = prompt_of(trained), text_of(trained["response"]), self.plan
+        stored = plan.rows[prompt]
+        row = trained | {"group": prompt, "text": stored["prompt"][-1]["content"].replace("<image>", "")}
+        usual = {text: score_of(prompt, text)} if plan.texts and text in plan.texts[prompt] else {}
+        if text in (rewards := usual if plan.rewards is None else plan.rewards):
+            row["reward"] = rewards[text]
+        return row | {"images": stored["images"]} if stored.get("images") else row
+
+    def obeys(self, law: Law, oracle: Oracle) -> None:
+        """For the law that a rule is about. Where that cannot be judged, the case gets no verdict."""
+        self.expect_all_steps()
+        law(self.record, oracle)
+
+    def rows(self, step: int = 1) -> list[Any]:
         """In an order that does not depend on the stack."""
-        return sorted(self.steps[step - 1]["rows"], key=lambda row: (prompt_of(row), row["response"]))
+        return sorted(self.expect_all_steps()[step - 1]["rows"], key=lambda row: (prompt_of(row), row["response"]))
 
     def metrics(self, step: int = 1) -> dict[str, float]:
-        return {
-            key: value
-            for entry in self.job["logged"]
-            if entry["step"] == step
-            for key, value in entry["metrics"].items()
-        }
+        return {key: value for each in self.logged if each["step"] == step for key, value in each["metrics"].items()}
 
     def reward_calls(self) -> list[dict[str, Any]]:
         return sorted(self.lines("calls.jsonl"), key=lambda call: call["text"])
 
     def lines(self, name: str) -> list[dict[str, Any]]:
-        file = self.folder / name
+        file = Path(self.request.folder, name)
         return [json.loads(line) for line in file.read_text("utf-8").splitlines()] if file.exists() else []
 
 
 def each_sample(texts: list[list[str]] = TEXTS) -> list[tuple[int, str]]:
-    """A prompt and a text, in the order of `Record.rows`."""
+    """A prompt and a text, in the order of `FinishedJob.rows`."""
     return [(prompt, text) for prompt, group in enumerate(texts) for text in sorted(group)]

@@ -4,12 +4,25 @@ from collections.abc import Callable, Iterable
 
 from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.offers import Feature, Names
-from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Scope
 from rlconform.testing.catalog import Grid
 
-NEWEST = ("v1", V0_WITHOUT_V1)  # Of the entrypoints.
 BOTH = ("v0", "v1")
+
+
+def default_trainer(scope: Scope) -> list[str]:
+    return [scope.trainer]
+
+
+def without_v1(scope: Scope) -> list[str]:
+    """For the further cases that a stack gets whose only trainer is v0."""
+    return ["v0"] if scope.trainer == "v0" else []
+
+
+def with_older(names: Iterable[str], *older: str) -> Callable[[Scope], list[str]]:
+    """`names`. Those with Qwen2 in them, and `older`, are only for a stack that cannot load Qwen3.5."""
+    every = [*names, *older]
+    return lambda scope: [n for n in every if scope.model != "qwen3_5" or not (n in older or "qwen2" in n)]
 
 
 def registered(kind: Names, *usual: str) -> Callable[[Scope], list[str]]:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlconform.protocol.jobs import CallEngine, EngineCalls
-from rlconform.rules.shared.jobs import MODEL, ROLLOUT
 from rlconform.rules.shared.offered import those_registered
+from rlconform.rules.shared.settings import ENGINE, MODEL, ROLLOUT
 from rlconform.testing import Backend, Workspace, cases, expect, require, rule
 
 ENGINE_DOCS = "The arguments of vLLM's and SGLang's servers, and verl's rollout config"
@@ -40,7 +40,7 @@ def calls(
     )
 
 
-@rule("sync.engine-arguments", source=ENGINE_DOCS)
+@rule("sync.engine-arguments", source=ENGINE_DOCS, keys=ENGINE)
 @cases(engine=ENGINES, key=[*ARGUMENTS, "engine_kwargs"], tier="full")
 @cases(engine=those_registered("inference_engines", ["vllm"]), key=ONLY_OF_VLLM, tier="full")
 def engine_arguments(backend: Backend, files: Workspace, engine: str, key: str) -> None:
@@ -58,7 +58,7 @@ def engine_arguments(backend: Backend, files: Workspace, engine: str, key: str) 
     expect("arguments of the engine", {name: launch.get(name) for name in given}, given)
 
 
-@rule("sync.engine-lora", source=ENGINE_DOCS)
+@rule("sync.engine-lora", source=ENGINE_DOCS, keys=ENGINE)
 @cases(engine=ENGINES, lora=("none", "rank-8", "rank-12", "rank-8-of-some-layers", "merged"), tier="full")
 def engine_lora(backend: Backend, files: Workspace, engine: str, lora: str) -> None:
     """The engine is started with room for the adapter's rank exactly if it will be sent an adapter.
@@ -87,7 +87,7 @@ BUDGETS: dict[str, tuple[dict[str, Any], int, dict[str, int], int]] = {
 }
 
 
-@rule("sync.engine-request", source=ENGINE_DOCS)
+@rule("sync.engine-request", source=ENGINE_DOCS, keys=ENGINE)
 @cases(engine=ENGINES, request=[*BUDGETS, "end-of-context", "ignore_eos"], tier="full")
 def engine_request(backend: Backend, files: Workspace, engine: str, request: str) -> None:
     """A request to the engine has the caller's sampling settings, and a budget that fits the response and the context.

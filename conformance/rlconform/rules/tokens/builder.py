@@ -7,7 +7,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from rlconform.protocol.tokens import Message, Stream
-from rlconform.rules.shared.checkpoints import OLDER_VISION
+from rlconform.rules.shared.offered import with_older
 from rlconform.rules.tokens.conversations import SCENARIOS, conversation, sized_for
 from rlconform.rules.tokens.streams import FULL_RENDER, Expected, find, log_probs_of
 from rlconform.rules.tokens.templates import FIXTURE_TEMPLATES, own_templates, subject
@@ -184,7 +184,7 @@ MEDIA = {
 
 @rule("tokens.media", source="A direct call of the checkpoint's processor")
 @cases(model_type=("qwen3_5", "qwen3_5_moe"), media=MEDIA)
-@cases(model_type=[OLDER_VISION], media=[name for name in MEDIA if "image" in name])
+@cases(model_type=with_older(["qwen2_5_vl"]), media=[name for name in MEDIA if "image" in name])
 def media(backend: Backend, oracle: Oracle, files: Workspace, options: Options, model_type: str, media: str) -> None:
     """Images and video expand to the processor's placeholders, in the first prompt and in later turns.
 

@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from rlconform.protocol.tokens import Episode, Message, Rollout
-from rlconform.rules.shared.checkpoints import OLDER_TEXT, OLDER_VISION, as_qwen2
+from rlconform.rules.shared.checkpoints import as_qwen2
+from rlconform.rules.shared.offered import with_older
+from rlconform.rules.shared.settings import TOOL_FORMAT
 from rlconform.rules.tokens.conversations import TOOLS, image, sized_for
 from rlconform.rules.tokens.streams import FULL_RENDER, expect_ids, find, log_probs_of, sampled
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
@@ -13,7 +15,7 @@ from rlconform.testing.tolerances import SAME_PIXELS
 
 MULTI_TURN = "actor_rollout_ref.rollout.multi_turn"
 LOOP_DOCS = "verl's multi-turn rollout config"
-OLDER_MODELS = (OLDER_TEXT, OLDER_VISION)
+OLDER_MODELS = with_older(["qwen2", "qwen2_5_vl"])
 QUESTION = [{"role": "user", "content": "What is on?"}]
 
 
@@ -97,7 +99,7 @@ ROUNDS = {
 }
 
 
-@rule("tokens.loop-stream", source=FULL_RENDER)
+@rule("tokens.loop-stream", source=FULL_RENDER, keys=TOOL_FORMAT)
 @cases(rounds=ROUNDS)
 @cases(rounds=ROUNDS, model_type=OLDER_MODELS)
 @cases(rounds=["parallel"], format=["qwen3_coder"])
@@ -229,7 +231,7 @@ def loop_truncation(backend: Backend, oracle: Oracle, files: Workspace, side: st
 
 @rule("tokens.loop-media", source="A direct call of the checkpoint's processor")
 @cases(result=("kept", "over-budget"))
-@cases(result=("kept", "over-budget"), model_type=[OLDER_VISION])
+@cases(result=("kept", "over-budget"), model_type=with_older(["qwen2_5_vl"]))
 def loop_media(backend: Backend, oracle: Oracle, files: Workspace, result: str, **model: Any) -> None:
     """A rollout's features are those of the images whose placeholders its stream holds, in their order.
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from rlconform.protocol.tokens import Message
 from rlconform.rules.data.rows import answered, sft_row
+from rlconform.rules.shared.offered import with_older
 from rlconform.rules.tokens.conversations import TOOLS, sized_for
 from rlconform.rules.tokens.streams import FULL_RENDER
 from rlconform.rules.tokens.templates import own_model, subject
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.catalog import Own, Spare
+from rlconform.testing.catalog import Own
 from rlconform.testing.options import Options
 from rlconform.testing.tolerances import SAME_PIXELS
 
@@ -24,7 +25,7 @@ SFT: dict[str, tuple[str, list[Message], dict[str, Any]]] = {
     "template-arguments": ("llama", answered(["user"]), {"style": "terse"}),
     "thinking": ("qwen3_5", answered([]), {}),
     "image": ("qwen3_5", answered([], "image"), {}),
-    Spare.of("qwen2_5_vl-image", usual="qwen3_5"): ("qwen2_5_vl", sized_for("qwen2_5_vl", answered([], "image")), {}),
+    "qwen2_5_vl-image": ("qwen2_5_vl", sized_for("qwen2_5_vl", answered([], "image")), {}),
 }
 
 
@@ -40,7 +41,7 @@ def _as_the_api_writes_it(message: Message) -> Message:
 
 
 @rule("tokens.sft", source=FULL_RENDER)
-@cases(conversation=SFT)
+@cases(conversation=with_older(SFT))
 @cases(conversation=own_model)
 def sft(backend: Backend, oracle: Oracle, files: Workspace, options: Options, conversation: str) -> None:
     """An SFT row has the template's text, and its loss mask covers each reply and its stop token, and no other message.

@@ -113,7 +113,9 @@ def expect_ids(oracle: Oracle, path: str, what: str, *sides: tuple[list[int], li
     expected, observed = (side["tokens"][near] for side in exhibit.values())
     joiner = "|" if "".join(expected) == "".join(observed) else ""
     exhibit["first_difference"] = place - start  # type: ignore[assignment]
-    raise Deviation(f"wrong {what}, first at token {place}", joiner.join(expected), joiner.join(observed), exhibit)
+    raise Deviation(
+        f"wrong {what}, first at token {place}", joiner.join(expected), joiner.join(observed), {"exhibit": exhibit}
+    )
 
 
 def find(part: list[int], whole: list[int], start: int = 0) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rlconform.rules.shared.offered import BOTH, NEWEST, with_feature
+from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
 from rlconform.rules.update.experiment import Experiment, Setup, check_gradient
 from rlconform.rules.update.speed import OPTIONS, is_refused, with_options
 from rlconform.testing import Backend, Oracle, Workspace, cases, rule
@@ -27,7 +27,7 @@ DISTILS = with_feature("distillation")
 
 
 @rule("update.distillation", source="Agarwal et al., arXiv:2306.13649, and a plain forward and backward pass")
-@cases(DISTILS, entrypoint=NEWEST, loss=["top-k-with-rewards"], speedup=["packing"])
+@cases(DISTILS, entrypoint=default_trainer, loss=["top-k-with-rewards"], speedup=["packing"])
 @cases(DISTILS, entrypoint=BOTH, loss=LOSSES, speedup=("none", "packing"), tier="full")
 @cases(
     DISTILS, entrypoint=["v1"], loss=("k3", "top-k"), speedup=("fused-kernels", "token-budget", "fsdp2"), tier="full"

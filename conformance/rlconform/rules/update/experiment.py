@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlconform.laws.explanations import explained
+from rlconform.laws.policies import causes
+from rlconform.laws.update import FIELDS, PlainUpdate, gradient
 from rlconform.protocol import NotAdapted
+from rlconform.protocol.record import Record
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Sample, Teacher, Update, Updated
 from rlconform.rules.loss.policy import LOG_RATIOS, options_for
 from rlconform.rules.shared.batches import options_of, with_defaults
 from rlconform.rules.shared.checkpoints import small_weights, value_head, value_head_without_bias
 from rlconform.rules.tokens.conversations import sized_for
-from rlconform.testing import Backend, Oracle, Workspace, expect
+from rlconform.testing import Backend, Oracle, Workspace, agrees, expect
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import GRADIENT, LOG_PROBS
 
@@ -161,34 +165,47 @@ class Experiment:
     def observe(self) -> Updated:
         return self.backend.call(self.request(), patience=1 if self.setup.ranks == "1" else 3)
 
-    def right(self, suppress: bool) -> dict[str, Any]:
-        settings = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
-        settings |= {"distillation": self.setup.distillation}
-        arguments = {"path": self.path, "role": self.setup.role, "settings": settings, "suppress": suppress}
-        return self.oracle.call("model.update", samples=self.samples(), **arguments)
+    def record(self) -> Record:
+        """The request's fields are 0 at masked tokens, as the adapters give them."""
+        seen, setup = self.observe(), self.setup
+        rows: Any = []
+        for sample in map(dict[str, Any], self.samples()):
+            for name in FIELDS.keys() & sample.keys():
+                values = iter(sample.pop(name))
+                sample[FIELDS[name]] = [next(values) if bit else 0.0 for bit in sample["mask"]]
+            rows.append(sample)
+        reported: Any = {key: value for key in ("loss", "reported_norm") if (value := dict(seen).get(key)) is not None}
+        update = {"gradient": seen["gradient"][0], "projections": seen["gradient"][1:], **reported}
+        loss = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
+        settings: Any = {"role": setup.role, "dtype": setup.dtype, "loss": loss | {"distillation": setup.distillation}}
+        settings |= {"temperature": TEMPERATURE, "suppresses_placeholders": self.suppress}
+        settings["micro_batch_size"] = SPLITS[setup.split].get("size", 2)  # Two samples fit into the budget.
+        step: Any = {"weights": self.path, "rows": rows, "updates": [update]}
+        return {"settings": settings, "model": self.path, "steps": [step]}
+
+    def plain_update(self) -> PlainUpdate:
+        return PlainUpdate(record := self.record(), record["steps"][0], self.oracle)
 
 
 def check_scores(experiment: Experiment) -> Mapping[str, Any]:
     """A stack may leave the entropy to its update."""
-    seen, right = dict(experiment.observe()["scores"] or {}), experiment.forward(experiment.suppress)
+    seen: Any = dict(experiment.observe()["scores"] or {})
+    right, tolerance = experiment.forward(experiment.suppress), LOG_PROBS[experiment.setup.dtype]
     if seen.get("entropy", ...) is None:
         del seen["entropy"], right["entropy"]
-    expect("scores", seen, right, LOG_PROBS[experiment.setup.dtype])
+    record, given, plain = experiment.record(), seen.get("log_probs"), right.get("log_probs", [])
+    usual = causes(record, experiment.oracle, experiment.path, record["steps"][0]["rows"], given, plain, tolerance)
+    with explained("The actor", "trainer", usual if given and not agrees(given, plain, tolerance) else ()):
+        expect("scores", seen, right, tolerance)
     return seen
 
 
 def check_gradient(experiment: Experiment, golden: Golden | None = None) -> None:
-    seen = experiment.observe()
-    right = experiment.right(experiment.suppress)
-    setup = experiment.setup
-    scale = right["gradient"][0]
-    scaled = [[value / scale for value in side] for side in (seen["gradient"], right["gradient"])]
-    expect("gradient (its norm, then projections, over the right norm)", scaled[0], scaled[1], GRADIENT[setup.dtype])
-    if seen["reported_norm"] is not None:
-        expect("reported gradient norm, over the right one", seen["reported_norm"] / scale, 1.0, GRADIENT[setup.dtype])
+    seen, setup = experiment.observe(), experiment.setup
+    gradient(experiment.record(), experiment.oracle)
     if seen["loss"] is None:  # Some stacks report only its terms.
         return
-    expect("reported loss", seen["loss"], right["loss"], GRADIENT[setup.dtype])
     if golden and experiment.as_in_the_goldens and setup.model_type == "llama" and setup.dtype == "float32":
         name = "-".join([setup.role, setup.loss, setup.mode] if setup.role == "actor" else [setup.role, setup.mode])
-        golden(f"update/{name}", [seen["loss"], *scaled[0][1:]], GRADIENT[setup.dtype])
+        plain = experiment.plain_update()
+        golden(f"update/{name}", [seen["loss"], *plain.scaled(plain.compute(plain.rows))[0][1:]], GRADIENT[setup.dtype])

@@ -6,10 +6,10 @@ from typing import Any
 from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.rules.loss.policy import PER_RESPONSE, batch_independent
 from rlconform.rules.shared.batches import MODES
-from rlconform.rules.shared.checkpoints import MODELS, OLDER_VISION
-from rlconform.rules.shared.offered import declared, with_feature
+from rlconform.rules.shared.checkpoints import MODELS
+from rlconform.rules.shared.offered import declared, default_trainer, with_feature, without_v1
+from rlconform.rules.shared.settings import LOSS
 from rlconform.rules.update.experiment import SPLITS, Experiment, Setup, check_gradient, check_scores
-from rlconform.rules.wiring.parts import V0_WITHOUT_V1
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import GRADIENT, LOG_PROBS
@@ -35,13 +35,12 @@ ACTORS = [
     _row("v1 llama text gpg token-sum singles padded"),
 ]
 PACKED_LINEAR_ATTENTION = _row("v1 qwen3_5 text vanilla token-mean whole packed")
-# For a stack that has no v1, or no Qwen3.5. The modes that average by response hide no fault behind one of the split.
-SPARE_ACTORS = [
-    _row("v0 llama text vanilla token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
-    _row("v0 llama text vanilla token-mean whole packed") | {"entrypoint": V0_WITHOUT_V1},
-    _row("v0 llama text vanilla seq-mean-token-mean singles padded") | {"entrypoint": V0_WITHOUT_V1},
-    _row("v0 llama text vanilla seq-mean-token-mean budget packed") | {"entrypoint": V0_WITHOUT_V1},
-    _row("v0 qwen2_5_vl image vanilla token-mean whole padded") | {"model_type": OLDER_VISION},
+# For a stack that has no v1. The modes that average by response hide no fault behind one of the split.
+V0_ACTORS = [
+    _row("v0 llama text vanilla token-mean singles padded"),
+    _row("v0 llama text vanilla token-mean whole packed"),
+    _row("v0 llama text vanilla seq-mean-token-mean singles padded"),
+    _row("v0 llama text vanilla seq-mean-token-mean budget packed"),
 ]
 INPUTS = [
     {"model_type": name, "media": media}
@@ -49,6 +48,11 @@ INPUTS = [
     for media in ("text", "image")
     if (name, media) != ("llama", "image")
 ]
+
+
+def _quick_actors(scope: Scope) -> list[dict[str, str]]:
+    older = [_row("v0 qwen2_5_vl image vanilla token-mean whole padded")] if scope.model != "qwen3_5" else []
+    return [*ACTORS, *(V0_ACTORS if scope.trainer == "v0" else []), *older]
 
 
 def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
@@ -61,8 +65,8 @@ def _all_actors(scope: Scope) -> Iterator[dict[str, str]]:
         yield _row(f"{entrypoint} qwen3_5 text vanilla token-mean whole packed")
 
 
-@rule("update.log-probs", source=PLAIN_PASS)
-@cases(lambda _: [*ACTORS, *SPARE_ACTORS, PACKED_LINEAR_ATTENTION])
+@rule("update.log-probs", source=PLAIN_PASS, keys=LOSS)
+@cases(lambda scope: [*_quick_actors(scope), PACKED_LINEAR_ATTENTION])
 @cases(_all_actors, tier="full")
 def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """A sample has the log-probabilities and the entropy of a plain pass at the sampling temperature.
@@ -78,8 +82,8 @@ def log_probs(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden
     golden(f"update/{params['model_type']}-{params['media']}", plain, LOG_PROBS["float32"])
 
 
-@rule("update.actor", source=PLAIN_PASS)
-@cases(lambda _: [*ACTORS, *SPARE_ACTORS])
+@rule("update.actor", source=PLAIN_PASS, keys=LOSS)
+@cases(_quick_actors)
 @cases(_all_actors, tier="full")
 def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
     """The actor's gradient and its reported loss are those of the whole mini-batch, however that is split.
@@ -89,7 +93,7 @@ def actor(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **
     check_gradient(Experiment(backend, oracle, files, Setup(**params)), golden if params in ACTORS else None)
 
 
-@rule("update.policy-term", source=PLAIN_PASS)
+@rule("update.policy-term", source=PLAIN_PASS, keys=LOSS)
 @cases(mode=["token-mean"])
 @cases(mode=["seq-mean-token-mean"], tier="full")
 def policy_term(backend: Backend, oracle: Oracle, files: Workspace, mode: str) -> None:
@@ -105,7 +109,7 @@ def _fixed_modes(scope: Scope) -> Iterator[dict[str, str]]:
     return ({"term": term} for term in ("kl", "entropy") if not scope.offers or f"{term}_mode" in declared(scope))
 
 
-@rule("update.terms", source=PLAIN_PASS)
+@rule("update.terms", source=PLAIN_PASS, keys=LOSS)
 @cases(_fixed_modes, mode=("token-mean", "seq-mean-token-mean"), split=("whole", "singles", "ranks"), tier="full")
 def terms(backend: Backend, oracle: Oracle, files: Workspace, term: str, mode: str, split: str) -> None:
     """The KL term and the entropy bonus, each alone, are aggregated as declared, over micro-batches and over ranks.
@@ -125,7 +129,7 @@ def _selecting_by_entropy(scope: Scope) -> list[dict[str, str]]:
     return [{"loss": "vanilla", "split": "singles", "tokens": "top-entropy"}] if has_it else []
 
 
-@rule("update.split", source="Gradient accumulation adds up the micro-batches' gradients")
+@rule("update.split", source="Gradient accumulation adds up the micro-batches' gradients", keys=LOSS)
 @cases(loss=_without_a_formula, split=["singles"], tier="full")
 @cases(with_feature("sampling in parts"), loss=["vanilla"], split=["sampled-in-pairs"], tier="full")
 @cases(loss=["vanilla"], split=["singles"], tier="full")
@@ -150,8 +154,8 @@ def split(backend: Backend, oracle: Oracle, files: Workspace, loss: str, split: 
 
 @rule("update.critic", source=PLAIN_PASS)
 @cases(entrypoint=["v0"], model_type=["llama"], mode=["token-mean"], split=["pairs"])
-@cases(entrypoint=("v1", V0_WITHOUT_V1), model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
-@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], mode=["token-mean"], split=["whole"])
+@cases(entrypoint=default_trainer, model_type=["llama"], mode=["seq-mean-token-mean"], split=["singles"])
+@cases(entrypoint=without_v1, model_type=["llama"], mode=["token-mean"], split=["whole"])
 @cases(entrypoint=("v0", "v1"), model_type=["llama"], mode=MODES, split=["singles"], tier="full")
 @cases(entrypoint=["v1"], model_type=MODELS, mode=["token-mean"], split=["pairs"], tier="full")
 def critic(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **params: Any) -> None:
@@ -177,7 +181,7 @@ def sft(backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, **pa
 
 
 @rule("update.token-budget", source="verl's `use_dynamic_bsz`")
-@cases(entrypoint=("v1", V0_WITHOUT_V1, "sft"))
+@cases(entrypoint=lambda scope: (scope.trainer, "sft"))
 @cases(entrypoint=("v0", "v1"), role=["critic"], tier="full")
 def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, role: str = "actor") -> None:
     """No pass through the model has more tokens than the budget.
@@ -189,9 +193,9 @@ def token_budget(backend: Backend, oracle: Oracle, files: Workspace, entrypoint:
     require(0 < largest <= budget, "a pass is over the budget", expected=f"at most {budget} tokens", observed=largest)
 
 
-@rule("update.bf16", source=PLAIN_PASS)
+@rule("update.bf16", source=PLAIN_PASS, keys=LOSS)
 @cases(entrypoint=["v1"], model_type=["llama"])
-@cases(entrypoint=[V0_WITHOUT_V1], model_type=["llama"], loss=["vanilla"], split=["whole"])
+@cases(entrypoint=without_v1, model_type=["llama"], loss=["vanilla"], split=["whole"])
 @cases(entrypoint=["v0"], model_type=["qwen3_5"], tier="full")
 def bf16(backend: Backend, oracle: Oracle, files: Workspace, **params: Any) -> None:
     """In bfloat16 the log-probabilities and the gradient are those of float32, within that format's rounding.

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlconform.errors import UnclearRefusal
 from rlconform.rules.shared.checkpoints import scaled_logits, soft_cap
-from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.offered import default_trainer
 from rlconform.rules.update.experiment import Experiment, Setup, check_gradient, check_scores
 from rlconform.rules.update.gradients import PLAIN_PASS
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
@@ -68,7 +68,7 @@ def is_refused(experiment: Experiment, plain: Setup, cause: str) -> bool:
 
 
 @rule("update.speed-options", source=PLAIN_PASS)
-@cases(role=["actor"], entrypoint=NEWEST, model_type=["llama"], speedups=["packing+fused-kernels"])
+@cases(role=["actor"], entrypoint=default_trainer, model_type=["llama"], speedups=["packing+fused-kernels"])
 @cases(_pairs, tier="full")
 def speed_options(backend: Backend, oracle: Oracle, files: Workspace, **params: Any) -> None:
     """An option for speed or memory changes no score, loss or gradient, alone or in a pair, or the pair is refused.
@@ -88,15 +88,16 @@ def speed_options(backend: Backend, oracle: Oracle, files: Workspace, **params: 
     seen = experiment.observe()
     require(seen["gradient"][0] > 0, "the adapter gets no gradient", expected="above 0", observed=seen["gradient"][0])
     if seen["loss"] is not None:
-        expect("reported loss", seen["loss"], experiment.right(experiment.suppress)["loss"], GRADIENT["float32"])
+        right = experiment.plain_update()
+        expect("reported loss", seen["loss"], right.compute(right.rows)["loss"], GRADIENT["float32"])
 
 
 HEADS = {"soft-cap": soft_cap, "scaled": scaled_logits}
 
 
 @rule("update.logit-transforms", source=PLAIN_PASS)
-@cases(entrypoint=NEWEST, head=["soft-cap"], kernels=["plain"])
-@cases(entrypoint=NEWEST, head=HEADS, kernels=("plain", "fused"), tier="full")
+@cases(entrypoint=default_trainer, head=["soft-cap"], kernels=["plain"])
+@cases(entrypoint=default_trainer, head=HEADS, kernels=("plain", "fused"), tier="full")
 def logit_transforms(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, head: str, kernels: str
 ) -> None:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from rlconform.rules.run.runs import ACTOR, Run
+from rlconform.rules.run.runs import Run
 from rlconform.rules.shared.checkpoints import compiled_layers, doubled_prefix, update
-from rlconform.rules.shared.offered import NEWEST
+from rlconform.rules.shared.offered import default_trainer
+from rlconform.rules.shared.settings import ACTOR
 from rlconform.rules.update.experiment import Experiment, Setup
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, require, rule
 from rlconform.testing.tolerances import GRADIENT
@@ -23,7 +24,7 @@ def _same_gradient(seen: list[float], right: list[float]) -> bool:
 
 
 @rule("update.loaded-weights", level="should", source="The names in the checkpoint's own header")
-@cases(entrypoint=NEWEST, names=RENAMED, tier="full")
+@cases(entrypoint=default_trainer, names=RENAMED, tier="full")
 def loaded_weights(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, names: str) -> None:
     """A checkpoint whose tensors have other names than the model's is refused, or read as it was meant.
 
@@ -38,7 +39,7 @@ def loaded_weights(backend: Backend, oracle: Oracle, files: Workspace, entrypoin
 
 
 @rule("update.no-dropout", level="should", source="PPO's ratio is 1 for the policy that sampled")
-@cases(entrypoint=NEWEST, tier="full")
+@cases(entrypoint=default_trainer, tier="full")
 def no_dropout(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
     """A checkpoint whose config has dropout gets the same policy gradient as one without.
 
@@ -51,7 +52,7 @@ def no_dropout(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
 
 
 @rule("run.kept-updates", level="should", source="bfloat16 has 8 bits of precision")
-@cases(entrypoint=NEWEST, tier="full")
+@cases(entrypoint=default_trainer, tier="full")
 def kept_updates(backend: Backend, files: Workspace, entrypoint: str) -> None:
     """With the weights in bfloat16 and a rate of 1e-6, a step moves them as far as in float32, or is refused.
 

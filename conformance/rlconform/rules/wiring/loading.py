@@ -7,11 +7,12 @@ from typing import Any
 from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.startup import Wire
 from rlconform.rules.shared import checkpoints as edits
-from rlconform.rules.shared.checkpoints import MODELS, OLDER_VISION, VISION_MODELS
+from rlconform.rules.shared.checkpoints import MODELS, VISION_MODELS
+from rlconform.rules.shared.offered import with_older
 from rlconform.rules.tokens.templates import own_model
 from rlconform.rules.wiring.parts import ENTRYPOINTS, ONE_AUTHORITY, expect_everywhere
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
-from rlconform.testing.catalog import Own, Spare
+from rlconform.testing.catalog import Own
 from rlconform.testing.golden import Golden
 from rlconform.testing.own import model_location
 from rlconform.testing.tolerances import GOLDEN_PIXELS
@@ -32,7 +33,7 @@ def check_own_model(backend: Backend, oracle: Oracle, entrypoint: str) -> None:
 
 
 @rule("wiring.plain-load", source="transformers' AutoTokenizer and AutoProcessor")
-@cases(entrypoint=ENTRYPOINTS, model_type=MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(MODELS))
 @cases(entrypoint=ENTRYPOINTS, model_type=own_model)
 def plain_load(
     backend: Backend, oracle: Oracle, files: Workspace, golden: Golden, entrypoint: str, model_type: str
@@ -55,7 +56,7 @@ def plain_load(
 
 
 @rule("wiring.tokenizer-path", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(MODELS))
 def tokenizer_path(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """The tokenizer and the processor come from `model.tokenizer_path` when it is set.
 
@@ -68,7 +69,7 @@ def tokenizer_path(backend: Backend, oracle: Oracle, files: Workspace, entrypoin
 
 
 @rule("wiring.config-subclass", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(MODELS))
 def config_subclass(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """What a subclass named in `model._target_` does to the tokenizer reaches every part.
 
@@ -80,7 +81,7 @@ def config_subclass(backend: Backend, oracle: Oracle, files: Workspace, entrypoi
 
 
 @rule("wiring.use-fast-default", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, use_fast=("unset", "false"))
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(VISION_MODELS), use_fast=("unset", "false"))
 @cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, use_fast=("unset", "true", "false"), tier="full")
 def use_fast_default(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, use_fast: str
@@ -105,7 +106,7 @@ def use_fast_default(
 
 
 @rule("wiring.chat-template", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(MODELS))
 def chat_template(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """Every part renders prompts with `model.custom_chat_template` when it is set.
 
@@ -120,7 +121,7 @@ def chat_template(backend: Backend, oracle: Oracle, files: Workspace, entrypoint
 
 
 @rule("wiring.reward-tokenizer", source=ONE_AUTHORITY)
-@cases(entrypoint=["reward"], model_type=MODELS, setting=("path", "tokenizer-path", "subclass"))
+@cases(entrypoint=["reward"], model_type=with_older(MODELS), setting=("path", "tokenizer-path", "subclass"))
 def reward_tokenizer(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, setting: str
 ) -> None:
@@ -137,7 +138,7 @@ def reward_tokenizer(
 
 
 @rule("wiring.pad-token", source="verl's hf_tokenizer, which documents the repair")
-@cases(entrypoint=(*ENTRYPOINTS, "reward"), model_type=("qwen3_5", OLDER_VISION, "llama"))
+@cases(entrypoint=(*ENTRYPOINTS, "reward"), model_type=with_older(("qwen3_5", "qwen2_5_vl", "llama")))
 def pad_token(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """A tokenizer without a pad token pads with its end-of-sequence token.
 
@@ -150,7 +151,7 @@ def pad_token(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
 
 
 @rule("wiring.processor-template", source="verl's HFModelConfig, which documents the fallback")
-@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(VISION_MODELS))
 def processor_template(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """A processor without a chat template takes the tokenizer's.
 
@@ -162,7 +163,7 @@ def processor_template(backend: Backend, oracle: Oracle, files: Workspace, entry
 
 
 @rule("wiring.processor-kept", level="should", source="A vision model cannot see an image without its processor")
-@cases(entrypoint=ENTRYPOINTS, model_type=("qwen3_5", OLDER_VISION), trouble=("tokenizer-only", "broken"))
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(("qwen3_5", "qwen2_5_vl")), trouble=("tokenizer-only", "broken"))
 def processor_kept(backend: Backend, files: Workspace, entrypoint: str, model_type: str, trouble: str) -> None:
     """A vision model gets a processor, or the start is refused. It never goes on with `None`.
 
@@ -182,7 +183,7 @@ def processor_kept(backend: Backend, files: Workspace, entrypoint: str, model_ty
 
 
 @rule("wiring.use-shm", source="verl's hf_model.yaml: `use_shm` loads the model from shared memory")
-@cases(entrypoint=ENTRYPOINTS, model_type=(*VISION_MODELS, Spare.of("llama", usual="qwen3_5")))
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(VISION_MODELS, "llama"))
 def use_shm(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str) -> None:
     """With `model.use_shm`, every part reads a faithful copy of the checkpoint in shared memory.
 

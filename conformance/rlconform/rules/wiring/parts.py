@@ -5,11 +5,9 @@ from typing import Any
 
 from rlconform.protocol.startup import Wiring
 from rlconform.testing import expect, require
-from rlconform.testing.catalog import Spare
 from rlconform.testing.tolerances import SAME_PIXELS
 
 ENTRYPOINTS = ("v0", "v1", "sft", "worker")
-V0_WITHOUT_V1 = Spare.of("v0", usual="v1")
 UNTRUSTED = r"trust|custom"  # In the refusal of a checkpoint that needs its own code.
 ONE_AUTHORITY = "verl PR 7220: the model config is the one authority for the tokenizer and the processor"
 

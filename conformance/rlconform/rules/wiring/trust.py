@@ -6,6 +6,7 @@ from typing import Any
 from rlconform.protocol.startup import Wire, Wiring
 from rlconform.rules.shared import checkpoints as edits
 from rlconform.rules.shared.checkpoints import MODELS, VISION_MODELS
+from rlconform.rules.shared.offered import with_older
 from rlconform.rules.wiring.parts import ENTRYPOINTS, ONE_AUTHORITY, UNTRUSTED, custom_code_that_ran, expect_everywhere
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule
 from rlconform.testing.backend import Reply
@@ -43,7 +44,7 @@ def check_trust(
 
 
 @rule("wiring.trust-source", source=ONE_AUTHORITY)
-@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS, trust=("data-only", "model-only"))
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(VISION_MODELS), trust=("data-only", "model-only"))
 @cases(entrypoint=ENTRYPOINTS, model_type=["llama"], trust=("neither", "model-only"))
 @cases(entrypoint=ENTRYPOINTS, model_type=MODELS, trust=TRUST, tier="full")
 def trust_source(
@@ -58,7 +59,7 @@ def trust_source(
 
 
 @rule("wiring.reward-trust", source=ONE_AUTHORITY)
-@cases(entrypoint=["reward"], model_type=MODELS, trust=TRUST)
+@cases(entrypoint=["reward"], model_type=with_older(MODELS), trust=TRUST)
 def reward_trust(
     backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, model_type: str, trust: str
 ) -> None:
@@ -85,7 +86,7 @@ def trust_config(backend: Backend, files: Workspace, entrypoint: str, trust: str
 
 
 @rule("wiring.trust-legacy-key", level="should", source=ONE_AUTHORITY)
-@cases(entrypoint=("v0", "v1"), model_type=MODELS)
+@cases(entrypoint=("v0", "v1"), model_type=with_older(MODELS))
 def trust_legacy_key(backend: Backend, files: Workspace, entrypoint: str, model_type: str) -> None:
     """A user who sets only `data.trust_remote_code` is told that it is not read, and which key is.
 
@@ -99,7 +100,7 @@ def trust_legacy_key(backend: Backend, files: Workspace, entrypoint: str, model_
 
 
 @rule("wiring.substitution-warning", level="should", source="transformers' AutoTokenizer, which substitutes silently")
-@cases(entrypoint=ENTRYPOINTS, model_type=VISION_MODELS)
+@cases(entrypoint=ENTRYPOINTS, model_type=with_older(VISION_MODELS))
 def substitution_warning(backend: Backend, files: Workspace, entrypoint: str, model_type: str) -> None:
     """Where a stock tokenizer stands in for a checkpoint's untrusted one, a warning says so, or the start is refused.
 

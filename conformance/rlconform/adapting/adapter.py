@@ -1,0 +1,79 @@
+"""What every adapter builds on."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlconform.protocol import Unsupported
+from rlconform.protocol.offers import Description, Offers
+from rlconform.protocol.unsupported import WrongUsage
+
+
+class StackRaised(Exception):
+    """Marks its `__cause__` as the stack's own answer."""
+
+
+@contextmanager
+def stack_call() -> Iterator[None]:
+    """Count what is raised inside as the stack's, though no frame of the stack's package is in the traceback."""
+    try:
+        yield
+    except (Unsupported, StackRaised, ImportError):
+        raise
+    except Exception as error:
+        raise StackRaised from error
+
+
+class Adapter:
+    """A subclass answers an operation of `rlconform.protocol` by a method of its name. One without is `unsupported`.
+
+    An adapter translates a request into a call of the stack's real code and reports what came out. It computes nothing.
+    """
+
+    name = ""
+    package = ""  # The stack's top-level package. What is raised in it is the stack's answer, not an adapter's error.
+    stand_ins: tuple[str, ...] = ()  # What the adapter replaces without a `StandIn`, for the report.
+
+    def __init__(self, device: str = "cpu", source: str | None = None) -> None:
+        self.device, self.source = device, source
+        self.greeting: dict[str, Any] = {}  # The arguments of `start`, for starting more workers like this one.
+        self.cache: dict[str, Any] = {}
+
+    def once(self, key: str, make: Callable[[], Any]) -> Any:
+        """What `make` returns, kept for later requests."""
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
+
+    def describe(self) -> Description:
+        """What is being tested. Raising here means that the backend does not start."""
+        description = Description(name=self.name or type(self).__name__, stand_ins=list(self.stand_ins), offers={})
+        if self.package:
+            module = importlib.import_module(self.package)
+            if module.__file__ is None:
+                raise ModuleNotFoundError(f"{self.package} is only a folder without code", name=self.package)
+            description["version"] = str(getattr(module, "__version__", ""))
+            description["path"] = str(Path(module.__file__).parent)
+        description["offers"] = self._offers_with(self.greeting.get("external_libs", []))
+        return description
+
+    def _offers_with(self, files: list[str]) -> Offers:
+        """Once a user's files have registered their own estimators and losses."""
+        before = self.offers()
+        if not files:
+            return before
+        for file in map(Path, files):
+            sys.path.append(str(file.parent))
+            importlib.import_module(file.stem)
+        after: Any = self.offers()
+        known = {*before.get("estimators", ()), *before.get("losses", ())}
+        if not (added := sorted({*after.get("estimators", ()), *after.get("losses", ())} - known)):
+            raise WrongUsage(f"--external-lib {files[0]} registers no new estimator and no new loss")
+        return after | {"added": added}
+
+    def offers(self) -> Offers:
+        """Above all the names that the stack registers. Each gets the general rules."""
+        return {}

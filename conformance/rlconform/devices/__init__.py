@@ -1,0 +1,1 @@
+"""Real and simulated accelerators, in the stack's interpreter."""

@@ -1,0 +1,103 @@
+"""The types of the report, which is plain JSON data. The manual's page on formats says what each key holds."""
+
+from typing import Any, Literal, TypedDict
+
+from rlconform.protocol.request import Settings
+from rlconform.testing.catalog import Case, Harm, Level
+
+Outcome = Literal["passed", "failed", "known", "unsupported", "error"]
+
+
+class Entry(TypedDict, total=False):
+    """Of one case. It always has the first five."""
+
+    id: str
+    rule: str
+    level: Level
+    params: dict[str, str]
+    outcome: Outcome
+    reason: str
+    cause: str
+    artificial: str
+    input: list[dict[str, Any]]
+    expected: Any
+    observed: Any
+    exhibit: dict[str, Any]
+    raised_at: str
+    raised_in: str
+    workaround: str
+    law: str
+    laws: list[str]
+    explanation: str
+    side: str
+    harm: Harm
+    stand_ins: list[str]
+    tolerance_used: float
+    devices: list[str]
+    precision: dict[str, str]
+    known: str
+    change: str
+    base: dict[str, str]
+    stale: str
+
+
+class Finding(TypedDict, total=False):
+    """It always has the first four."""
+
+    title: str
+    level: Level
+    new: bool
+    cases: list[str]
+    silent: bool
+    harm: Harm
+    fault: str
+    rule: str
+    effect: str
+    explanation: str
+    side: str
+    trigger: Settings
+    when: str
+    workaround: str
+    source: str
+    suspects: list[str]
+    artificial: str
+    certain: bool  # From here on, only in the report of `check`.
+    error: str
+    launches: list[int]
+
+
+class LaunchEntry(TypedDict, total=False):
+    module: str
+    arguments: list[str]
+    checked: bool
+    skipped: list[str]
+    entrypoint: str
+    devices: int
+    cases: int
+
+
+class Report(TypedDict, total=False):
+    """It always has those up to `cases`."""
+
+    schema: int
+    rlconform: str
+    backend: dict[str, Any]
+    device: str
+    tier: str
+    strict: bool
+    complete: bool
+    findings: list[Finding]
+    cases: list[Entry]
+    not_judged: list[str]
+    unmatched: list[str]
+    skipped: dict[str, Any]
+    against: dict[str, Any]
+    functions: dict[str, list[str]]
+    script: str
+    launches: list[LaunchEntry]
+
+
+def entry_of(case: Case) -> Entry:
+    """What a report says of it before any outcome."""
+    entry = Entry(id=case.id, rule=case.rule.id, level=case.level, params=case.params)
+    return entry | {"artificial": case.artificial} if case.artificial else entry

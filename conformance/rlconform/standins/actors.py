@@ -1,0 +1,145 @@
+"""Ray's actors and tasks, in this process. Ray is never started."""
+
+import asyncio
+import concurrent.futures
+import copy
+import functools
+import inspect
+import pprint
+import socket
+import threading
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from rlconform.protocol import NotAdapted
+from rlconform.standins import StandIn, do_nothing, tap
+
+PASSES_BLAME = True
+
+RAY = StandIn("Ray", "its actors and tasks run in this process, and reach no service")
+NODE = {"NodeID": "0" * 54 + "01", "Alive": True, "Resources": {"CPU": 1}}
+
+
+def in_process(actor_class: Any) -> Any:
+    """The class under `@ray.remote`."""
+    return getattr(actor_class, "__ray_actor_class__", actor_class)
+
+
+class Result(concurrent.futures.Future):
+    """Stands for an object reference."""
+
+    def __await__(self) -> Any:
+        return asyncio.wrap_future(self).__await__()
+
+
+@functools.cache
+def _actors_loop() -> asyncio.AbstractEventLoop:
+    from rlconform.standins.hardware import redirected
+
+    def serve() -> None:
+        with redirected():
+            loop.run_forever()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=serve, name="actors", daemon=True).start()
+    return loop
+
+
+def _among_the_actors() -> bool:
+    return threading.current_thread().name == "actors"
+
+
+def submit(function: Any, /, *args: Any, **kwargs: Any) -> Result:
+    """Run it in the actors' event loop. A caller from outside gets its result once the tasks it started are done."""
+    outside, result = not _among_the_actors(), Result()
+
+    async def run() -> None:
+        try:
+            earlier = asyncio.all_tasks()
+            value = function(*args, **kwargs)
+            value = await value if inspect.isawaitable(value) else value
+            while outside and (started := asyncio.all_tasks() - earlier):
+                await asyncio.wait(started)
+            result.set_result(value)
+        except BaseException as error:
+            result.set_exception(error)
+
+    asyncio.run_coroutine_threadsafe(run(), _actors_loop())
+    return result
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Result:
+    result = Result()
+    result.set_result(function(*args, **kwargs))
+    return result
+
+
+def copy_of(data: Any) -> Any:
+    """A batch as another process gets it. Not through pickle, which changes the original in some generations."""
+    if not hasattr(data, "meta_info"):
+        return copy.deepcopy(data)
+    tensors = None if data.batch is None else data.batch.clone()
+    return type(data)(tensors, copy.deepcopy(data.non_tensor_batch), copy.deepcopy(data.meta_info))
+
+
+class Actor:
+    """As in Ray, one with an asynchronous method lives in an event loop."""
+
+    def __init__(self, actor_class: Any, args: Any = (), kwargs: Any = None, **options: Any) -> None:
+        plain = in_process(actor_class)
+        self._run = submit if inspect.getmembers(plain, inspect.iscoroutinefunction) else _call
+        create = _call if _among_the_actors() else self._run
+        self._instance = create(plain, *args, **kwargs or {}).result()
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._instance, name)
+
+        def remote(*args: Any, **kwargs: Any) -> Result:
+            args = tuple(arg.result() if isinstance(arg, Result) else arg for arg in args)
+            return self._run(method, *(copy_of(arg) if hasattr(arg, "meta_info") else arg for arg in args), **kwargs)
+
+        return types.SimpleNamespace(remote=remote)
+
+
+def _task(remote_function: Any, args: Any = (), kwargs: Any = None, **options: Any) -> Result:
+    return _call(remote_function._function, *args, **kwargs or {})
+
+
+def _put(value: Any) -> Result:
+    return _call(lambda: value)
+
+
+def _get(references: Any, **_: Any) -> Any:
+    return [_get(reference) for reference in references] if isinstance(references, list) else references.result()
+
+
+def _connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
+    """A fork's tools and judges may cost money to call."""
+    if endpoint.family != socket.AF_UNIX:
+        raise NotAdapted(f"the stack needs a service at {address}, and the adapter lets it reach none")
+    super(socket.socket, endpoint).connect(address)
+
+
+@functools.cache
+def _callers_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
+
+
+@contextmanager
+def ray_in_process() -> Iterator[None]:
+    import ray
+
+    context = mock.Mock(get_node_id=lambda: NODE["NodeID"])
+    asyncio.set_event_loop(_callers_loop())  # A fresh process would have one.
+    with (
+        RAY.patch(ray.actor.ActorClass, _remote=lambda *args, **kwargs: Actor(*args, **kwargs)),
+        RAY.patch(ray.remote_function.RemoteFunction, _remote=_task),
+        RAY.patch(ray, get=_get, put=_put, nodes=lambda: [NODE]),
+        RAY.patch(ray, is_initialized=lambda: True, get_runtime_context=lambda: context),
+        RAY.patch(socket.socket, connect=_connect_within_the_host),
+        tap(pprint.PrettyPrinter, pprint=do_nothing),  # It would print the whole config.
+    ):
+        yield
