@@ -6,11 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlconform.oracles.advantages import ADVANTAGES
-from rlconform.oracles.losses import POLICY_LOSSES
+from rlconform.oracles.losses import PER_RESPONSE, POLICY_LOSSES
 from rlconform.protocol import Unsupported
 from rlconform.protocol.maths import Kl, OwnSettings, PolicyLoss
 from rlconform.rules.advantage.estimators import estimate
-from rlconform.rules.loss.policy import PER_RESPONSE
 from rlconform.rules.shared.batches import MODES, Response, options_of
 
 RECORDED = Path(__file__).with_name("differences.json")

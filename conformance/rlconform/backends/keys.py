@@ -22,7 +22,7 @@ def job_settings(value_of: Callable[[str], Any]) -> JobSettings:
 
     correction = present("algorithm.rollout_correction", "rollout_is", "rollout_rs", "bypass_mode")
     warm_up = present(f"{ACTOR}.optim", "lr_warmup_steps", "lr_warmup_steps_ratio")
-    loss = {"loss_scale_factor": value_of("data.max_response_length")} | present(ROLLOUT, "temperature")
+    loss = present(ROLLOUT, "temperature") | present(ACTOR, *LOSS_KEYS)
     size = value_of(f"{ROLLOUT}.n") or 1
     settings: Any = present(ROLLOUT, "temperature") | {
         "lora": bool(value_of(f"{MODEL}.lora_rank")),
@@ -31,7 +31,7 @@ def job_settings(value_of: Callable[[str], Any]) -> JobSettings:
         "group_size": size,
         "estimator": value_of("algorithm.adv_estimator"),
         "estimator_options": present("algorithm", "gamma", "lam", "norm_adv_by_std_in_grpo"),
-        "loss": None if any(correction.values()) else loss | present(ACTOR, *LOSS_KEYS),
+        "loss": None if any(correction.values()) else loss,
         "mini_batch_size": value_of(f"{ACTOR}.ppo_mini_batch_size") * size,
         "micro_batch_size": value_of(f"{ACTOR}.ppo_micro_batch_size_per_gpu"),
         "max_grad_norm": value_of(f"{ACTOR}.optim.clip_grad"),

@@ -36,7 +36,7 @@ def _causes(record: Record, rows: list[Row], seen: list[float], right: list[floa
 def follow_the_formula(record: Record, oracle: Oracle) -> None:
     """A batch's advantages follow from its rewards and its groups, by the formula of the configured estimator.
 
-    A right estimator does not help a trainer that hands it other groups, rewards or options.
+    Otherwise samples are reinforced by other amounts than the algorithm gives them, even if the estimator is right.
     """
     name, size = record["settings"]["estimator"], record["settings"]["group_size"]
     if name not in ADVANTAGES or name in NEED_MORE or record["settings"].get("rejects_tokens"):

@@ -56,7 +56,7 @@ def expect_reported(seen: Metrics, right: Metrics) -> None:
 def follow_from_the_batch(record: Record, oracle: Oracle) -> None:
     """A step's metrics of scores, rewards, advantages, returns, values and lengths are those of its batch.
 
-    People steer by them.
+    People steer a run by them.
     """
     for step in record["steps"]:
         rows, right = step["rows"], Metrics()

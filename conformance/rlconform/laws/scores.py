@@ -9,7 +9,7 @@ from rlconform.testing.tolerances import FLOAT32
 def scores(record: Record, oracle: Oracle) -> None:
     """A row has its own reward once, on its last trained token.
 
-    The trainer reorders its batch by length. A score on the padding after a response is lost.
+    A score on another row reinforces the wrong sample, and one on the padding after a response is lost.
     """
     rejects = record.get("settings", {}).get("rejects_tokens")
     for row in (row for step in record["steps"] for row in step["rows"] if any(row["mask"])):

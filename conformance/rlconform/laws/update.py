@@ -8,9 +8,10 @@ from typing import Any
 
 from rlconform.laws import explanations
 from rlconform.laws.explanations import Explanation, by_a_factor, explained
-from rlconform.oracles.losses import POLICY_LOSSES
+from rlconform.oracles.losses import PER_RESPONSE, POLICY_LOSSES
 from rlconform.protocol import Unsupported
 from rlconform.protocol.record import Record, RecordedStep, Row
+from rlconform.protocol.request import Settings
 from rlconform.testing import Oracle, agrees, expect, law, live, require
 from rlconform.testing.tolerances import GRADIENT
 
@@ -80,15 +81,23 @@ def _micro_batches(count: int, size: int) -> list[tuple[tuple[int, ...], ...]]:
     return sorted({tuple(sorted(split)) for split in splits})
 
 
+def _has_one_gradient(loss: Settings) -> bool:
+    """Stacks choose for themselves a mode against a loss's paper, a divisor that is unset, and the slope of |0|."""
+    name, mode = loss.get("policy_loss.loss_mode", "vanilla"), loss.get("loss_agg_mode")
+    against_the_paper = name in PER_RESPONSE and mode != "seq-mean-token-mean"
+    no_divisor = mode == "seq-mean-token-sum-norm" and "loss_scale_factor" not in loss
+    return name in POLICY_LOSSES and not (against_the_paper or no_divisor or loss.get("kl_loss_type") == "abs")
+
+
 @law("law.gradient", needs=NEEDS, source=PLAIN_PASS)
 def gradient(record: Record, oracle: Oracle) -> None:
     """A step's first update has the gradient of the configured loss on its batch, and reports that loss and norm.
 
-    That holds however the batch is split, and whatever is masked.
+    Otherwise each step moves the model elsewhere than its loss asks, and no curve shows it.
     """
     settings = record["settings"]
-    if settings.get("lora") or settings["loss"].get("policy_loss.loss_mode", "vanilla") not in POLICY_LOSSES:
-        raise Unsupported("the oracle has no such loss, and no adapter")
+    if settings.get("lora") or not _has_one_gradient(settings["loss"]):
+        raise Unsupported("the oracle has no adapter, and the settings do not decide every loss")
     for step in record["steps"]:
         if settings.get("mini_batch_size", math.inf) < len(step["rows"]):
             raise Unsupported("the record does not say which rows the first update had")

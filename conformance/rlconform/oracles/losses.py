@@ -81,6 +81,7 @@ def _gain(name: str, x: Row, frozen: Row, old: Row, advantages: Row, t: int, opt
 
 
 POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "geo_mean", "gpg")
+PER_RESPONSE = ("gspo", "sapo", "geo_mean")
 
 
 def policy_losses(

@@ -127,7 +127,7 @@ class Jobs(Trainers):
         parts = {"train_dataset": dataset, "eval_dataset": dataset, "reward_funcs": _reward_function(file)}
         journal = Journal(samples, held)
         self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
-        values = {f"{ACTOR}.optim.clip_grad": 1.0, "data.max_response_length": 8} | config
+        values = {f"{ACTOR}.optim.clip_grad": 1.0} | config
         if run.kind == "RLOO":
             values[f"{ACTOR}.loss_agg_mode"] = self.offers()["conventions"]["rloo_mode"]
         job = journal.job(values.get) | {"checkpoints": _checkpoints(folder)}

@@ -9,6 +9,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from rlconform.oracles import losses
+from rlconform.oracles.losses import PER_RESPONSE
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Loss, LossWithMetrics, PolicyLoss
 from rlconform.protocol.request import Rows
@@ -31,7 +32,6 @@ from rlconform.testing.tolerances import BFLOAT16, FLOAT32
 PAPERS = "Each loss's paper, as cited in rlref.algorithms.policy_losses"
 LOSSES = offered("losses", losses.POLICY_LOSSES)
 # Their papers weigh every response equally. A stack may keep to that, or follow `loss_agg_mode`.
-PER_RESPONSE = ("gspo", "sapo", "geo_mean")
 # They treat a set share of the batch's tokens apart, and so depend on the batch by design.
 SELECT_TOKENS = ("clip_cov", "kl_cov")
 # Documented to compute their importance weights themselves.

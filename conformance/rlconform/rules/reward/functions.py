@@ -133,7 +133,7 @@ def failure(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str,
     rewards = {text: score_of(prompt, text) for prompt, text in each_sample() if text != "bcd"}
     plan = under_manager(entrypoint, manager, reward=lines, rewards=rewards)
     if job := plan.run_unless_refused(backend, files, "the judge is away"):
-        kept = [text for row in job.rows() if (text := text_of(row["response"])) in rewards]
+        kept = [text for row in job.expect_all_steps()[0]["rows"] if (text := text_of(row["response"])) in rewards]
         require(len(kept) >= 4, "other prompts are lost with it", expected="their four samples", observed=sorted(kept))
         job.obeys(scores, oracle)
 

@@ -123,5 +123,7 @@ def opened_thought(backend: Backend, files: Workspace, entrypoint: str, data_sou
     whole = backend.call(ScoreAnswer(data_source=data_source, response=f"<think>{perfect}", ground_truth="7"))
     row = stored_row(0) | {"data_source": data_source, "reward_model": {"style": "rule", "ground_truth": "7"}}
     config = {"reward.custom_reward_function.path": None, "data.max_response_length": 32}
-    plan = Plan(entrypoint, config, [[perfect, "y"]], [row], model=files.checkpoint("llama", opens_a_thought))
+    plan = Plan(
+        entrypoint, config, [[perfect, "y"]], [row], model=files.checkpoint("llama", opens_a_thought), rewards={}
+    )
     expect("score of a perfect answer", sum(plan.run(backend, files).rows()[0]["scores"]), whole, FLOAT32)

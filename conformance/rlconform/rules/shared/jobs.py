@@ -207,6 +207,8 @@ class FinishedJob:
         return {"number": entry["step"], "rows": rows, "updates": updates, "metrics": metrics}
 
     def _row(self, trained: Row) -> Row:
+        if not any(trained["mask"]) and "@" not in text_of(trained["prompt"]):  # It only fills the batch.
+            return trained
         prompt, text, plan = prompt_of(trained), text_of(trained["response"]), self.plan
         stored = plan.rows[prompt]
         row = trained | {"group": prompt, "text": stored["prompt"][-1]["content"].replace("<image>", "")}

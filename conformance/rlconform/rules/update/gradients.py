@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlconform.oracles.losses import POLICY_LOSSES
-from rlconform.rules.loss.policy import PER_RESPONSE, batch_independent
+from rlconform.oracles.losses import PER_RESPONSE, POLICY_LOSSES
+from rlconform.rules.loss.policy import batch_independent
 from rlconform.rules.shared.batches import MODES
 from rlconform.rules.shared.checkpoints import MODELS
 from rlconform.rules.shared.offered import declared, default_trainer, with_feature, without_v1
