@@ -47,7 +47,7 @@ FAULTS = [
         "they are taken before the temperature",
         SAMPLER,
         "        cumulative = weights.cumsum(-1)\n",
-        "        cumulative, log_probs = weights.cumsum(-1), logits.float().log_softmax(-1)\n",
+        "        cumulative, log_probs = weights.cumsum(-1), (logits * config.temperature).log_softmax(-1)\n",
         explained="The sampler ignores the sampling temperature",
     ),
     Fault(
@@ -55,7 +55,7 @@ FAULTS = [
         "a tensor is left out",
         EXPORT,
         "state_dict=weights)",
-        "state_dict=dict(list(weights.items())[1:]))",
+        "state_dict=dict(list(model.state_dict().items())[1:]))",
     ),
     Fault("law.scores", "the score is a token early", PPO, "if place == last else", "if place == last - 1 else"),
     Fault(
@@ -83,6 +83,7 @@ FAULTS = [
         explained="The actor's gradient is off by a constant factor",
     ),
     Fault("law.moves", "the optimizer never steps", ENGINE, "self.optimizer.step()", "pass"),
+    Fault("law.moves", "the rate is 0", ENGINE, "factor = step / warm_up if", "factor = 0 * step if True else 0 if"),
     Fault("law.metrics", "padding is counted", REPORTING, "batch[key][mask].tolist()", "batch[key].flatten().tolist()"),
     Fault("update.policy-term", "the mask is ignored", *ALL_TRAINED, explained=MASKED),
     # The rule's own checks pass, and a law catches its job.

@@ -51,7 +51,7 @@ FAULTS = [
         "the config is always trusted",
         *(MODEL, "trust_remote_code=self.trust_remote_code)", "trust_remote_code=auto_class is AutoConfig)"),
     ),
-    Fault("wiring.trust-legacy-key", "the data key gets no answer", SCHEMA, "if data.trust_remote_code:", "if False:"),
+    Fault("wiring.trust-legacy-key", "the data key gets no answer", SCHEMA, "if self.trust_remote_code:", "if False:"),
     Fault("wiring.substitution-warning", "no warning", MODEL, "if custom and not self.trust_remote_code:", "if False:"),
     Fault("wiring.pad-token", "no repair", MODEL, "tokenizer.pad_token = tokenizer.eos_token", "pass"),
     Fault("wiring.processor-template", "no fallback", MODEL, " or self.tokenizer.chat_template\n", "\n"),

@@ -111,3 +111,16 @@ def test_the_manuals_law_is_one_file_and_is_held_on_other_rules_jobs(cli, tmp_pa
     assert "sampler" in other["stand_ins"]
     assert len(run.report["findings"]) == (outcome == "failed")
     assert "sampler: scripted samples" in json.dumps(run.report["backend"]["stand_ins"])
+
+
+def test_an_adapter_whose_jobs_have_no_settings_keeps_its_verdicts(cli, tmp_path):
+    (tmp_path / "older.py").write_text(
+        "from rlconform.backends.reference import ReferenceAdapter\n"
+        "class Older(ReferenceAdapter):\n"
+        "    def run_job(self, **request):\n"
+        "        job = super().run_job(**request)\n"
+        "        return {key: job[key] for key in job.keys() - {'settings', 'samples'}}\n"
+    )
+    rules = [f"--rule={rule}" for rule in ("sync", "export.policy", "run.resumed-reference", "reward.placement")]
+    run = cli("run", "--backend", "older.py", "--python", REFERENCE_PYTHON, "--strict", *rules)
+    assert run.status == 0, run.out

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlconform.backends.keys import job_settings
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.jobs import MARK, Job, Logged, Sampling
 from rlconform.protocol.record import SamplerAnswer
+from rlconform.protocol.settings import job_settings
 from rlconform.protocol.tokens import Sampled
 
 # A trained row's fields, under verl's names.

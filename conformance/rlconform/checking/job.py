@@ -5,8 +5,8 @@ from typing import Any
 
 from rlconform.findings.faults import Fault
 from rlconform.protocol.rehearsal import Rehearsed
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.protocol.startup import Composed
-from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.scripts.launches import Launch
 
 MEGATRON_SIZES = [f"{ACTOR}.megatron.{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "context")]

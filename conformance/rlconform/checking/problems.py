@@ -7,8 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
-from rlconform.checking.job import MODEL, Job
+from rlconform.checking.job import Job
 from rlconform.protocol.rehearsal import PreflightError
+from rlconform.protocol.settings import MODEL
 from rlconform.reports.schema import Finding
 from rlconform.scripts.capture import Capture
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rlconform.checking.job import ACTOR, MODEL, ROLLOUT, Job
+from rlconform.checking.job import Job
 from rlconform.findings.faults import Fault
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.rules.shared import settings
 from rlconform.testing.catalog import Case
 

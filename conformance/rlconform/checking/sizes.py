@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from rlconform.checking.job import ACTOR, ROLLOUT, ROLLOUT_SIZES, Job
+from rlconform.checking.job import ROLLOUT_SIZES, Job
 from rlconform.checking.problems import problem
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.reports.schema import Finding
 from rlconform.scripts.launches import VISIBLE
 

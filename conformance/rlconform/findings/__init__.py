@@ -48,6 +48,7 @@ def findings_in(report: Report, runs: Runs, changed: Collection[str] = (), has_b
             faults[finding["fault"]].reach if "fault" in finding else "common" if "trigger" in finding else "default"
         )
         harm, loud = get_args(Harm).index(finding["harm"]), not finding["silent"]
-        return not finding["new"], finding["level"] != "must", harm, loud, get_args(Reach).index(reach)
+        size = 0 if "fault" in finding else len(finding["cases"])
+        return not finding["new"], finding["level"] != "must", harm, loud, get_args(Reach).index(reach), -size
 
     return sorted(findings, key=rank)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import permutations
 from typing import Any
 
 from rlconform.laws import explanations
@@ -55,16 +54,14 @@ class PlainUpdate:
         return any(agrees(seen, right, self.tolerance) for seen, right in pairs)
 
     def causes(self, right: dict[str, Any]) -> Iterator[Explanation]:
-        rows, size = self.rows, self.settings.get("micro_batch_size", len(self.rows))
-        if self.reproduces(right):  # Only what the stack reports is wrong.
-            return
+        rows = self.rows
         unmasked: Any = [row | {"mask": [1] * len(row["mask"])} for row in rows]
         counts = [sum(sum(row["mask"]) for row in batch) for batch in (unmasked, rows)]
         if unmasked != rows and self.reproduces(self.compute(unmasked), counts[0] / counts[1]):
             yield explanations.MASKED_TOKENS
         if self.reproduces(self.compute(rows, temperature=1.0)):
             yield explanations.NO_TEMPERATURE
-        for parts in _micro_batches(len(rows), size) if size < len(rows) else ():
+        for parts in _micro_batches(len(rows), self.settings.get("micro_batch_size")):
             if self.reproduces(self.compute(rows, parts), 1 / len(parts)):  # Their means are summed, or averaged.
                 yield explanations.MICRO_BATCH_MEANS
         if any(self.reproduces(self.compute(rows, shift=shift)) for shift in (1, -1)):
@@ -74,11 +71,15 @@ class PlainUpdate:
             yield replace(cause, sentence=cause.sentence.format("{}'s gradient"))
 
 
-def _micro_batches(count: int, size: int) -> list[tuple[tuple[int, ...], ...]]:
-    """A trainer may have reordered its rows."""
-    orders = permutations(range(count)) if count <= FEW_ROWS else [tuple(range(count))]
-    splits = ([tuple(sorted(order[start : start + size])) for start in range(0, count, size)] for order in orders)
-    return sorted({tuple(sorted(split)) for split in splits})
+def _micro_batches(count: int, size: int | None) -> list[list[list[int]]]:
+    """The ways to split the rows. A trainer may have reordered them, and under a token budget no size is known."""
+    if count > FEW_ROWS:
+        return [[list(range(count))[start : start + size] for start in range(0, count, size)]] if size else []
+    splits: list[list[list[int]]] = [[]]
+    for row in range(count):
+        joined = [[*split[:n], [*part, row], *split[n + 1 :]] for split in splits for n, part in enumerate(split)]
+        splits = joined + [[*split, [row]] for split in splits]
+    return [split for split in splits if not size or {len(part) for part in split} == {size}]
 
 
 def _has_one_gradient(loss: Settings) -> bool:
@@ -115,15 +116,16 @@ def gradient(record: Record, oracle: Oracle) -> None:
             expect("reported loss", update["loss"], right["loss"], tolerance)
 
 
-@law("law.moves", needs=["updates.gradient", "updates.move"], source="An optimizer's step", harm="ruins")
+@law("law.moves", needs=["updates"], source="An optimizer's step", harm="ruins")
 def moves(record: Record, oracle: Oracle) -> None:
-    """Each update is finite, and one with a gradient and a learning rate moves the weights.
+    """A batch leads to an update. Each is finite, and one with a gradient and a learning rate moves the weights.
 
     A run whose optimizer never steps logs a loss and a gradient as any other does.
     """
     has_a_rate = record.get("settings", {}).get("learning_rate")
-    for update in (update for step in record["steps"] for update in step["updates"]):
-        sizes = [update["gradient"], update["move"]]
-        require(all(map(math.isfinite, sizes)), "an update is not finite", expected="finite norms", observed=sizes)
-        stuck = has_a_rate and update["gradient"] and not update["move"]
-        require(not stuck, "an update leaves the weights as they were", expected="a move", observed="none")
+    for step in record["steps"]:
+        require(step["updates"] or not step.get("rows"), "a step makes no update", expected="one", observed="none")
+        for sizes in ([update.get("gradient", 0.0), update.get("move", 1.0)] for update in step["updates"]):
+            require(all(map(math.isfinite, sizes)), "an update is not finite", expected="finite norms", observed=sizes)
+            stuck = has_a_rate and sizes[0] and not sizes[1]
+            require(not stuck, "an update leaves the weights as they were", expected="a move", observed="none")

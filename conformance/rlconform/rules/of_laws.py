@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rlconform.protocol import Unsupported
+from rlconform.protocol.settings import ACTOR
 from rlconform.rules.shared.checkpoints import small_weights
 from rlconform.rules.shared.jobs import Plan
 from rlconform.rules.shared.offered import default_trainer
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Oracle, Workspace, cases
 from rlconform.testing.catalog import RULES
 from rlconform.testing.laws import LAWS, Law

@@ -35,7 +35,7 @@ class Law:
 def _has(step: dict[str, Any], part: str) -> bool:
     section, _, name = part.partition(".")
     if not name:
-        return bool(step.get(section)) if section in SECTIONS else section in step
+        return bool(step.get(section)) if section == "rows" else section in step
     items = [step.get(section, {})] if section == "settings" else step.get(section, [])
     return bool(items) and all(name in item for item in items)
 

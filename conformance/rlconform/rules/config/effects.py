@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.protocol.startup import UnreadSchemaKeys
 from rlconform.rules.shared.checkpoints import small_weights, value_head
 from rlconform.rules.shared.jobs import PATIENCE, TEXTS, FinishedJob, Plan
 from rlconform.rules.shared.offered import BOTH, default_trainer
-from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.testing import Backend, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import SAME_RUN
 

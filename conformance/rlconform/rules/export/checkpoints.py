@@ -5,11 +5,11 @@ from pathlib import Path
 
 from rlconform.laws.policies import export
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import MODEL
 from rlconform.rules.shared.checkpoints import custom_code, custom_model, new_architecture, no_generation_config
 from rlconform.rules.shared.jobs import Plan
 from rlconform.rules.shared.offered import BOTH, default_trainer, registered, those_registered
 from rlconform.rules.shared.policies import LORA, POLICIES, two_steps
-from rlconform.rules.shared.settings import MODEL
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import SAME_PIXELS
 

@@ -7,11 +7,11 @@ from statistics import fmean
 
 from rlconform.laws.metrics import DEFINITIONS, RECOMPUTED, Metrics, all_live, expect_reported, summary
 from rlconform.protocol.record import Row
+from rlconform.protocol.settings import ACTOR
 from rlconform.rules.run.runs import VARIANTS
 from rlconform.rules.shared.checkpoints import small_weights, value_head
 from rlconform.rules.shared.jobs import TEXTS, Plan
 from rlconform.rules.shared.offered import BOTH, default_trainer
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Workspace, cases, live, rule
 
 

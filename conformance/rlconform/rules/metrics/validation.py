@@ -9,9 +9,9 @@ from statistics import fmean, pstdev, stdev
 
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import MARK
+from rlconform.protocol.settings import ROLLOUT
 from rlconform.rules.shared.jobs import SOURCES, Plan, each_sample, score_of
 from rlconform.rules.shared.offered import BOTH, default_trainer
-from rlconform.rules.shared.settings import ROLLOUT
 from rlconform.testing import Backend, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, SAMPLED_MEAN
 

@@ -5,9 +5,10 @@ from statistics import fmean
 from typing import Any
 
 from rlconform.laws.scores import scores
+from rlconform.protocol.settings import ACTOR
 from rlconform.rules.shared.jobs import TEXTS, FinishedJob, Plan, each_sample, prompt_of, score_of, stored_row, text_of
 from rlconform.rules.shared.offered import BOTH, default_trainer, registered, those_registered, with_feature
-from rlconform.rules.shared.settings import ACTOR, MANAGER
+from rlconform.rules.shared.settings import MANAGER
 from rlconform.testing import Backend, Oracle, Unsupported, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32
 

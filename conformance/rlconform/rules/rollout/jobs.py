@@ -89,3 +89,5 @@ def asynchronous(backend: Backend, files: Workspace, mode: str) -> None:
     for rows in map(job.rows, (1, 2)):
         left_over = sum(count % 2 for count in Counter(map(prompt_of, rows)).values())
         expect("number of samples, and of those outside of a whole group", [len(rows), left_over], [6, 0])
+        right = [said(text_of(row["response"]))["log_probs"] for row in rows]
+        expect("log-probabilities of the sampler", [row["rollout_log_probs"] for row in rows], right)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from rlconform.laws.scores import scores
+from rlconform.protocol.settings import ROLLOUT
 from rlconform.rules.rollout.formats import FORMATS
 from rlconform.rules.shared.jobs import Plan, each_sample, stored_row, text_of
 from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
-from rlconform.rules.shared.settings import ROLLOUT
 from rlconform.rules.tokens.conversations import TOOLS
 from rlconform.rules.tokens.loop import call
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require, rule

@@ -4,13 +4,13 @@ from statistics import fmean
 from typing import Any
 
 from rlconform.laws import policies
+from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Move, Step
 from rlconform.rules.data.rows import sft_row
 from rlconform.rules.run.runs import PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan, each_sample, text_of
 from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
 from rlconform.rules.shared.policies import two_steps
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, LOG_PROBS, SAME_RUN
 

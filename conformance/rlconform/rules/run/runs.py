@@ -4,9 +4,9 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
+from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Step, Train, Trained
 from rlconform.rules.shared.checkpoints import value_head
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Workspace, expect
 from rlconform.testing.backend import Reply
 from rlconform.testing.evidence import current_evidence

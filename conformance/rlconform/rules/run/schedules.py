@@ -6,10 +6,10 @@ from statistics import fmean
 
 from rlconform.errors import UnclearRefusal
 from rlconform.protocol import NotAdapted
+from rlconform.protocol.settings import ACTOR
 from rlconform.rules.run.runs import PROMPTS, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan
 from rlconform.rules.shared.offered import default_trainer
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.testing import Backend, Workspace, cases, expect, rule
 from rlconform.testing.tolerances import FLOAT32
 

@@ -11,8 +11,8 @@ from typing import Any
 from rlconform.protocol.jobs import MARK, Job, Logged, RunJob
 from rlconform.protocol.record import JobSettings, Record, RecordedStep, Row, WeightUpdate
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT, job_settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
-from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.testing import Backend, Oracle, Workspace, expect, require
 from rlconform.testing.evidence import current_evidence
 from rlconform.testing.laws import Law
@@ -136,9 +136,12 @@ class Plan:
         )
 
     def finished(self, backend: Backend, files: Workspace, *starts: Job) -> "FinishedJob":
-        settings = JobSettings(conventions=backend.conventions)
+        request = self.request(files)
+        asked: Any = job_settings(request.config.get)  # The others depend on defaults, which only the adapter knows.
+        settings: Any = {key: asked[key] for key in ("temperature", "lora", "old_policy", "rejects_tokens")}
+        settings["conventions"] = backend.conventions
         settings["suppresses_placeholders"] = backend.has_trait("suppresses placeholders")
-        return FinishedJob(self, self.request(files), starts, settings)
+        return FinishedJob(self, request, starts, settings)
 
     def run(self, backend: Backend, files: Workspace, resumed: bool = False) -> "FinishedJob":
         """Once the rule has passed it, the job is held to every law. One that is `resumed` first stops after a step."""
@@ -165,7 +168,7 @@ class FinishedJob:
     plan: Plan
     request: RunJob
     starts: tuple[Job, ...]  # The answer to each start of it.
-    settings: JobSettings  # Those that the backend's offers decide.
+    settings: JobSettings  # Those that the request and the backend's offers decide.
 
     @property
     def logged(self) -> list[Logged]:
@@ -180,7 +183,7 @@ class FinishedJob:
     @cached_property
     def record(self) -> Record:
         last, steps = self.starts[-1], list[RecordedStep]()
-        record = Record(settings=last.get("settings", {}) | self.settings, steps=steps)
+        record = Record(settings=self.settings | last.get("settings", {}), steps=steps)
         if not self.plan.texts:
             record["settings"]["real_sampler"] = True
         if "samples" in last:

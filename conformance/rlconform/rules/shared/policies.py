@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.rules.shared.checkpoints import small_weights, tied
 from rlconform.rules.shared.jobs import Plan
-from rlconform.rules.shared.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.testing import Workspace
 
 LORA = {f"{MODEL}.lora_rank": 4, f"{MODEL}.lora_alpha": 24}  # Neither is a default of verl's or of peft's.

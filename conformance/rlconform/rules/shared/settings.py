@@ -1,8 +1,8 @@
 """The keys of verl's config that the parameters of cases stand for. A rule names those that its own do."""
 
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.testing.catalog import Keys
 
-ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
 ESTIMATOR: Keys = {
     "estimator": "algorithm.adv_estimator",
     "option": ("algorithm.norm_adv_by_std_in_grpo", {"no-std": False}),

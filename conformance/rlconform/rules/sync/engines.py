@@ -3,8 +3,9 @@
 from typing import Any
 
 from rlconform.protocol.jobs import CallEngine, EngineCalls
+from rlconform.protocol.settings import MODEL, ROLLOUT
 from rlconform.rules.shared.offered import those_registered
-from rlconform.rules.shared.settings import ENGINE, MODEL, ROLLOUT
+from rlconform.rules.shared.settings import ENGINE
 from rlconform.testing import Backend, Workspace, cases, expect, require, rule
 
 ENGINE_DOCS = "The arguments of vLLM's and SGLang's servers, and verl's rollout config"

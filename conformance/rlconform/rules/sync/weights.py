@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from rlconform.laws.policies import ON_POLICY, sampler_log_probs, sampler_weights
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.rules.run.runs import VARIANTS
 from rlconform.rules.shared.checkpoints import small_weights, value_head
 from rlconform.rules.shared.jobs import TEXTS, Plan
 from rlconform.rules.shared.offered import BOTH, default_trainer, those_registered, with_feature
 from rlconform.rules.shared.policies import POLICIES, two_steps
-from rlconform.rules.shared.settings import ACTOR, ROLLOUT
 from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, rule
 
 APART = those_registered("sync_routes", ["apart"])

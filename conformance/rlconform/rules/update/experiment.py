@@ -179,7 +179,8 @@ class Experiment:
         loss = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
         settings: Any = {"role": setup.role, "dtype": setup.dtype, "loss": loss | {"distillation": setup.distillation}}
         settings |= {"temperature": TEMPERATURE, "suppresses_placeholders": self.suppress}
-        settings["micro_batch_size"] = SPLITS[setup.split].get("size", 2)  # Two samples fit into the budget.
+        if size := SPLITS[setup.split].get("size"):
+            settings["micro_batch_size"] = size
         step: Any = {"weights": self.path, "rows": rows, "updates": [update]}
         return {"settings": settings, "model": self.path, "steps": [step]}
 

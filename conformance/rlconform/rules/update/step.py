@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from rlconform.protocol import Unsupported
+from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Update
 from rlconform.protocol.unsupported import Obstructed
 from rlconform.rules.run.runs import PATIENCE, Run
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.rules.update.experiment import Experiment, Setup
 from rlconform.testing import Backend, Oracle, Workspace, cases, require, rule
 from rlconform.testing.backend import Refusal

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from rlconform.protocol.settings import ACTOR
 from rlconform.rules.run.runs import Run
 from rlconform.rules.shared.checkpoints import compiled_layers, doubled_prefix, update
 from rlconform.rules.shared.offered import default_trainer
-from rlconform.rules.shared.settings import ACTOR
 from rlconform.rules.update.experiment import Experiment, Setup
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, require, rule
 from rlconform.testing.tolerances import GRADIENT
