@@ -402,7 +402,8 @@ def qwen2_5_vl_crashes_under_transformers_5():
     check="warning",
     job={"micro_batches": True, "fsdp": True},
     cases=(
-        r"update\.(actor/v0/llama|policy-term|split|speed-options/actor)|run\.plain-loop/v0|metrics\.split/v0/actor"
+        r"update\.(actor/v0/llama|policy-term|split|speed-options/actor)|run\.plain-loop/v0"
+        r"|metrics\.split/v0/(actor|critic/vf_clipfrac$)"
     ),
     only="verl-0.7",
 )

@@ -241,7 +241,7 @@ def the_adapter_is_lost_layer_by_layer():
     source="BaseModelMerger.save_lora_adapter",
     check="warning",
     job={"saves": True, "fsdp": True},
-    cases=r"export\.policy/\S+/merger/lora",
+    cases=r"export\.(policy|companions)/\S+/merger/lora",
 )
 def the_merger_loses_lora_alpha():
     """The PPO trainer does not record `lora_alpha`, and the merger then writes 0."""

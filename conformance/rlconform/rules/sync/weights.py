@@ -10,7 +10,7 @@ from rlconform.rules.shared.checkpoints import small_weights, value_head
 from rlconform.rules.shared.jobs import TEXTS, Plan
 from rlconform.rules.shared.offered import BOTH, default_trainer, those_registered, with_feature
 from rlconform.rules.shared.policies import POLICIES, two_steps
-from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, rule
+from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, require, rule
 
 APART = those_registered("sync_routes", ["apart"])
 
@@ -45,7 +45,11 @@ def occasions(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
         warming = VARIANTS["ppo"] | critic | {"trainer.critic_warmup": 2, "trainer.total_epochs": 2}
         plan = replace(plan.with_keys(warming), steps=1)
     plan = replace(plan, validates=occasion == "validation")
-    plan.run(backend, files, resumed=occasion == "resume").obeys(sampler_weights, oracle)
+    job = plan.run(backend, files, resumed=occasion == "resume")
+    require(
+        job.starts[-1]["samplings"], f"nothing was sampled after the {occasion}", expected="a sample", observed="none"
+    )
+    job.obeys(sampler_weights, oracle)
 
 
 SAMPLINGS: dict[str, Settings] = {"plain": {}, "top-p": {f"{ROLLOUT}.top_p": 0.5}, "top-k": {f"{ROLLOUT}.top_k": 5}}
