@@ -19,7 +19,7 @@ from rlconform.resources import PACKAGE
 from rlconform.standins import USED
 from rlconform.standins.probes import RAN
 
-RELAYED = "relayed"  # In an adapter's cache: where the first rank's results lay, and its precision.
+RELAYED = "relayed"  # In an adapter's cache: the devices of the first rank's results, and its precision.
 
 
 def _environment_of(rank: int, device: str, store: Path) -> dict[str, str]:

@@ -7,9 +7,6 @@ from typing import Any
 from rlconform.protocol import Unsupported
 from rlconform.protocol.maths import Setting
 from rlconform.protocol.request import Rows, Settings
-from rlconform.protocol.settings import ACTOR as ACTOR
-from rlconform.protocol.settings import MODEL as MODEL
-from rlconform.protocol.settings import ROLLOUT as ROLLOUT
 
 
 def under(section: str, values: Mapping[str, Any]) -> Settings:

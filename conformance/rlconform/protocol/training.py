@@ -45,7 +45,7 @@ class Updated(_Updated, total=False):
     reported_norm: float | None
     metrics: dict[str, float]  # The terms of the loss, as the stack logs them.
     largest_pass: int
-    beside_the_weights: Any  # A tensor, which shows where they lie.
+    beside_the_weights: Any  # Any tensor on the weights' device, for the report.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ class Evidence:
     case_id: str = ""
     requests: list[dict[str, Any]] = field(default_factory=list)
     tolerance_used: float | None = None  # The largest error, as a share of what its tolerance allows.
-    devices: set[str] = field(default_factory=set)  # Where the stack's results lay.
+    devices: set[str] = field(default_factory=set)  # Of the stack's results.
     precision: dict[str, str] | None = None  # Of an accelerator's products and convolutions, after the last request.
     ran: set[str] = field(default_factory=set)  # The stack's functions.
     stand_ins: set[str] = field(default_factory=set)

@@ -27,8 +27,8 @@ def read_record(file: str | Path) -> Record:
         record = json.loads(read_file(Path(file)))
         if not isinstance(record, dict) or "format" not in record:
             raise ValueError("it has no `format`")
-        if record["format"] not in range(1, FORMAT + 1):
-            raise UsageError(f"{file} has format {record['format']!r}. One above {FORMAT} needs a newer rlconform.")
+        if checked(record["format"], int, "format") != FORMAT:
+            raise UsageError(f"{file} has format {record['format']}. One above {FORMAT} needs a newer rlconform.")
         record = checked(record, Record, "record")
         for number, step in enumerate(record.get("steps", [])):
             for place, row in enumerate(step.get("rows", [])):

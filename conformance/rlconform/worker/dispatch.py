@@ -45,7 +45,7 @@ class Dispatcher:
         devices: set[str] = set()
 
         def plain(value: Any) -> Any:
-            """Tensors and arrays become lists. Where tensors lay is noted on the way."""
+            """Tensors and arrays become lists. The tensors' devices are noted on the way."""
             if not hasattr(value, "tolist"):
                 raise TypeError(f"the answer holds a {type(value).__name__}, which is not JSON")
             if hasattr(value, "detach"):

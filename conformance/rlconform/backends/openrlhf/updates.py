@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlconform.adapting.ranks import on_two_ranks
-from rlconform.backends.keys import MODEL, chosen, has_vision, require_first_trainer, translated
+from rlconform.backends.keys import chosen, has_vision, require_first_trainer, translated
 from rlconform.backends.openrlhf.maths import KL
 from rlconform.backends.openrlhf.stack import Configs, experience_of, loss_flags
 from rlconform.backends.tensors import over_response
@@ -13,6 +13,7 @@ from rlconform.backends.watch import Watch
 from rlconform.oracles.media import with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import MODEL
 from rlconform.protocol.training import Updated
 from rlconform.standins import REQUEST_VALUES, STITCHED
 from rlconform.standins.actors import in_process, ray_in_process

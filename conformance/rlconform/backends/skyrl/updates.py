@@ -5,12 +5,13 @@ import os
 from typing import Any
 
 from rlconform.adapting.ranks import on_two_ranks
-from rlconform.backends.keys import MODEL, chosen, has_vision, require_first_trainer, translated, under
+from rlconform.backends.keys import chosen, has_vision, require_first_trainer, translated, under
 from rlconform.backends.skyrl.stack import KL, Configs, aligned_right, batch_of, loss_keys, of_algorithm
 from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.watch import Watch
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import MODEL
 from rlconform.protocol.training import Updated
 from rlconform.standins import REQUEST_VALUES, do_nothing
 from rlconform.standins.actors import RAY, Actor, ray_in_process

@@ -12,7 +12,7 @@ from typing import Any
 from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import results_of
 from rlconform.backends.journal import HeldWeights, Journal
-from rlconform.backends.keys import ACTOR, require_first_trainer
+from rlconform.backends.keys import require_first_trainer
 from rlconform.backends.trl.engine import scripted_vllm
 from rlconform.backends.trl.settings import Run, rl_run, sft_run
 from rlconform.backends.trl.trainers import Respond, Trainers, dataset_of, script_sampler
@@ -20,6 +20,7 @@ from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Trained
 
 REWARD_FILE = "reward.custom_reward_function.path"

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlconform.backends.keys import ACTOR, MODEL, ROLLOUT, chosen, translated
+from rlconform.backends.keys import chosen, translated
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 
 LOSS_TYPES = {
     "token-mean": "dapo",

@@ -6,11 +6,12 @@ from typing import Any
 
 from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import forget_custom_code
-from rlconform.backends.keys import ACTOR, ROLLOUT, require_first_trainer, translated
+from rlconform.backends.keys import require_first_trainer, translated
 from rlconform.backends.trl.settings import OPTIMIZER, SAMPLER
 from rlconform.backends.trl.trainers import ON_THE_CPU, Trainers
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.startup import Wiring
 
 NAMES = {

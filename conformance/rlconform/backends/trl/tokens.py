@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from rlconform.backends.keys import ROLLOUT, chosen, translated
+from rlconform.backends.keys import chosen, translated
 from rlconform.backends.scripted import run_tool
 from rlconform.backends.trl.settings import PLAIN, section
 from rlconform.backends.trl.trainers import Trainers, dataset_of, script_sampler
 from rlconform.oracles.media import summarise, with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ROLLOUT
 from rlconform.protocol.tokens import Call, Episode, Message, Sampled, StoredRows, Stream, ToolSchema
 
 RESPONSE_TEMPLATES = {"hermes": "qwen3", "qwen3_coder": "qwen3_5", "glm": "glm4moe", "gemma4": "gemma4"}

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from rlconform.adapting.ranks import on_two_ranks
-from rlconform.backends.keys import MODEL, translated
+from rlconform.backends.keys import translated
 from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.trl.settings import LORA, lora_config, loss_arguments, section
 from rlconform.backends.trl.trainers import Trainers
@@ -14,6 +14,7 @@ from rlconform.backends.watch import Watch
 from rlconform.oracles.media import with_pictures
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import MODEL
 from rlconform.protocol.training import Updated
 from rlconform.standins import REQUEST_VALUES, StandIn
 from rlconform.standins.host import take_rank

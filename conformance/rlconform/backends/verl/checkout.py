@@ -122,8 +122,8 @@ class VerlCheckout(Checkout):
             return hydra.compose(name, [*search, *command])
 
     def keys(self, entrypoint: str) -> Keys:
-        legacy = entrypoint != "sft" and self.can.engine.clips_in_the_role
-        return self.once(f"keys {schema_of(entrypoint)}", lambda: Keys(self.unset(entrypoint), self.code, legacy))
+        in_the_role = entrypoint != "sft" and self.can.engine.clips_in_the_role
+        return self.once(f"keys {schema_of(entrypoint)}", lambda: Keys(self.unset(entrypoint), self.code, in_the_role))
 
     def optional_keys(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         return self.keys(entrypoint).optional_keys(values)

@@ -56,7 +56,7 @@ class VerlJobs(VerlTraining, Jobs):
         keys = {"agent.agent_loop_config_path": str(file), "agent.default_agent_loop": name}
         return under("actor_rollout_ref.rollout", keys | {"calculate_log_probs": name != "smallest"})
 
-    def run_job(self, entrypoint: str, **request: Any) -> Job:  # type: ignore[override]
+    def run_job(self, entrypoint: str, **request: Any) -> Job:
         if "samples" not in request:
             raise Unsupported("the stack has no sampler of its own")
         if request.get("tools") and not self.stack.can.agent_loop:

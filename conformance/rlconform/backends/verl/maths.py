@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from rlconform.backends.intercept import arguments_for, recording_entry, takes
-from rlconform.backends.keys import ACTOR
 from rlconform.backends.verl.checkout import IF_RENAMED
 from rlconform.backends.verl.entrypoints import VerlPart
 from rlconform.backends.verl.steps import Steps
@@ -18,6 +17,7 @@ from rlconform.oracles.losses import POLICY_LOSSES
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Advantages, Divergence, LossWithMetrics
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR
 
 NEEDS: dict[str, dict[str, Any]] = {
     "dro": {f"{ACTOR}.policy_loss.dro_beta": 0.1},
@@ -78,7 +78,7 @@ class VerlMaths(VerlPart, Maths):
     def modes(self) -> list[str]:
         return super().modes() if self.stack.keys("v0").has(f"{ACTOR}.loss_agg_mode") else ["token-mean"]
 
-    def advantage(self, route: str, name: str, options: Settings, **fields: Any) -> Advantages:  # type: ignore[override]
+    def advantage(self, route: str, name: str, options: Settings, **fields: Any) -> Advantages:
         advantage = super().advantage
         if name in {*ADVANTAGES, *NEEDS}:
             return advantage(route, name, options, **fields)
@@ -92,7 +92,7 @@ class VerlMaths(VerlPart, Maths):
             raise NotAdapted(f"the trainer gives {name} a `{unscripted[0]}`, which the adapter cannot choose")
         return result
 
-    def policy_loss(self, name: str, **fields: Any) -> LossWithMetrics:  # type: ignore[override]
+    def policy_loss(self, name: str, **fields: Any) -> LossWithMetrics:
         policy_loss = super().policy_loss
         if name in {*POLICY_LOSSES, *NEEDS}:
             return policy_loss(name, **fields)

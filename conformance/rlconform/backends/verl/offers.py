@@ -4,7 +4,6 @@ import re
 from typing import Any, get_args
 
 from rlconform.adapting.blame import host_failure, located
-from rlconform.backends.keys import ACTOR
 from rlconform.backends.verl.containers import batch_operations
 from rlconform.backends.verl.engines import SERVERS
 from rlconform.backends.verl.jobs import MERGER
@@ -13,6 +12,7 @@ from rlconform.backends.verl.tokens import RESUMING_CLIENT
 from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Feature, Names, Offers, Trait
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR
 
 OPTIONS = {
     ACTOR: ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg"),

@@ -164,7 +164,7 @@ class VerlTraining(VerlPart, Training):
         ):
             sft.main(config)
 
-    def train(self, entrypoint: str, **request: Any) -> Trained:  # type: ignore[override]
+    def train(self, entrypoint: str, **request: Any) -> Trained:
         with self.stack.require_control_passes(
             f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)
         ):

@@ -10,9 +10,9 @@ from rlconform.backends.keys import under
 from rlconform.backends.scripted import write_files
 from rlconform.backends.verl_like.training import Training
 from rlconform.protocol import Unsupported
-from rlconform.protocol.jobs import Job
+from rlconform.protocol.jobs import Job, RunJob
 from rlconform.protocol.request import Settings
-from rlconform.protocol.tokens import Sampled, ToolSchema
+from rlconform.protocol.tokens import ToolSchema
 
 
 class Jobs(Training):
@@ -40,45 +40,33 @@ class Jobs(Training):
         """`trusted` says whether the run was allowed to execute the code in its checkpoint."""
         return checkpoint / "actor/huggingface"
 
-    def run_job(
-        self,
-        entrypoint: str,
-        model: str,
-        folder: str,
-        config: Settings,
-        rows: list[dict[str, Any]],
-        samples: list[list[list[Sampled]]] | None = None,
-        tools: list[ToolSchema] | None = None,
-        function_tools: str | None = None,
-        agent_loop: str | None = None,
-        sync: str | None = None,
-        exporter: str | None = None,
-    ) -> Job:
+    def run_job(self, entrypoint: str, **fields: Any) -> Job:
         import transformers
         from omegaconf import OmegaConf
 
+        request = RunJob(entrypoint=entrypoint, **fields)
+        model, rows = request.model, request.rows
         (file,) = self.stack.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
-        keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(entrypoint, "float32", False, 1)
         keys |= under("data", {"train_files": file, "val_files": file})
-        keys |= self.job_keys(entrypoint, model, sync, exporter) | self.stack.optional_keys(
-            entrypoint, _one_pass(config)
-        )
-        if tools:
-            keys |= self.tool_keys(entrypoint, tools)
-        if function_tools:
-            keys |= self.function_tool_keys(entrypoint, function_tools)
-        if agent_loop:
-            keys |= self.agent_loop_keys(entrypoint, agent_loop)
+        keys |= self.job_keys(entrypoint, model, request.sync, request.exporter)
+        keys |= self.stack.optional_keys(entrypoint, _one_pass(request.config))
+        if request.tools:
+            keys |= self.tool_keys(entrypoint, request.tools)
+        if request.function_tools:
+            keys |= self.function_tool_keys(entrypoint, request.function_tools)
+        if request.agent_loop:
+            keys |= self.agent_loop_keys(entrypoint, request.agent_loop)
         transformers.set_seed(0)  # For the first weights of a LoRA adapter.
-        journal = Journal(samples, HeldWeights(model) if sync else None)
-        composed = self.stack.launch_config(entrypoint, keys | config)
+        journal = Journal(request.samples, HeldWeights(model) if request.sync else None)
+        composed = self.stack.launch_config(entrypoint, keys | request.config)
         as_launched = copy.deepcopy(composed)  # A trainer may write to it.
         with journal:
-            self.journaled_run(entrypoint, composed, journal, sync)
+            self.journaled_run(entrypoint, composed, journal, request.sync)
         job = journal.job(lambda key: OmegaConf.select(as_launched, self.stack.spelling(key)))
-        if exporter:
-            trusted = config.get("actor_rollout_ref.model.trust_remote_code", False)
-            job["export"] = str(self.export(exporter, Path(folder, "global_step_1"), trusted))
+        if request.exporter:
+            trusted = request.config.get("actor_rollout_ref.model.trust_remote_code", False)
+            job["export"] = str(self.export(request.exporter, Path(request.folder, "global_step_1"), trusted))
         return job
 
 

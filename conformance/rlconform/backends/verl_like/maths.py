@@ -4,22 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlconform.backends.intercept import arguments_for, takes
-from rlconform.backends.keys import ACTOR, off_default, under
+from rlconform.backends.keys import off_default, under
 from rlconform.backends.tensors import gradient_of
 from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import (
+    Advantage,
     Advantages,
     ClippedLoss,
     Divergence,
     Loss,
     LossWithMetrics,
     PerPosition,
+    PolicyLoss,
     Setting,
     Weights,
 )
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR
 
 MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 MASK_NAMES = ("response_mask", "eos_mask")
@@ -83,41 +86,26 @@ class Maths(Part):
             return list(self.tensor(groups))
         return self.tensor(groups) if container == "tensor" else groups
 
-    def advantage(
-        self,
-        route: str,
-        name: str,
-        options: Settings,
-        rewards: Any,
-        mask: Any,
-        lengths: list[int],
-        groups: list[Any],
-        values: Any,
-        baselines: Any,
-        old_log_probs: Any,
-        ref_log_probs: Any = None,
-        dtype: str = "float32",
-        mask_dtype: str = "int64",
-        container: str = "array",
-    ) -> Advantages:
+    def advantage(self, route: str, name: str, options: Settings, **fields: Any) -> Advantages:
+        request = Advantage(route=route, name=name, options=options, **fields)
         tensors = {
-            "token_level_rewards": rewards,
-            "values": values,
-            "reward_baselines": baselines,
-            "old_log_probs": old_log_probs,
+            "token_level_rewards": request.rewards,
+            "values": request.values,
+            "reward_baselines": request.baselines,
+            "old_log_probs": request.old_log_probs,
         }
-        batch = {key: self.tensor(value, dtype) for key, value in tensors.items()} | {
-            "response_mask": self.tensor(mask, mask_dtype)
+        batch = {key: self.tensor(value, request.dtype) for key, value in tensors.items()} | {
+            "response_mask": self.tensor(request.mask, request.mask_dtype)
         }
         batch["sum_pi_squared"] = batch["old_log_probs"].exp().square() + 0.125
-        if ref_log_probs:
-            batch["ref_log_prob"] = self.tensor(ref_log_probs, dtype)
+        if request.ref_log_probs:
+            batch["ref_log_prob"] = self.tensor(request.ref_log_probs, request.dtype)
         before = {key: value.clone() for key, value in batch.items()}
-        batch["index"] = self._ids(groups, container)
+        batch["index"] = self._ids(request.groups, request.container)
 
         keys = under("algorithm", {"adv_estimator": name, **options}) | self.adapter.needs_of(name)
         if route in ("v0", "v1"):
-            return self.adapter.through_trainer(route, keys, batch, lengths)
+            return self.adapter.through_trainer(route, keys, batch, request.lengths)
         if route == "function":
             config = self.stack.once(f"algorithm {keys}", lambda: self.stack.config("v0", keys).algorithm)
             options = {key: config[key] for key in ("gamma", "lam", "norm_adv_by_std_in_grpo") if key in config}
@@ -132,40 +120,27 @@ class Maths(Part):
             raise Unsupported(f"the stack has no `f_norm` in {name}")
         return estimator(**arguments_for(estimator, available, "estimate"))
 
-    def policy_loss(
-        self,
-        name: str,
-        mode: str,
-        options: Settings,
-        mask: Any,
-        log_probs: Any,
-        old_log_probs: Any,
-        advantages: Any,
-        weights: Any = None,
-        whole: Settings | None = None,
-        dtype: str = "float32",
-    ) -> LossWithMetrics:
+    def policy_loss(self, name: str, **fields: Any) -> LossWithMetrics:
         import torch
 
-        keys = under("actor_rollout_ref.actor", {"policy_loss.loss_mode": name, **options}) | self.adapter.needs_of(
-            name
-        )
-        config = self.section("actor_rollout_ref.actor", keys)
-        x = self.tensor(log_probs, dtype, grad=True)
+        request = PolicyLoss(name=name, **fields)
+        keys = under(ACTOR, {"policy_loss.loss_mode": name, **request.options}) | self.adapter.needs_of(name)
+        config = self.section(ACTOR, keys)
+        x = self.tensor(request.log_probs, request.dtype, grad=True)
         if hasattr(config, "global_batch_info"):
             config.global_batch_info.clear()
-            config.global_batch_info.update(self._sizes(whole or {}))
-        elif whole:
+            config.global_batch_info.update(self._sizes(request.whole or {}))
+        elif request.whole:
             raise Unsupported(NO_GLOBAL_SIZES)
         torch.manual_seed(0)
         available = {
-            "old_log_prob": self.tensor(old_log_probs, dtype),
+            "old_log_prob": self.tensor(request.old_log_probs, request.dtype),
             "log_prob": x,
-            "advantages": self.tensor(advantages, dtype),
-            **dict.fromkeys(MASK_NAMES, self.tensor(mask, self.loss_mask_dtype)),
-            "loss_agg_mode": mode,
+            "advantages": self.tensor(request.advantages, request.dtype),
+            **dict.fromkeys(MASK_NAMES, self.tensor(request.mask, self.loss_mask_dtype)),
+            "loss_agg_mode": request.mode,
             "config": config,
-            "rollout_is_weights": weights and self.tensor(weights, dtype),
+            "rollout_is_weights": request.weights and self.tensor(request.weights, request.dtype),
         }
         loss, metrics = self.adapter.loss_of(name, available)
         return {"loss": loss, "gradient": gradient_of(loss, x), "metrics": metrics}

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.adapting.blame import host_failure, message_of, origin, stack_raised
-from rlconform.backends.keys import ACTOR, ROLLOUT
 from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.backends.verl_like.commands import Commands, Program, mentioned_beside
 from rlconform.backends.verl_like.samples import Sample, can_be_sampled, sample_of
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearsed, Stage
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.resources import LLAMA
 from rlconform.standins import tap, tap_items
 from rlconform.standins.isolation import DEVICE_VARIABLES, LAUNCHER_VARIABLES

@@ -14,7 +14,7 @@ from rlconform.backends.scripted import write_files
 from rlconform.backends.verl_like.checkout import Part, model_keys
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol.request import Settings
-from rlconform.protocol.training import Trained, Update, Updated
+from rlconform.protocol.training import Train, Trained, Update, Updated
 
 ROLES = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
 
@@ -89,18 +89,9 @@ class Training(Part):
             return {"gradient": []}
         return watch.update_result(role, scores)
 
-    def train(
-        self,
-        entrypoint: str,
-        model: str,
-        folder: str,
-        config: Settings,
-        samples: dict[str, list[list[int]]],
-        log_prob: float,
-        validation: bool,
-        killed_after: int | None = None,
-        disk_full_after: int | None = None,
-    ) -> Trained:
+    def train(self, entrypoint: str, **fields: Any) -> Trained:
+        request = Train(entrypoint=entrypoint, **fields)
+        model, samples = request.model, request.samples
         tokenizer, rows, counts = self.stack.model_config(model).tokenizer, [], dict.fromkeys(samples, 0)
         for prompt, responses in samples.items():
             question = [{"role": "user", "content": prompt}]
@@ -108,22 +99,22 @@ class Training(Part):
             about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
             rows.append({"prompt": question, "messages": messages, **about})
         (file,) = write_files([{"format": "parquet", "rows": rows}])
-        keys = self.run_keys(entrypoint, model, folder) | self.engine_keys(entrypoint, "float32", False, 1)
-        keys |= {"data.train_files": file, "data.val_files": file if validation else None}
-        with Watch(killed_after, disk_full_after) as watch:
+        keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys |= {"data.train_files": file, "data.val_files": file if request.validation else None}
+        with Watch(request.killed_after, request.disk_full_after) as watch:
 
             def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
                 watch.sampling[tuple(sampling.get(key) for key in SAMPLING)] += 1
-                validating = sampling["temperature"] != config["actor_rollout_ref.rollout.temperature"]
+                validating = sampling["temperature"] != request.config["actor_rollout_ref.rollout.temperature"]
                 prompt = re.findall(r"\d+", tokenizer.decode(ids))[-1]
                 if not validating:
                     counts[prompt] += 1
                     watch.prompts.add(prompt)
                 response = samples[prompt][0 if validating else (counts[prompt] - 1) % len(samples[prompt])]
-                return response, [log_prob] * len(response)
+                return response, [request.log_prob] * len(response)
 
-            self.whole_run(entrypoint, self.stack.launch_config(entrypoint, keys | config), respond, watch)
-        return watch.run_result(folder)
+            self.whole_run(entrypoint, self.stack.launch_config(entrypoint, keys | request.config), respond, watch)
+        return watch.run_result(request.folder)
 
 
 # The request's fields, under verl's names.

@@ -137,7 +137,7 @@ def precision(backend: Backend, estimator: str) -> None:
 
 
 # On each, the choices for that convention give different advantages.
-TELLING = {
+DISTINGUISHING = {
     "groups": ("rloo", [Response(name, score) for name, score in zip("abab", (1.0, 0.0, 0.5, 2.0), strict=True)]),
     "rewards": ("reinforce_plus_plus", list(group("a", [1.0, 1.5, 0.5], dense=-0.25))),
     "epsilon": ("grpo", list(group("a", [0.0, 1e-9, 4e-9]))),
@@ -147,9 +147,11 @@ TELLING = {
 
 def _declared(scope: Scope) -> list[str]:
     if not scope.offers:
-        return list(TELLING)
+        return list(DISTINGUISHING)
     return [
-        name for name in declared(scope) if name in TELLING and TELLING[name][0] in scope.offers.get("estimators", ())
+        name
+        for name in declared(scope)
+        if name in DISTINGUISHING and DISTINGUISHING[name][0] in scope.offers.get("estimators", ())
     ]
 
 
@@ -160,7 +162,7 @@ def declared_conventions(backend: Backend, convention: str) -> None:
 
     The other rules take the declaration as the truth, and send only batches that fit it.
     """
-    estimator, given = TELLING[convention]
+    estimator, given = DISTINGUISHING[convention]
     options = with_defaults(backend, {"norm_adv_by_std_in_grpo": True})
     read = given
     if convention == "groups" and by_position(backend):
