@@ -71,7 +71,8 @@ def operations() -> Iterator[str]:
         marks = dict.fromkeys(optional, "?")
         return ", ".join(f"`{name}{marks.get(name, '')}: {shown(inner)}`" for name, inner in hints(kind).items())
 
-    for request in sorted(protocol.Request.__subclasses__(), key=lambda request: request.__module__):
+    ours = (request for request in protocol.Request.__subclasses__() if request.__module__.startswith("rlconform."))
+    for request in sorted(ours, key=lambda request: request.__module__):
         optional = [field.name for field in dataclasses.fields(request) if field.default is not dataclasses.MISSING]
         yield f"## `{request.operation()}`"
         yield " ".join((request.__doc__ or "").split())

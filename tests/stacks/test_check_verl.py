@@ -6,7 +6,7 @@ import shutil
 
 import pyarrow.parquet
 import pytest
-from direct import compose
+from faults.direct import compose
 from helpers import ROOT, run_cli
 from omegaconf import OmegaConf
 

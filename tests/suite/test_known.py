@@ -14,6 +14,7 @@ from rlconform.engine.baseline import Expected, compared
 from rlconform.engine.selection import all_cases
 from rlconform.reports.observations import same_observation
 from rlconform.rules import all_rules
+from rlconform.stacks import RELEASES
 from rlconform.testing import Scope
 
 BROKEN = "family.upgrade/gemma4/multimodal"
@@ -227,7 +228,7 @@ def test_a_list_of_format_2_keeps_matching_and_accept_pins_its_functions(tmp_pat
 
 
 def test_the_shipped_lists_pin_the_function_of_each_exception():
-    observed = {each.observed for name in known.shipped_names() for each in known.load(name).deviations.values()}
+    observed = {each.observed for name in RELEASES for each in known.load(name).deviations.values()}
     assert {" in " in text for text in observed if text.startswith("raised ")} == {True}
 
 

@@ -84,12 +84,12 @@ def test_an_oracle_that_crashes_is_an_error_and_one_without_its_libraries_lacks_
         (case,) = cli("run", "--backend", ADAPTERS / "toy.py", *selection).cases.values()
         return case["outcome"], case.get("cause")
 
-    assert outcome("AutoProcessor = AutoTokenizer = GenerationConfig = ProcessorMixin = None") == ("error", None)
+    assert outcome("def __getattr__(name): return None") == ("error", None)
     assert outcome("import no_such_library") == ("unsupported", "environment")
 
 
 def test_an_adapter_with_one_operation_is_partly_judged(toy):
-    run = toy("", "--rule", "family.upgrade", "--rule", "config", "--rule", "loss")
+    run = toy("", "--rule", "family.upgrade", "--rule", "tokens.generated", "--rule", "loss")
     assert {case["cause"] for case in run.cases.values() if case["outcome"] != "passed"} == {"not-adapted"}
     assert run.status == 0
     assert run.out.splitlines()[-1].startswith(f"Partly judged: 9 of {len(run.cases)} cases")
@@ -99,7 +99,7 @@ def test_an_adapter_with_one_operation_is_partly_judged(toy):
 def test_a_run_in_which_no_trainer_took_a_step_is_no_pass_unless_the_user_says_so(toy, cli):
     selection = ["--python", REFERENCE_PYTHON, "--rule=family.upgrade", "--rule=metrics"]
     run = toy("", *selection, "--json", "run.json")
-    assert (run.status, run.out.splitlines()[-1].startswith("Not judged. No step of the v0 or v1")) == (125, True)
+    assert (run.status, run.out.splitlines()[-1].startswith("Not judged. No step of the v1")) == (125, True)
     assert cli("diff", "run.json", "run.json").status == 125
     assert toy("", *selection, "--skip=update.step").status == 0
 

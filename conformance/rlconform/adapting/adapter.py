@@ -1,6 +1,7 @@
 """What every adapter builds on."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.protocol import Unsupported
-from rlconform.protocol.offers import Description, Offers
+from rlconform.protocol.offers import Description, Method, Offers
 from rlconform.protocol.unsupported import WrongUsage
 
 
@@ -36,11 +37,19 @@ class Adapter:
     name = ""
     package = ""  # The stack's top-level package. What is raised in it is the stack's answer, not an adapter's error.
     stand_ins: tuple[str, ...] = ()  # What the adapter replaces without a `StandIn`, for the report.
+    own: tuple[Method, ...] = ()  # What the stack has changed on purpose, as `--own` takes it.
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
         self.greeting: dict[str, Any] = {}  # The arguments of `start`, for starting more workers like this one.
         self.cache: dict[str, Any] = {}
+        self.folders: list[Path] = []  # That of `package`, and then those of a project's own code.
+        self.packages = {self.package}  # The top-level names of the modules in them.
+
+    def find_code(self) -> None:
+        """Before any of it is imported."""
+        spec = importlib.util.find_spec(self.package) if self.package else None
+        self.folders = [Path(spec.origin).parent] if spec and spec.origin else []
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:
         """What `make` returns, kept for later requests."""

@@ -19,6 +19,7 @@ from rlconform.protocol.secrets import redacted
 from rlconform.protocol.unsupported import Obstructed, WrongUsage
 
 OTHER_VERSIONS = "install the versions of its libraries that the stack was written for"
+REFUSES = re.compile(r"\s*(raise|assert)\b")
 NO_KERNEL = re.compile(
     r"Could not run '(aten::[\w.]+)' with arguments from the '(CPU|CUDA|NPU|PrivateUse1)' backend", re.I
 )
@@ -49,7 +50,7 @@ def _package_of(frame: FrameType) -> str:
 
 def _innermost(error: BaseException, adapter: Adapter | None) -> tuple[FrameType, int]:
     """Of the stack's frames and the adapter's."""
-    owners = {"rlconform", type(adapter).__module__, adapter.package if adapter else ""}
+    owners = {"rlconform", type(adapter).__module__, *(adapter.packages if adapter else ())}
     frames = _frames(error)
     return next((entry for entry in reversed(frames) if _package_of(entry[0]) in owners), frames[0])
 
@@ -69,7 +70,7 @@ def stack_raised(error: BaseException, adapter: Adapter | None) -> bool:
     if adapter is None or isinstance(error, Unsupported | ImportError | SyntaxError):
         return False
     frame, _ = _innermost(error, adapter)
-    return _package_of(frame) == adapter.package and frame.f_code.co_name != "<module>"
+    return _package_of(frame) in adapter.packages and frame.f_code.co_name != "<module>"
 
 
 def message_of(error: BaseException) -> str:
@@ -96,15 +97,29 @@ def _functions(file: str) -> list[tuple[str, range]]:
     return [(name, range(function.lineno, (function.end_lineno or 0) + 1)) for name, function in functions]
 
 
+def _place(frame: FrameType, line: int) -> str:
+    depth = frame.f_globals["__name__"].count(".") + 1 + ("__path__" in frame.f_globals)
+    return f"{'/'.join(Path(frame.f_code.co_filename).parts[-depth:])}:{line}"
+
+
 def origin(error: BaseException, adapter: Adapter | None) -> dict[str, str]:
-    """The `place` and the `function` where the stack first raised it, before any of its wrappers did."""
+    """The `place` and the `function` where the stack first raised it, before any of its wrappers did.
+
+    Of a project, also the `caller` from which it got there, or the `statement` with which it refused.
+    """
     for each in reversed(list(_chain(error))):
-        for frame, line in reversed(_frames(each)):
-            if adapter and _package_of(frame) == adapter.package:
-                file, name = frame.f_code.co_filename, frame.f_code.co_name
-                depth = frame.f_globals["__name__"].count(".") + 1 + ("__path__" in frame.f_globals)
-                function = next((defined for defined, lines in _functions(file) if line in lines), name)
-                return {"place": f"{'/'.join(Path(file).parts[-depth:])}:{line}", "function": function}
+        frames = [entry for entry in reversed(_frames(each)) if adapter and _package_of(entry[0]) in adapter.packages]
+        if not (frames and adapter):
+            continue
+        (frame, line), own = frames[0], [entry for entry in frames if _package_of(entry[0]) != adapter.package]
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        function = next((defined for defined, lines in _functions(file) if line in lines), name)
+        found = {"place": _place(frame, line), "function": function}
+        if own and own[0] != frames[0]:
+            found["caller"] = _place(*own[0])
+        elif own and (statement := REFUSES.match(linecache.getline(file, line))) and frames[0] == _frames(each)[-1]:
+            found["statement"] = statement[1]
+        return found
     return {"place": "", "function": ""}
 
 

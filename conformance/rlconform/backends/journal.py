@@ -73,8 +73,12 @@ def _copied(tensor: Any) -> Any:
 
 
 class Journal(Watch):
-    def __init__(self, samples: list[list[list[Sampled]]] | None, held: HeldWeights | None) -> None:
+    def __init__(
+        self, samples: list[list[list[Sampled]]] | None, held: HeldWeights | None, any_prompt: bool = False
+    ) -> None:
+        """With `any_prompt`, one that names no script gets the episodes of all."""
         super().__init__()
+        self.any_prompt = any_prompt
         self.samples, self.held, self.started = samples or [], held, Counter[int]()
         self.answers = list[SamplerAnswer]()
         self.logged, self.samplings, self.rows = list[Logged](), list[Sampling](), list[Any]()
@@ -82,9 +86,9 @@ class Journal(Watch):
     def respond(self, ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
         """The next turn of the episode that `ids` are in."""
         text = _spelled(ids)
-        if not (marks := re.findall(MARK, text)):
-            raise NotAdapted("the stack's sampler is given a prompt without the row's text")
-        prompt = int(marks[-1])
+        if not (marks := re.findall(MARK, text)) and not self.any_prompt:
+            raise NotAdapted("the stack's sampler is given a prompt without the row's text. See --own sampling")
+        prompt = int(marks[-1]) if marks else len(self.answers) % len(self.samples)
         updates = sum(len(entry["actor"]) for entry in self.logged) + len(self.current["actor"])
         weights = self.held.checkpoint() if self.held else None
         asked = {key: settings.get(key) for key in SAMPLING}
@@ -106,12 +110,13 @@ class Journal(Watch):
         job: Job = {"logged": self.logged, "samplings": self.samplings, "settings": job_settings(value_of)}
         return job | {"samples": self.answers} if self.samples else job
 
-    def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any]) -> None:
-        """`columns` are the row's tensors over its response, which may be padded on the right."""
-        row = {"prompt": prompt, "response": response, "mask": columns["response_mask"].int().tolist()[: len(response)]}
+    def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any], start: int = 0) -> None:
+        """`columns` are the row's tensors over its response, which begins at `start` among their padding."""
+        span = slice(start, start + len(response))
+        row = {"prompt": prompt, "response": response, "mask": columns["response_mask"].int().tolist()[span]}
         for field, names in ROW_FIELDS.items():
             if name := next((name for name in names if name in columns), None):
-                row[field] = columns[name].float().tolist()[: len(response)]
+                row[field] = columns[name].float().tolist()[span]
         self.rows.append(row)
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:

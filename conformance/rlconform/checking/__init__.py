@@ -1,12 +1,13 @@
 """`rlconform check`: from a launch script to the findings that its jobs would meet."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlconform.checking import job as jobs
+from rlconform.checking.clients import RehearsalClient, project_session
 from rlconform.checking.job import Job
 from rlconform.checking.problems import of_the_rehearsal, of_the_script, problem
 from rlconform.checking.selection import cases_of, own_model
@@ -16,7 +17,7 @@ from rlconform.engine.judging import describe_backend, run_cases
 from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
-from rlconform.errors import BackendError, Deviation, NothingJudged
+from rlconform.errors import BackendError, Deviation, NothingJudged, UsageError
 from rlconform.findings import findings_in, known_faults
 from rlconform.protocol import Unsupported
 from rlconform.protocol.rehearsal import Rehearse
@@ -31,20 +32,25 @@ from rlconform.testing.options import Options
 MOST_LAUNCHES = 50
 
 
-class RehearsalClient(BackendClient):
-    """A worker for the user's own code. As a script does, it has no network and can change no file."""
+class Sessions(ExitStack):
+    """The stack's, and one for each module of the user's own that a script launches."""
 
-    def __init__(self, options: Options, private: Path) -> None:
-        super().__init__(replace(options, device="cpu"), private / "shared")
+    def __init__(self, stock: Session, scratch: Path) -> None:
+        super().__init__()
+        self.stock, self.scratch, self.own = stock, scratch, dict[str, Session]()
 
-    def command(self) -> list[str]:
-        return sandboxed(super().command(), self.folder.parent, Path.cwd())
-
-    def greeting(self) -> dict[str, Any]:
-        return super().greeting() | {"probes": False}
-
-    def environment(self) -> dict[str, str]:
-        return super().environment() | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(self.folder)}
+    def of(self, job: Job, entry: LaunchEntry) -> Session:
+        """Where its own trainer cannot be driven, verl's functions are still checked."""
+        module = job.launch.module
+        if not job.own_module or job.trainer == "sft" or self.stock.client.options.backend == "reference":
+            return self.stock
+        try:
+            if module not in self.own:
+                private = self.scratch / f"project-{len(self.own)}"
+                self.own[module] = self.enter_context(project_session(self.stock, job.launch, private))
+        except (NothingJudged, UsageError) as error:
+            entry["skipped"].append(f"Its own trainer's steps: {error}")
+        return self.own.get(module, self.stock)
 
 
 def check(options: Options, script: Path, capture: Capture, scratch: Path, report: Report) -> None:
@@ -54,7 +60,7 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
         gaps.append(f"The script {capture.ending}, and may have had more to launch.")
     with closing(RehearsalClient(options, scratch / "rehearsal")) as rehearser:
         rehearser.launch()
-        with open_session(options) as session:
+        with open_session(options) as session, Sessions(session, scratch) as sessions:
             describe_backend(session, report)
             for number, launch in enumerate(capture.launches, start=1):
                 entry = LaunchEntry(module=launch.module, arguments=launch.arguments, checked=False, skipped=[])
@@ -64,18 +70,18 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
                     gaps += entry["skipped"] if number == MOST_LAUNCHES + 1 else []
                     continue
                 own: list[str] = []
-                for finding in _check_launch(session, Backend(rehearser, options), launch, entry, own, report):
+                for finding in _check_launch(sessions, Backend(rehearser, options), launch, entry, own, report):
                     found.append(_allowing_for(capture, launch, finding) | {"launches": [number]})
                 gaps += [f"Launch {number}, {launch.module}: {reason}" for reason in own[:1]]
     report["findings"], report["complete"] = _merged(found), True
 
 
 def _check_launch(
-    session: Session, rehearser: Backend, launch: Launch, entry: LaunchEntry, gaps: list[str], report: Report
+    sessions: Sessions, rehearser: Backend, launch: Launch, entry: LaunchEntry, gaps: list[str], report: Report
 ) -> Iterator[Finding]:
     """`gaps` gets what was not looked at, and should have been."""
     keys = {*jobs.KEYS, *(key for fault in known_faults(report).values() for key in fault.trigger)}
-    keys |= {key for case in all_cases(session.scope) for key in case.settings}
+    keys |= {key for case in all_cases(sessions.stock.scope) for key in case.settings}
     composed = None
     try:
         composed = rehearser.call(request := launch.request(sorted(keys)))
@@ -106,28 +112,31 @@ def _check_launch(
     entry["skipped"] += job.rehearsed["skipped"]
     yield from of_the_rehearsal(job)
     yield from of_the_sizes(job)
-    yield from _of_the_cases(session, job, entry, gaps, report)
+    yield from _of_the_cases(sessions.of(job, entry), job, entry, gaps, report)
 
 
 def _of_the_cases(session: Session, job: Job, entry: LaunchEntry, gaps: list[str], report: Report) -> Iterator[Finding]:
-    faults = known_faults(report)
+    describe_backend(session, of_the_job := Report(**report))
+    faults, through_its_module = known_faults(of_the_job), "entrypoint" in of_the_job["backend"]
     session.client.options = replace(session.client.options, model=own_model(job))
-    cases, sure = cases_of(job, all_cases(session.scope), faults.values())
+    cases, sure = cases_of(job, all_cases(session.scope), faults.values(), through_its_module)
     results: list[Entry] = []
     runs: dict[str, frozenset[str]] = {}
     cases = run_cases(session, cases, report | {"cases": results}, runs)
     sure |= {case.id for case in cases if case.rule.id == STEP and not job.own_module}
     gaps += [f"{case['id']}: {case['reason']}" for case in results if case["outcome"] == "error"]
-    gaps += [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]
+    stuck = [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]
+    if not through_its_module:  # That may need the script's own keys, without which the cases run.
+        gaps += stuck
     report["cases"] = list({case["id"]: case for case in [*report["cases"], *results]}.values())
     entry["cases"] = sum(map(has_verdict, results))
     unjudged = [case for case in results if not has_verdict(case) and case.get("cause") != "not-applicable"]
     entry["skipped"] += dict.fromkeys(f"{case['rule']}: {case['reason']}" for case in unjudged)
-    for finding in findings_in(report | {"cases": results}, runs):
+    for finding in findings_in(of_the_job | {"cases": results}, runs):
         fault = faults.get(finding.get("fault", ""))
         if fault is None or (fault.check and job.meets(fault)):
             certain = fault.check == "error" if fault else not sure.isdisjoint(finding["cases"])
-            yield finding | {"certain": certain}
+            yield finding | {"certain": certain and (fault is not None or finding["level"] == "must")}
 
 
 def _allowing_for(capture: Capture, launch: Launch, finding: Finding) -> Finding:

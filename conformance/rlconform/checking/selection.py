@@ -1,6 +1,6 @@
 """The cases that a job's own settings select."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,7 +14,7 @@ KEYS: dict[str, Any] = {**settings.ESTIMATOR, **settings.LOSS, **settings.KL_LOS
 KEYS |= {**settings.MANAGER, **settings.TOOL_FORMAT}
 
 
-def patterns_of(job: Job) -> dict[str, bool]:
+def patterns_of(job: Job, through_its_module: bool) -> dict[str, bool]:
     """Globs of case ids, each with whether the job is sure to meet what such a case finds."""
     if job.trainer == "sft":
         return {"update.sft/sft/llama/budget/packed": job.fsdp, "tokens.sft/three-turns": False}
@@ -33,10 +33,12 @@ def patterns_of(job: Job) -> dict[str, bool]:
         f"loss.split/{loss}/{mode}": job.micro_batches,
         f"loss.aggregation/{mode}/*": False,
     }
-    if not job.own_module:  # Another trainer may not take these routes.
+    if through_its_module or not job.own_module:  # Another trainer may not take these routes.
         patterns[f"advantage.dispatch/{estimator}/{option}/{entrypoint}"] = True
         patterns[f"reward.arguments/{entrypoint}/{job[KEYS['manager']] or 'naive'}/plain"] = True
-    if job.fsdp:  # Its loss has an entropy bonus and a KL term, which the job may not.
+    if through_its_module:
+        patterns |= dict.fromkeys(_of_its_own_trainer(job), True)
+    elif job.fsdp:  # Its loss has an entropy bonus and a KL term, which the job may not.
         patterns[f"update.actor/{entrypoint}/llama/text/{loss}/{mode}/singles/padded"] = False
         patterns[f"update.log-probs/{entrypoint}/llama/text/{loss}/{mode}/singles/padded"] = True
     if job[f"{ACTOR}.use_kl_loss"]:
@@ -50,6 +52,16 @@ def patterns_of(job: Job) -> dict[str, bool]:
     return patterns
 
 
+def _of_its_own_trainer(job: Job) -> Iterator[str]:
+    yield "law.*/v0"
+    if job[f"{ROLLOUT}.multi_turn.enable"]:
+        yield "rollout.tool-arguments/v0"
+    if job["algorithm.use_kl_in_reward"]:
+        yield "advantage.kl-in-reward/v0/kl/fixed"
+    if 0 < (job.rehearsed["training_rows"] or 0) < 2 * job.size("data.train_batch_size"):
+        yield "run.one-batch/v0"
+
+
 def own_model(job: Job) -> str | None:
     """The checkpoint whose template the job's turns follow, if it has turns and that is here."""
     if job.trainer == "sft" or not job[f"{ROLLOUT}.multi_turn.enable"] or not job.rehearsed["model"]:
@@ -58,15 +70,19 @@ def own_model(job: Job) -> str | None:
     return str(folder) if folder.is_dir() else job[f"{MODEL}.path"]
 
 
-def cases_of(job: Job, cases: Sequence[Case], faults: Iterable[Fault]) -> tuple[list[Case], set[str]]:
+def cases_of(
+    job: Job, cases: Sequence[Case], faults: Iterable[Fault], through_its_module: bool
+) -> tuple[list[Case], set[str]]:
     """With one for each known fault that the job would meet, if this stack has it. The ids are of the sure ones."""
-    patterns = patterns_of(job)
+    patterns = patterns_of(job, through_its_module)
     chosen = [case for case in cases if case.level == "must" and any(fnmatchcase(case.id, glob) for glob in patterns)]
     for fault in faults:
         showing = [case for case in cases if case.id in fault.observed]
         if fault.check and job.meets(fault) and showing and not any(case in chosen for case in showing):
             chosen.append(min(showing, key=lambda case: (_differences(case, job), case.tier != "quick")))
-    return chosen, {case.id for case in chosen if patterns.get(case.id)}
+    return chosen, {
+        case.id for case in chosen if any(fnmatchcase(case.id, glob) for glob in patterns if patterns[glob])
+    }
 
 
 def _differences(case: Case, job: Job) -> int:

@@ -31,7 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         metavar="REF",
-        help="report only what differs from this base: a git revision of --source, a folder, or verl==0.7.0",
+        help="report only what differs from this base: auto, a git revision of --source, a folder, or verl==0.7.0",
+    )
+    parser.add_argument(
+        "--upstream", metavar="URL_OR_FOLDER", help="where auto looks (default: the stack's public one)"
     )
     parser.add_argument(
         "--known", metavar="FILE_OR_NAME", help="expected deviations: a file, or a list such as verl-0.9.1"
@@ -76,7 +79,7 @@ def main(arguments: argparse.Namespace) -> int:
     for name, path in outputs.items():
         reports.check_writable(path, f"--{name}")
     listed = known.load(options.known, options.device) if options.known else known.KnownList()
-    base = locate(options.against, options.source) if options.against else None
+    base = locate(options.against, options.source) if options.against and options.against != "auto" else None
     report, terminal = reports.new_report(options), Terminal()
     try:
         judge(options, listed, base, report, terminal)

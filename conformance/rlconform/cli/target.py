@@ -1,16 +1,20 @@
 """The flags that say what is judged, which several commands share."""
 
 import argparse
+import re
 import shutil
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rlconform.engine.selection import check_selection, nearest
 from rlconform.errors import UsageError
+from rlconform.protocol.offers import Method
 from rlconform.stacks import BACKENDS
 from rlconform.testing.options import Options
 from rlconform.testing.own import is_hub_id, read_file, template_files
+
+ENTRYPOINT = re.compile(r"(\w[\w.-]*|(?!/)[^:]+\.py)(:\w+)?")
 
 
 def add_rule_files(parser: argparse.ArgumentParser) -> None:
@@ -19,18 +23,22 @@ def add_rule_files(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_stack(parser: argparse.ArgumentParser, default_backend: str = "reference") -> None:
+def add_stack(parser: argparse.ArgumentParser, default_backend: str) -> None:
     choices = f"{', '.join(BACKENDS)} or ADAPTER.py"
     parser.add_argument("--backend", metavar="NAME", help=f"{choices} (default: {default_backend})")
     parser.add_argument("--python", metavar="EXE", help="the interpreter that has the stack (default: this one)")
     parser.add_argument("--oracle-python", metavar="EXE", help="the interpreter for the oracles (default: --python)")
     parser.add_argument("--source", metavar="DIR", help="a checkout to put first on the backend's path")
+    parser.add_argument(
+        "--own", action="append", choices=get_args(Method), help="hold what you changed only to the general laws"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda", "npu", "sim"], help="sim is simulated (default: cpu)")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request (default: 120)")
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    add_stack(parser)
+    add_stack(parser, default_backend="reference, or verl with --entrypoint")
+    parser.add_argument("--entrypoint", metavar="MODULE", help="a project's own trainer, in the place of verl's")
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
     parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
     parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
@@ -44,7 +52,13 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def options_from(arguments: argparse.Namespace) -> Options:
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Options)}
     values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in given.items() if v is not None}
-    options = Options(**values)
+    options = Options(**{"backend": "verl", **values} if "entrypoint" in values else values)
+    if options.entrypoint is not None:
+        options = replace(options, source=options.source or ".")
+    if options.upstream is not None and options.against != "auto":
+        raise UsageError("--upstream says where --against auto looks. Add that flag.")
+    if options.entrypoint is not None and not ENTRYPOINT.fullmatch(options.entrypoint):
+        raise UsageError(f"--entrypoint {options.entrypoint}: give what follows `python -m`, or a file in --source.")
     if options.backend not in BACKENDS and not (options.backend.endswith(".py") and Path(options.backend).is_file()):
         hint = nearest(options.backend, BACKENDS) or f" Choose {', '.join(BACKENDS)}, or an adapter's .py file."
         raise UsageError(f"--backend {options.backend}: no such backend or file.{hint}")
@@ -52,7 +66,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         if python is not None and not shutil.which(python):
             raise UsageError(f"{flag} {python}: not a program. Name an interpreter, such as .venv/bin/python.")
     if options.against == "":  # As from a failed $(git merge-base ...).
-        raise UsageError("--against is empty. Name a git revision of --source, a folder, or verl==0.7.0.")
+        raise UsageError("--against is empty. Name auto, a git revision of --source, a folder, or verl==0.7.0.")
     if options.source is not None and not Path(options.source).is_dir():
         raise UsageError(f"--source {options.source}: not a folder. Name the root of the stack's checkout.")
     templates = template_files(options.templates) if options.templates is not None else None

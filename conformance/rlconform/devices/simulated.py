@@ -142,6 +142,7 @@ def install(name: str = "sim") -> Any:
     answers |= {"current_stream": stream, "stream": nullcontext()}  # type: ignore[dict-item]
     module = types.SimpleNamespace(**{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
     _setup_privateuseone_for_python_backend(rename=name, backend_module=module)
+    torch.__future__.set_swap_module_params_on_conversion(True)  # On a real device, moving a model keeps its ties.
     library = torch.library.Library("aten", "IMPL")
     for function in (
         aten.empty.memory_format,

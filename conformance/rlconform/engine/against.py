@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rlconform.engine import cache
+from rlconform.engine.base import Base
 from rlconform.engine.baseline import Baseline, baseline_of
 from rlconform.engine.jobs import run_shared, start_helpers
 from rlconform.engine.plugin import Result
 from rlconform.engine.selection import all_cases, select_cases
 from rlconform.engine.session import open_session
+from rlconform.engine.upstream import files_of
 from rlconform.errors import NothingJudged
 from rlconform.files import replace_file
-from rlconform.protocol.offers import Description
+from rlconform.protocol.offers import Description, Offers
 from rlconform.reports.schema import Entry, Report, entry_of
 from rlconform.reports.terminal import Terminal
 from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
@@ -38,7 +40,7 @@ class Results:
         stack = [*cache.files_of(Path(str(options.source))), *cache.files_of(Path(options.backend).absolute())]
         suite = [file for folder in (PACKAGE, FIXTURES, GOLDEN) for file in cache.files_of(folder, True)]
         settings = [options.backend, options.python, options.oracle_python, options.device]
-        settings += [*options.rules, *options.external_lib]
+        settings += [options.entrypoint, *options.own, *options.rules, *options.external_lib]
         host = [fork.get(key) for key in ("environment", "device_name", "network")] + [fork["offers"].get("devices")]
         key = repr([settings, host, cache.digest(stack, with_variables=True), cache.digest(suite)])
         name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
@@ -63,22 +65,27 @@ class Results:
             replace_file(folder / self.name, json.dumps(kept | {"digest": cache.digest(map(Path, self.modules))}))
 
 
+def _have_one_trainer(fork: Scope, base: Offers) -> bool:
+    """Otherwise the base is verl without the project."""
+    return ("entrypoint" in fork.offers) == ("entrypoint" in base)
+
+
 def _counterparts(fork: Scope, selected: Sequence[Case], base: Scope) -> list[Case]:
     """The base's cases for the fork's selection, and those for names that the fork has dropped."""
     defined, ids = {case.id for case in all_cases(fork)}, {case.id for case in selected}
-    dropped = [] if base.options.case else select_cases(base)
+    dropped = [] if base.options.case or not _have_one_trainer(fork, base.offers) else select_cases(base)
     dropped = [case for case in dropped if case.id not in defined and case.rule.area != "recipe"]
     return [case for case in all_cases(base) if case.id in ids] + dropped
 
 
 def _judge_base(
-    results: Results, options: Options, fork: Scope, selected: Sequence[Case], terminal: Terminal
+    results: Results, name: str, options: Options, fork: Scope, selected: Sequence[Case], terminal: Terminal
 ) -> list[Case]:
     if results.description:
         counterparts = _counterparts(fork, selected, Scope(options, results.description["offers"]))
         if all(case.id in results.cases for case in counterparts):
             return counterparts
-    terminal.line(f"Judging the base, {fork.options.against}. Its results are kept for the next run.")
+    terminal.line(f"Judging the base, {name}. Its results are kept for the next run.")
     with start_helpers(options) as helpers, open_session(options) as session:
         results.description = session.client.describe()
         counterparts = _counterparts(fork, selected, session.scope)
@@ -99,24 +106,33 @@ def _judge_base(
 
 
 def judge_base(
-    report: Report, fork: Scope, description: Description, selected: Sequence[Case], folder: Path, terminal: Terminal
+    report: Report, fork: Scope, description: Description, selected: Sequence[Case], base: Base, terminal: Terminal
 ) -> Baseline:
     """The report is told of the base, and gets an entry for each case that only the base has."""
-    ref = str(fork.options.against)
-    options = replace(fork.options, source=str(folder), against=None, known=None, is_base=True)
+    ref = base.name
+    options = replace(fork.options, source=str(base.folder), against=None, known=None, is_base=True)
     results = Results.kept_for(options, description)
     try:
-        counterparts = _judge_base(results, options, fork, selected, terminal)
+        counterparts = _judge_base(results, ref, options, fork, selected, terminal)
     except NothingJudged as error:
         raise NothingJudged(f"--against {ref}: {error}") from error
     assert results.description
     judged = [results.cases[case.id] for case in counterparts]
-    report["against"] = {"ref": ref, **{key: results.description.get(key) for key in ("version", "path")}}
+    report["against"] = {"ref": ref, **{key: results.description.get(key) for key in ("version", "path", "folders")}}
+    report["against"] |= {"commit": base.commit, "found_as": base.found_as}
+    if "path" in description and "path" in results.description:
+        own, theirs = (files_of(Path(each["path"])) for each in (description, results.description))
+        names = own.keys() | theirs.keys()
+        report["against"]["files"] = {"differ": sum(own.get(n) != theirs.get(n) for n in names), "all": len(names)}
     if errors := {entry["id"]: entry["reason"] for entry in judged if entry["outcome"] == "error"}:
         report["against"]["errors"] = errors
     baseline = baseline_of(judged, ref)
 
     entries = {entry["id"]: entry for entry in report["cases"]}
+    if not _have_one_trainer(fork, results.description["offers"]):  # It only tells which faults are upstream's.
+        report["against"]["has_the_project"] = False
+        failing = {case_id for case_id, entry in entries.items() if entry["outcome"] == "failed"}
+        return {case_id: seen for case_id, seen in baseline.items() if seen.outcome == "failed" and case_id in failing}
     if not results.description["offers"].get("recipes"):  # A release on PyPI has no scripts to compare with.
         for case in selected:
             if case.rule.area == "recipe" and not case.own and entries[case.id]["outcome"] != "error":

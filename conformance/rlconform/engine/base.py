@@ -1,17 +1,18 @@
 """Where the code of the base lies that `--against` names."""
 
 import hashlib
-import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlconform.engine.cache import keep_base, used
+from rlconform.engine.git import ToolFailed, git, git_if_possible, output_of
+from rlconform.engine.upstream import base_of, clone_of
 from rlconform.errors import UsageError
-from rlconform.protocol.host import HOST_FAILURE
 from rlconform.resources import CACHE
-from rlconform.supervisor import run_supervised
+from rlconform.stacks import STACKS
 
 REQUIREMENT = re.compile(r"\w[\w.-]*\s*(==|~=|!=|<=?|>=?)\s*\w[\w.*+!,<>=~ ]*")
 FETCH = (
@@ -20,45 +21,38 @@ FETCH = (
 )
 
 
-class ToolFailed(Exception):
-    """With what git or pip said."""
+@dataclass(frozen=True)
+class Base:
+    folder: Path
+    name: str  # For a verdict.
+    commit: str | None = None
+    found_as: str | None = None  # How `auto` came to it.
 
 
-def locate(ref: str, source: str | None) -> Path:
+def find(package: str | None, upstream: str | None) -> Base:
+    """For `--against auto`, from the folder of the stack's package."""
+    stack = STACKS.get(Path(package or "").name)
+    if not package or not (address := upstream or (stack and stack.repository)):
+        raise UsageError("--against auto: this stack has no public repository. Name one with --upstream.")
+    commit, found_as = base_of(Path(package), clone := clone_of(address))
+    return Base(_revision(str(clone), "auto", commit), commit[:9], commit, found_as)
+
+
+def locate(ref: str, source: str | None) -> Base:
     commit, reason = "", "there is no --source"
     if source:
         try:
-            commit = _git(source, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+            commit = git(source, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
         except ToolFailed as failure:
-            shallow = _git_if_possible(source, "rev-parse", "--is-shallow-repository") == "true"
+            shallow = git_if_possible(source, "rev-parse", "--is-shallow-repository") == "true"
             reason = f"git says of {source}: {failure}" + (f". {FETCH}" if shallow else "")
     if source and commit:
-        return _revision(source, ref, commit)
+        return Base(_revision(source, ref, commit), ref, commit)
     if Path(ref).is_dir():
-        return Path(ref).absolute()
+        return Base(Path(ref).absolute(), ref)
     if REQUIREMENT.fullmatch(ref):
-        return _release(ref)
+        return Base(_release(ref), ref)
     raise UsageError(f"--against {ref}: no folder, no requirement such as verl==0.7.0, and no git revision: {reason}")
-
-
-def _output_of(*command: str | Path, **variables: str) -> str:
-    done = run_supervised(command, os.environ | variables | {"LC_ALL": "C.UTF-8"})
-    if full := done.returncode and HOST_FAILURE.search(done.stderr):
-        raise OSError(full[0])
-    if done.returncode:
-        raise ToolFailed(" ".join(" ".join(done.stderr.strip().splitlines()[-4:]).split()))
-    return done.stdout.strip()
-
-
-def _git(repository: str | Path, *words: str, **variables: str) -> str:
-    return _output_of("git", "-C", repository, *words, **variables)
-
-
-def _git_if_possible(repository: str | Path, *words: str) -> str:
-    try:
-        return _git(repository, *words)
-    except ToolFailed:
-        return ""
 
 
 def _revision(source: str, ref: str, commit: str) -> Path:
@@ -68,14 +62,15 @@ def _revision(source: str, ref: str, commit: str) -> Path:
         variables = {"GIT_INDEX_FILE": str(folder.with_name("index")), "GIT_LFS_SKIP_SMUDGE": "1"}
         for repository, tree, place in trees:
             (folder / place).mkdir(parents=True, exist_ok=True)
-            _git(repository, "-c", "core.sparseCheckout=false", "read-tree", tree, **variables)
-            _git(repository, "checkout-index", "--all", f"--prefix={folder / place}/", **variables)
+            git(repository, "-c", "core.sparseCheckout=false", "read-tree", tree, **variables)
+            git(repository, f"--work-tree={folder / place}", "checkout-index", "--all", **variables)
         return name
 
     try:
-        top, prefix = (_git(source, "rev-parse", flag) for flag in ("--show-toplevel", "--show-prefix"))
+        top = git_if_possible(source, "rev-parse", "--show-toplevel") or source  # A bare clone has none.
+        prefix = git(source, "rev-parse", "--show-prefix")
         # A fork may keep in a subfolder what upstream's commits have at their root.
-        root = _git_if_possible(source, "rev-parse", "--verify", f"{commit}:{prefix}") or commit
+        root = git_if_possible(source, "rev-parse", "--verify", f"{commit}:{prefix}") or commit
         trees = [(Path(top), root, Path()), *_submodules(Path(top), root, Path(source), Path())]
         name = "git-" + hashlib.sha256(repr([each[1:] for each in trees]).encode()).hexdigest()[:32]
         return CACHE / "bases" / name if used(CACHE / "bases" / name) else keep_base(export)
@@ -86,7 +81,7 @@ def _revision(source: str, ref: str, commit: str) -> Path:
 
 def _submodules(repository: Path, tree: str, checkout: Path, place: Path) -> Iterator[tuple[Path, str, Path]]:
     """Each one's repository, its commit in the tree and its place. One that is not checked out is left out."""
-    for commit, path in re.findall(r"160000 commit (\w+)\t([^\0]+)", _git(repository, "ls-tree", "-rz", tree)):
+    for commit, path in re.findall(r"160000 commit (\w+)\t([^\0]+)", git(repository, "ls-tree", "-rz", tree)):
         if (checkout / path / ".git").exists():
             yield checkout / path, commit, place / path
             yield from _submodules(checkout / path, commit, checkout / path, place / path)
@@ -97,7 +92,7 @@ def _release(requirement: str) -> Path:
 
     def install(folder: Path) -> str:
         flags = ["--quiet", "--no-deps", "--no-compile", "--ignore-requires-python", "--target", str(folder)]
-        _output_of(sys.executable, "-m", "pip", "install", *flags, requirement)
+        output_of(sys.executable, "-m", "pip", "install", *flags, requirement)
         return next(folder.glob("*.dist-info")).stem
 
     pinned = CACHE / "bases" / requirement.replace(" ", "").replace("==", "-")

@@ -65,6 +65,8 @@ def compared(case: Entry, baseline: Baseline) -> Entry:
         return case
     base = {"outcome": str(before.outcome)} | ({"observed": before.observed} if change == "fails differently" else {})
     entry = case | Entry(change=change, base=base)
+    if "level_if_new" in case and before.outcome != "unsupported":  # No method that the project always had.
+        entry["level"] = case["level_if_new"]
     if before.listed and change in STALE:
         entry["stale"] = STALE[change].format(observed=before.observed)
     return entry

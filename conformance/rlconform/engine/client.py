@@ -167,6 +167,8 @@ class BackendClient(Client):
         return super().greeting() | {
             "adapter": str(Path(backend).absolute()) if backend.endswith(".py") else backend,
             "source": source and str(Path(source).absolute()),
+            "entrypoint": self.options.entrypoint,
+            "own": self.options.own,
             "device": self.options.device,
             "network": self.options.needs_network,
             "is_base": self.options.is_base,

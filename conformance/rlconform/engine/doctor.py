@@ -12,6 +12,7 @@ from rlconform.engine.reach import STEP, not_judged
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.errors import BackendError, NothingJudged
+from rlconform.protocol import offers
 from rlconform.reports.schema import Entry
 from rlconform.reports.terminal import Terminal
 from rlconform.testing.catalog import Case
@@ -43,6 +44,8 @@ def examine(options: Options, terminal: Terminal) -> None:
         stack = session.client.describe()
         place = f", from {stack['path']}" if "path" in stack else ""
         terminal.facts([("stack", f"{stack['name']} {stack.get('version', '')}".strip() + place)])
+        if trainers := stack.get("trainers"):
+            terminal.facts([("warning", offers.not_judged(trainers))])
         terminal.facts(_capabilities(stack.get("capabilities", {})))
         terminal.line()
         for area, cases in groupby(all_cases(session.scope), lambda case: case.rule.area):

@@ -5,13 +5,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rlconform.engine.against import judge_base
+from rlconform.engine.base import Base, find
 from rlconform.engine.baseline import ANY_FAILURE, Baseline, Expected, compared
 from rlconform.engine.coverage import changed_functions, functions_of
 from rlconform.engine.jobs import run_shared, start_helpers
 from rlconform.engine.known import KnownList
 from rlconform.engine.plugin import Result
 from rlconform.engine.reach import not_judged, plainest_jobs, worth_reporting
-from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, select_cases
+from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, only_the_project, select_cases
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import failures, findings_in
 from rlconform.reports.schema import Entry, Report
@@ -20,7 +21,7 @@ from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
 
 
-def judge(options: Options, listed: KnownList, base: Path | None, report: Report, terminal: Terminal) -> None:
+def judge(options: Options, listed: KnownList, base: Base | None, report: Report, terminal: Terminal) -> None:
     """`report` is filled as the run goes, so that an interrupted one has what was done."""
     runs: dict[str, frozenset[str]] = {}
     changed: list[str] = []
@@ -29,20 +30,26 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
         with start_helpers(options) as helpers, open_session(options) as session:
             describe_backend(session, report)
             description, scope = session.client.describe(), session.scope
+            if options.against == "auto":
+                base = find(description.get("path"), options.upstream)
             cases = _choose_cases(session, listed, report)
-            terminal.header(report, cases, options)
+            terminal.header(report, cases, options, only_the_project(scope))
             with terminal.progress(cases) as advance:
                 cases = run_cases(session, cases, report, runs, helpers, advance)
         complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
         if reasons := not_judged(options, cases, report["cases"]):
             report["not_judged"] = reasons
+        folders = description.get("folders", [])
         if base and complete:
             of_the_base = judge_base(report, scope, description, cases, base, terminal)
-            if "path" in description and (base_path := report["against"]["path"]):
-                changed = changed_functions(Path(description["path"]), Path(base_path))
+            if report["against"]["path"]:
+                changed = changed_functions(folders, report["against"].pop("folders"))
                 report["against"]["functions"] = _by_whether_they_ran(changed, ran)
-        if options.coverage and "path" in description:
-            report["functions"] = _by_whether_they_ran(functions_of(Path(description["path"])), ran)
+            if not report["against"].get("has_the_project", True):  # All of that is new, and sets no failure apart.
+                changed = [name for name in changed if name.startswith(f"{Path(folders[0]).name}/")]
+            report["backend"].get("trainers", []).sort(key=lambda name: not _lies_beside(name, changed))
+        if options.coverage and folders:
+            report["functions"] = _by_whether_they_ran(functions_of(folders), ran)
         report["complete"] = complete
     finally:
         has_baseline = "against" in report or bool(options.known)
@@ -52,6 +59,11 @@ def judge(options: Options, listed: KnownList, base: Path | None, report: Report
             compared(entry, baseline) if has_baseline or entry["id"] in cured else entry for entry in report["cases"]
         ]
         report["findings"] = findings_in(report, runs, changed, has_baseline)
+
+
+def _lies_beside(module: str, functions: Collection[str]) -> bool:
+    """In the folder of any of them."""
+    return any(name.rpartition("/")[0] == module.rpartition(".")[0].replace(".", "/") for name in functions)
 
 
 def _cured_by_kernels(report: Report) -> Baseline:
@@ -103,6 +115,7 @@ def run_cases(
 def describe_backend(session: Session, report: Report) -> None:
     description = session.client.describe()
     report["backend"] = {key: value for key, value in description.items() if key not in ("offers", "environment")}
+    report["backend"] |= {key: value for key, value in description["offers"].items() if key in ("entrypoint", "own")}
 
 
 def _choose_cases(session: Session, listed: KnownList, report: Report) -> list[Case]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import pytest
 from syrupy.assertion import SnapshotAssertion
 
+from rlconform.engine.methods import allowing_for_a_method
 from rlconform.errors import BackendError, Deviation
 from rlconform.protocol import Unsupported
 from rlconform.protocol.host import is_full
@@ -18,7 +19,7 @@ from rlconform.testing import Backend, Oracle
 from rlconform.testing.catalog import Case
 from rlconform.testing.evidence import EVIDENCE, Evidence
 from rlconform.testing.golden import Golden
-from rlconform.testing.laws import hold_to_every_law
+from rlconform.testing.laws import explain_by_a_law, hold_to_every_law
 from rlconform.testing.options import Options
 from rlconform.testing.workspace import Workspace
 
@@ -47,6 +48,7 @@ class Plugin:
     ) -> None:
         self._cases, self._on_result = cases, on_result
         self._backend, self._oracle, self._workspace = backend, oracle, workspace
+        self._offers = backend.offers  # Asking later would start a worker that was lost.
 
     @pytest.fixture
     def backend(self) -> Backend:
@@ -90,12 +92,15 @@ class Plugin:
             evidence.laws.update(hold_to_every_law(record(), self._oracle))
 
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> pytest.TestReport:
+        if call.excinfo and isinstance(call.excinfo.value, Deviation):
+            explain_by_a_law(call.excinfo.value, EVIDENCE.get().records, self._oracle)
         ending: Entry = redacted(_ending(call.excinfo.value)) if call.excinfo else {"outcome": "passed"}
         if call.excinfo and is_full(self._workspace.root):  # The stack may have swallowed the error.
             ending = {"outcome": "error", "reason": f"the disk under {self._workspace.root.parent} is full"}
         if call.when == "call" or (call.when == "setup" and call.excinfo):
             evidence = EVIDENCE.get()
-            entry = self._workspace.portable(_entry(item.stash[CASE], ending, evidence))
+            entry = allowing_for_a_method(_entry(item.stash[CASE], ending, evidence), self._offers)
+            entry = self._workspace.portable(entry)
             self._on_result(Result(entry, frozenset(evidence.ran), _trainers(evidence), frozenset(evidence.stand_ins)))
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
@@ -130,6 +135,9 @@ def _trainers(evidence: Evidence) -> dict[str, bool]:
 
 def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
     entry = entry_of(case) | ending
+    methods = entry.pop("methods", case.rule.methods)
+    if methods and ending["outcome"] == "failed" and "raised_at" not in ending:
+        entry["methods"] = list(methods)
     if ending["outcome"] in ("failed", "error"):
         entry["input"] = redacted(evidence.requests)
     if evidence.laws:

@@ -117,5 +117,19 @@ def cases_before_skipping(scope: Scope) -> list[Case]:
         ids_of_glob = {rule.id for rule in matching_rules([glob])}
         if {case.tier for case in everything if case.rule.id in ids_of_glob} == {"full"} and not selected:
             raise NothingJudged(f"--rule {glob} has cases only in the full tier. Add --tier full.")
-    own = [case for case in selected if case.own]
-    return own if own and not options.rule and not options.case else selected
+    if options.rule or options.case:
+        return selected
+    if own := [case for case in selected if case.own]:
+        return own
+    return [case for case in selected if not only_the_project(scope) or _goes_through_the_project(case, scope)]
+
+
+def only_the_project(scope: Scope) -> bool:
+    """Without a base that tells them apart, the faults of verl's own functions would bury a project's."""
+    options = scope.options
+    return "entrypoint" in scope.offers and not (options.against or options.is_base or options.rule or options.case)
+
+
+def _goes_through_the_project(case: Case, scope: Scope) -> bool:
+    names = set(scope.offers.get("registered", ()))
+    return "entrypoint" in case.params or case.rule.area == "update" or not names.isdisjoint(case.params.values())

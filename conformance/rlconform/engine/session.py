@@ -68,15 +68,20 @@ class Session:
 
 
 @contextmanager
-def open_session(options: Options, start_oracles: bool = True) -> Iterator[Session]:
-    """Without `start_oracles`, they start at their first request."""
-    with tempfile.TemporaryDirectory(prefix="rlconform-", ignore_cleanup_errors=True) as scratch:
+def open_session(
+    options: Options,
+    start_oracles: bool = True,
+    inside: Path | None = None,
+    client: Callable[[Options, Path], BackendClient] = BackendClient,
+) -> Iterator[Session]:
+    """Without `start_oracles`, they start at their first request. Its scratch folder may be put `inside` another."""
+    with tempfile.TemporaryDirectory(prefix="rlconform-", dir=inside, ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve()
         if is_full(root):
             raise NothingJudged(f"the disk under {root.parent} is full. Make room there, or set TMPDIR.")
         set_hypothesis_home_dir(root / "hypothesis")
         with (
-            closing(BackendClient(options, root / "backend")) as backend,
+            closing(client(options, root / "backend")) as backend,
             closing(OracleClient(options, root / "oracle")) as oracle,
             closing(KernelClient(options, root / "kernels")) as kernels,
         ):

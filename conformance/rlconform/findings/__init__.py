@@ -1,5 +1,6 @@
 """Findings: a run's failing cases, grouped by cause and ordered by their harm."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -13,8 +14,12 @@ from rlconform.testing.catalog import Harm
 
 
 def known_faults(report: Report) -> dict[str, Fault]:
-    """Those of the stack's release, or of every release if its version has no list. A fork keeps its package's name."""
+    """Those of the stack's release, or of every release if its version has no list. A fork keeps its package's name.
+
+    A project may have copied its entrypoint from any release.
+    """
     faults, version = faults_of(Path(report["backend"].get("path", "")).name), report["backend"].get("version")
+    version = None if "entrypoint" in report["backend"] else version
     return {name: fault for name, fault in faults.items() if version in fault.releases} or faults
 
 
@@ -40,8 +45,11 @@ def findings_in(report: Report, runs: Runs, changed: Collection[str] = (), has_b
             recognised[has_baseline and case["outcome"] == "failed", fault.name].append(case)
     findings = [of_a_fault(faults[name], cases, runs, new) for (new, name), cases in recognised.items()]
     passing = [case for case in report["cases"] if case["outcome"] == "passed"]
+    beside = tuple(Path(folder).name for folder in report["backend"].get("folders", [])[1:])
+    own = {name for ran in runs.values() for name in ran if re.split("[/:]", name)[0] in beside} if beside else set()
     for new, cases in others.items():
-        findings += [of_a_new_cause(cause, passing, keyed, new) for cause in by_cause(cases, passing, runs, changed)]
+        causes = by_cause(cases, passing, runs, changed, own)
+        findings += [of_a_new_cause(cause, passing, keyed, new) for cause in causes]
 
     def rank(finding: Finding) -> tuple[int, ...]:
         reach = (

@@ -9,6 +9,7 @@ from rlconform.laws.explanations import UNEXPLAINED
 from rlconform.reports.schema import Entry
 
 Runs = Mapping[str, frozenset[str]]  # By case id, the stack's functions that the case ran.
+SUBJECTS = ("The sampler", "The reward", "The advantage", "The")
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,36 @@ def smallest_first(cases: Iterable[Entry], runs: Runs) -> list[Entry]:
     return sorted(cases, key=size)
 
 
-def by_cause(failing: list[Entry], passing: list[Entry], runs: Runs, changed: Collection[str]) -> list[Cause]:
-    """An exception's line is its place, so that it needs no suspect."""
+def by_cause(
+    failing: list[Entry], passing: list[Entry], runs: Runs, changed: Collection[str], own: Collection[str] = ()
+) -> list[Cause]:
+    """An exception's line is its place, so that it needs no suspect.
+
+    A project's `own` functions are suspects where no changed one is. Two of its faults may well lie in its one loop, so
+    that those join no groups.
+    """
     groups: dict[object, list[Entry]] = defaultdict(list)
     for case in smallest_first(failing, runs):
-        groups[explanation_of(case) or case.get("raised_at") or (broken_rule(case), "raised_at" in case)].append(case)
+        groups[_mistake(case) or case.get("raised_at") or (broken_rule(case), "raised_at" in case)].append(case)
     passes = Counter(name for case in passing for name in runs.get(case["id"], ()))
     causes: dict[object, Cause] = {}
-    for key, cases in groups.items():
-        suspects = [] if "raised_at" in cases[0] else _suspects(cases, passing, passes, runs, changed)
-        causes.setdefault(tuple(suspects) or key, Cause([], suspects)).cases.extend(cases)
+    for key, cases in sorted(groups.items(), key=lambda group: _stage(group[1][0])):
+        raised = "raised_at" in cases[0]
+        suspects = [] if raised else _suspects(cases, passing, passes, runs, changed)
+        leads = suspects or ([] if raised else _suspects(cases, [], passes, runs, own))
+        causes.setdefault(tuple(suspects) or key, Cause([], leads)).cases.extend(cases)
     return list(causes.values())
+
+
+def _mistake(case: Entry) -> str | None:
+    """The actor and the critic share their batch."""
+    return explanation_of(case) and case["explanation"].replace("The critic trains", "The actor trains")
+
+
+def _stage(case: Entry) -> int:
+    """Of joined groups, the explained one of the earliest stage gives the title. The others may follow from it."""
+    sentence = explanation_of(case) or ""
+    return next((stage for stage, subject in enumerate(SUBJECTS) if sentence.startswith(subject)), len(SUBJECTS))
 
 
 def _suspects(

@@ -1,12 +1,14 @@
 """What a finding says."""
 
+import json
 import re
 from typing import Any, cast
 
 from rlconform.findings.causes import Cause, Runs, broken_rule, explanation_of, smallest_first
 from rlconform.findings.faults import Fault
 from rlconform.reports.schema import Entry, Finding
-from rlconform.testing.catalog import RULES, Harm
+from rlconform.testing.catalog import RULES, Harm, Keys
+from rlconform.testing.laws import LAWS
 
 MOST_PARAMETERS, MOST_VALUES, TITLE_LENGTH = 2, 4, 150
 CRASH = "A job that gets there fails."
@@ -55,12 +57,13 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
     first = cause.cases[0]
     rule, own_rule = RULES[broken_rule(first)], RULES[first["rule"]]
     failing, passed = ([case for case in cases if case["rule"] == own_rule.id] for cases in (cause.cases, passing))
-    params = _distinguishing_parameters(failing, passed)
-    condition = " and ".join(f"{name} {' or '.join(values)}" for name, values in params.items())
+    params = _distinguishing_parameters(failing, passed, own_rule.keys)
+    conditions = [f"{key}={json.dumps(value)}" for key, value in own_rule.given.items() if keyed]
+    condition = " and ".join([*conditions, *(f"{name} {_any_of(values)}" for name, values in params.items())])
     what = re.sub(r", first at .*", "", " ".join(first["reason"].split())).replace("it raised ", "the stack raises ", 1)
     if len(what) > TITLE_LENGTH:
         what = f"{what[:TITLE_LENGTH]}…"
-    title = explanation_of(first) or f"{own_rule.area.capitalize() if rule is own_rule else 'In a job'}: {what}"
+    title = explanation_of(first) or f"{'In a job' if rule.id in LAWS else rule.area.capitalize()}: {what}"
     harms = [case["harm"] for case in cause.cases if "harm" in case]
     return _finding(
         title + (f", with {condition}" if condition else ""),
@@ -71,16 +74,24 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
         effect=CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why),
         trigger=own_rule.settings_of(params) if keyed else None,
         workaround=first.get("workaround"),
-        source=first.get("raised_at"),
+        source=", called from ".join(filter(None, (first.get("raised_at"), first.get("called_from")))),
         suspects=cause.suspects,
     )
 
 
-def _distinguishing_parameters(failing: list[Entry], passing: list[Entry]) -> dict[str, list[str]]:
-    """Those that best set the failing cases of a rule apart from its passing ones, each with its failing values."""
+def _any_of(values: list[str]) -> str:
+    more = [f"{len(values) - MOST_VALUES} more"] if len(values) > MOST_VALUES else []
+    return " or ".join([*values[:MOST_VALUES], *more])
+
+
+def _distinguishing_parameters(failing: list[Entry], passing: list[Entry], named: Keys) -> dict[str, list[str]]:
+    """Those that best set the failing cases of a rule apart from its passing ones, each with its failing values.
+
+    One with many of those tells little, unless it stands for a config key that is `named`.
+    """
     shared = [name for name in failing[0]["params"] if all(name in case["params"] for case in failing)]
     values = {name: list(dict.fromkeys(case["params"][name] for case in failing)) for name in shared}
-    candidates = [name for name in shared if len(values[name]) <= MOST_VALUES]
+    candidates = [name for name in shared if len(values[name]) <= MOST_VALUES or name in named]
     chosen: dict[str, list[str]] = {}
     while candidates and len(chosen) < MOST_PARAMETERS:
         alike = {name: [case for case in passing if case["params"].get(name) in values[name]] for name in candidates}

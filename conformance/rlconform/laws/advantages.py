@@ -2,37 +2,50 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
-from rlconform.laws.explanations import GROUPS_BY_POSITION, Explanation, by_a_factor, explained
+from rlconform.laws.explanations import ALL_ZERO, GROUPS_BY_POSITION, OTHER_ROWS, Explanation, by_a_factor, explained
 from rlconform.oracles.advantages import ADVANTAGES, Problem, advantages
 from rlconform.protocol import Unsupported
 from rlconform.protocol.conventions import USUAL
 from rlconform.protocol.record import Record, Row
-from rlconform.testing import Oracle, agrees, expect, law, live
+from rlconform.protocol.request import Rows
+from rlconform.testing import Oracle, agrees, expect, law, live, require
 from rlconform.testing.tolerances import ADVANTAGE
 
 NEEDS = ["settings.estimator", "settings.group_size", "rows.group", "rows.rewards", "rows.advantages"]
 NEED_MORE = ("remax", "gpg")  # A greedy sample's reward, and a count on which stacks differ.
 
 
-def _formula(record: Record, rows: list[Row], groups: list[Any]) -> list[float]:
+def _formula(record: Record, rows: list[Row], groups: list[Any]) -> Rows:
     settings = record["settings"]
     rewards, values = ([live(row, key) for row in rows if key in row] for key in ("rewards", "values"))
     options, conventions = settings.get("estimator_options", {}), USUAL | settings.get("conventions", {})
     problem = Problem(rewards, values, groups, [], options, conventions=conventions)
-    return [value for row in advantages(settings["estimator"], problem) for value in row]
+    return advantages(settings["estimator"], problem)
 
 
-def _causes(record: Record, rows: list[Row], seen: list[float], right: list[float]) -> Iterator[Explanation]:
+def usual_causes(seen: Rows, right: Rows) -> Iterator[Explanation]:
+    """Of the advantages of the live tokens."""
+    flat = [[value for row in rows for value in row] for rows in (seen, right)]
+    if not any(flat[0]):
+        yield ALL_ZERO
+    yield from by_a_factor(flat[0], flat[1], ADVANTAGE)
+    firsts = [[row[0] for row in rows if row] for rows in (seen, right)]
+    if not agrees(firsts[0], firsts[1], ADVANTAGE) and agrees(sorted(firsts[0]), sorted(firsts[1]), ADVANTAGE):
+        yield OTHER_ROWS
+
+
+def _causes(record: Record, rows: list[Row], seen: Rows, right: Rows) -> Iterator[Explanation]:
     size, places = record["settings"]["group_size"], range(len(rows))
     for groups in ([place // size for place in places], [place % (len(rows) // size) for place in places]):
         if agrees(seen, _formula(record, rows, groups), ADVANTAGE):
             yield GROUPS_BY_POSITION
-    yield from by_a_factor(seen, right, ADVANTAGE)
+    yield from usual_causes(seen, right)
 
 
-@law("law.advantages", needs=NEEDS, source="The estimators' papers, in float64")
+@law("law.advantages", needs=NEEDS, source="The estimators' papers, in float64", methods=("advantage",))
 def follow_the_formula(record: Record, oracle: Oracle) -> None:
     """A batch's advantages follow from its rewards and its groups, by the formula of the configured estimator.
 
@@ -45,6 +58,30 @@ def follow_the_formula(record: Record, oracle: Oracle) -> None:
         groups = [row["group"] for row in rows]
         if size < 2 or set(Counter(groups).values()) != {size} or (name == "gae" and "values" not in rows[0]):
             raise Unsupported("the batch has no whole groups, or no values")
-        seen, right = [value for row in rows for value in live(row, "advantages")], _formula(record, rows, groups)
+        seen, right = [live(row, "advantages") for row in rows], _formula(record, rows, groups)
         with explained("The advantage estimate", "trainer", _causes(record, rows, seen, right)):
             expect("advantages", seen, right, ADVANTAGE)
+
+
+@law("law.better-is-reinforced", needs=NEEDS[2:], source="A policy gradient ascends the reward", harm="ruins")
+def better_is_reinforced(record: Record, oracle: Oracle) -> None:
+    """Without a critic, the samples that earned more than their group's mean are reinforced more than the others.
+
+    That holds for any method of a project's own. It is taken over a whole batch, so that a method may reorder a group.
+    """
+    for step in record["steps"]:
+        rows = [row for row in step["rows"] if any(row["mask"])]
+        if any("values" in row or row.get("scores", row["rewards"]) != row["rewards"] for row in rows):
+            raise Unsupported("a critic or a KL penalty may outweigh a reward")
+        earned = [sum(row["rewards"]) for row in rows]
+        means = {
+            row["group"]: fmean(e for e, r in zip(earned, rows, strict=True) if r["group"] == row["group"])
+            for row in rows
+        }
+        above = [reward - means[row["group"]] for reward, row in zip(earned, rows, strict=True)]
+        seen = [live(row, "advantages")[0] for row in rows]
+        if any(abs(value) > 1e-6 for value in above):
+            agreement = sum(a * b for a, b in zip(above, seen, strict=True))
+            with explained("The advantage estimate", "trainer", [] if any(seen) else [ALL_ZERO]):
+                reason = "better samples are not reinforced more"
+                require(agreement > 0, reason, expected={"reward above the group's": above}, observed=seen)

@@ -16,6 +16,7 @@ UNEXPLAINED = "unexplained"
 class Explanation:
     sentence: str  # With a place for its subject.
     harm: Harm
+    is_a_mistake: bool = True  # Otherwise it may be a project's own method.
 
 
 EARLIER_WEIGHTS = Explanation("{} has the weights of an earlier step", "ruins")
@@ -24,8 +25,10 @@ NO_TEMPERATURE = Explanation("{} ignores the sampling temperature", "biases")
 OFF_BY_ONE = Explanation("{}'s log-probabilities are off by one position", "ruins")
 MASKED_TOKENS = Explanation("{} trains on tool output, or on other tokens that should be masked", "ruins")
 GROUPS_BY_POSITION = Explanation("{} forms its groups by position, and not by prompt", "ruins")
+OTHER_ROWS = Explanation("{} gives its values to the wrong rows", "ruins")
+ALL_ZERO = Explanation("{} is 0 for every sample", "ruins")
 MICRO_BATCH_MEANS = Explanation("{} averages each micro-batch alone", "biases")
-CONSTANT_FACTOR = Explanation("{} is off by a constant factor", "biases")
+CONSTANT_FACTOR = Explanation("{} is off by a constant factor", "biases", is_a_mistake=False)
 WRONG_SIGN = Explanation("{} has the wrong sign", "ruins")
 
 
@@ -39,6 +42,8 @@ def explained(subject: str, side: str, causes: Iterable[Explanation]) -> Iterato
         with suppress(BackendError, Unsupported):  # An oracle that cannot try a cause does not undo the verdict.
             if cause := next(iter(causes), None):
                 deviation.details |= {"explanation": cause.sentence.format(subject), "harm": cause.harm}
+                if cause.is_a_mistake:
+                    deviation.details["methods"] = []
         raise
 
 

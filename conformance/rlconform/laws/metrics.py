@@ -23,6 +23,8 @@ def summary(name: str, values: Iterable[float]) -> Metrics:
 
 def _lengths(rows: list[Row]) -> Metrics:
     prompts, responses = [len(row["prompt"]) for row in rows], [len(row["response"]) for row in rows]
+    if min(prompts) < 2:  # The whole conversation is its response, and what it calls a length is its own affair.
+        return {}
     others: Metrics = {"perf/total_num_tokens": sum(prompts + responses), "response/aborted_ratio": 0}
     others |= summary("response_length_non_aborted", responses)
     return summary("prompt_length", prompts) | summary("response_length", responses) | others

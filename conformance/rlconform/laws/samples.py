@@ -29,7 +29,8 @@ def mask(record: Record, oracle: Oracle) -> None:
     for row in (row for step in record["steps"] for row in step["rows"]):
         sampled = _sampled(record, row)
         right = [int(place in sampled and (bit or not rejects)) for place, bit in enumerate(row["mask"])]
-        with explained("The actor", "trainer", [MASKED_TOKENS] if sampled and all(row["mask"]) else []):
+        only_too_many = all(bit >= wanted for bit, wanted in zip(row["mask"], right, strict=True))
+        with explained("The actor", "trainer", [MASKED_TOKENS] if sampled and only_too_many else []):
             expect("mask", row["mask"], right)
 
 

@@ -90,7 +90,7 @@ def _has_one_gradient(loss: Settings) -> bool:
     return name in POLICY_LOSSES and not (against_the_paper or no_divisor or loss.get("kl_loss_type") == "abs")
 
 
-@law("law.gradient", needs=NEEDS, source=PLAIN_PASS)
+@law("law.gradient", needs=NEEDS, source=PLAIN_PASS, methods=("loss",))
 def gradient(record: Record, oracle: Oracle) -> None:
     """A step's first update has the gradient of the configured loss on its batch, and reports that loss and norm.
 

@@ -2,8 +2,15 @@
 
 import ast
 from collections.abc import Iterator
+from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def python_files(path: Path) -> list[Path]:
+    """Of a package, with those near its top first. A module is its own."""
+    files = [path] if path.suffix == ".py" else path.rglob("*.py")
+    return sorted(filter(Path.is_file, files), key=lambda file: (len(file.parts), file))
 
 
 def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Function]]:

@@ -1,5 +1,6 @@
 """What a worker says of its stack when it starts."""
 
+from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from rlconform.protocol.conventions import Conventions
@@ -39,6 +40,8 @@ Feature = Literal[
     "sampling in parts",
 ]
 
+Method = Literal["advantage", "loss", "sampling"]
+
 
 class Offers(TypedDict, total=False):
     estimators: list[str]
@@ -61,6 +64,9 @@ class Offers(TypedDict, total=False):
     devices: int  # How many accelerators are visible. The worker fills it in.
     added: list[str]  # The estimators and losses that `--external-lib` registered.
     whole_runs: bool  # Whether the adapter has `train`. The worker fills it in.
+    entrypoint: str  # A project's own, which stands in the place of `v0`.
+    registered: list[str]  # The estimators and losses that its import added.
+    own: list[Method]  # Those that the project has changed on purpose.
     unreachable: dict[str, str]  # For any key above that could not be found out, why.
 
 
@@ -72,6 +78,8 @@ class _Identity(TypedDict):
 class Description(_Identity, total=False):
     version: str
     path: str
+    folders: list[str]  # That, and the packages and modules of a project around it.
+    trainers: list[str]  # The project's own that are not judged: entrypoints, or else classes as `module:Class`.
     config: str  # Whether an update takes config keys: `verl` if they are the stack's own, or `translated`.
     stand_ins: list[str]
     capabilities: Settings  # What the adapter found that the checkout can do, for `doctor`.
@@ -83,3 +91,13 @@ class Description(_Identity, total=False):
     kernels: list[str]  # The packages of kernels that are installed, whether or not the worker hides them.
     environment: str  # A digest of what is installed.
     network: bool  # Whether the stack can reach the host's.
+
+
+def not_judged(trainers: Sequence[str]) -> str:
+    """What a user is told of the `trainers` of a description."""
+    if not trainers:
+        return ""
+    first, more = trainers[0], f", nor {len(trainers) - 1} more" if trainers[1:] else ""
+    if ":" in first:
+        return f"The source's own trainer {first} was not judged{more}: name what starts it with --entrypoint MODULE."
+    return f"The source's own entrypoint {first} was not judged{more}: pass --entrypoint {first}."

@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 from rlconform.protocol.conventions import Conventions
+from rlconform.protocol.offers import Method
 from rlconform.protocol.request import Settings
 
 FORMAT = 1
@@ -17,6 +18,7 @@ class JobSettings(TypedDict, total=False):
     lora: bool
     suppresses_placeholders: bool
     conventions: Conventions
+    own: list[Method]  # Those that need not follow the usual formula.
     real_sampler: bool  # Present if no script gave the samples.
     old_policy: Literal["trainer", "sampler"]  # Whose log-probabilities `old_log_probs` are.
     rejects_tokens: bool  # Whether a correction may take sampled tokens out of the mask.

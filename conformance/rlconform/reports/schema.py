@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, TypedDict
 
+from rlconform.protocol.offers import Method
 from rlconform.protocol.request import Settings
 from rlconform.testing.catalog import Case, Harm, Level
 
@@ -25,12 +26,16 @@ class Entry(TypedDict, total=False):
     exhibit: dict[str, Any]
     raised_at: str
     raised_in: str
+    called_from: str
+    refused_by: str
     workaround: str
     law: str
     laws: list[str]
     explanation: str
     side: str
     harm: Harm
+    methods: list[Method]
+    level_if_new: Level
     stand_ins: list[str]
     tolerance_used: float
     devices: list[str]

@@ -13,7 +13,17 @@ from rich.text import Text
 
 from rlconform.reports.report import CONFORMS, DEVIATES, OUTCOMES, exit_status, has_verdict
 from rlconform.reports.schema import Entry, Finding, Report
-from rlconform.reports.text import describe_backend, details, explain, one_line, partly_judged, printable, tags, verdict
+from rlconform.reports.text import (
+    describe_backend,
+    details,
+    explain,
+    nearness,
+    one_line,
+    partly_judged,
+    printable,
+    tags,
+    verdict,
+)
 from rlconform.rules import all_rules
 from rlconform.testing.catalog import Case, Rule
 from rlconform.testing.options import Options
@@ -55,11 +65,16 @@ class Terminal:
         others = [entry for entry in entries if entry["outcome"] in ("unsupported", "error")]
         self._reasons([Entry(cause="error") | entry for entry in others])
 
-    def header(self, report: Report, cases: Sequence[Case], options: Options) -> None:
+    def header(self, report: Report, cases: Sequence[Case], options: Options, narrowed: bool = False) -> None:
+        """A run is `narrowed` if it has only the cases that go through a project's entrypoint."""
         self.line((f"rlconform {report['rlconform']}", "bold"), f": {len(cases)} cases, {report['tier']} tier")
         self.facts(fact for fact in describe_backend(report) if fact[0] != "stand-ins")  # The cases add to those.
         if not (options.selects_all or options.rule or options.case):
             self.line((f"  {'selection':<14}", "dim"), "the cases on your own files. Add --rule '*' for all.")
+        elif narrowed:
+            self.facts(
+                [("selection", "the cases through the entrypoint. --against or --rule '*' adds verl's functions.")]
+            )
         self.line()
 
     @contextmanager
@@ -90,6 +105,8 @@ class Terminal:
             self._cases([case for case in cases if _state(case) in ("stale", "failed", "error")], options)
         if "against" in report:
             self.line()
+            if sentence := nearness(report["against"]):
+                self.line((sentence, "" if report["against"]["found_as"] else "bold yellow"))
             changed = any("change" in case for case in cases)
             self.line((f"Against {report['against']['ref']}", "bold"), ":" if changed else ": no case changed.")
         self._findings(report, options, verbose)
@@ -247,7 +264,7 @@ class Terminal:
         if report["complete"] and exit_status(report) == DEVIATES:
             colour = "red"
         elif report["complete"] and exit_status(report) == CONFORMS and not partly_judged(report):
-            colour = "green"
+            colour = "yellow" if "trainers" in report["backend"] else "green"
         self.line((verdict(report), f"bold {colour}"))
 
     def rules(self, rules: Sequence[Rule]) -> None:

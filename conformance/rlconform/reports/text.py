@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlconform.laws.explanations import UNEXPLAINED
+from rlconform.protocol.offers import not_judged
 from rlconform.reports.report import CONFORMS, DEVIATES, exit_status, fails_the_run, has_verdict
 from rlconform.reports.schema import Entry, Finding, Report
 
 # Control characters, and those that reorder text. XML cannot hold most of them, and a terminal obeys them.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+MOST_SUSPECTS = 3
+FAR_OFF = 1 / 3  # Of the files.
 
 
 def printable(text: str) -> str:
@@ -70,6 +73,13 @@ def _setting(key: str, value: Any) -> str:
     return f"{key}={' or '.join(each if isinstance(each, str) else json.dumps(each) for each in values)}"
 
 
+def _suspects(functions: list[str]) -> str:
+    """Too many to read give way to their files."""
+    files = Counter(name.rpartition(":")[0] for name in functions)
+    names = functions if len(functions) <= MOST_SUSPECTS else [file for file, _ in files.most_common()]
+    return " or ".join(names[:MOST_SUSPECTS]) + (", among others" if len(names) > MOST_SUSPECTS else "")
+
+
 def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> list[tuple[str, str]]:
     """The labelled lines under a finding's title. `cases` has the report's, by id."""
     conditions = [_setting(*item) for item in finding.get("trigger", {}).items()]
@@ -83,7 +93,7 @@ def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> l
     lines += [("when", "; ".join(conditions)), ("avoid it", finding.get("workaround"))]
     if "artificial" in finding:
         lines.append(("level", _why_a_should(finding["artificial"])))
-    lines += [("source", finding.get("source")), ("suspect", " or ".join(finding.get("suspects", ())))]
+    lines += [("source", finding.get("source")), ("suspect", _suspects(finding.get("suspects", [])))]
     if finding["cases"]:
         smallest, *others = finding["cases"]
         lines.append(("case", f"{smallest}, and {len(others)} more" if others else smallest))
@@ -98,6 +108,8 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
     lines = [
         ("backend", f"{backend['name']} {backend.get('version', '')}".strip()),
         ("imported from", backend.get("path")),
+        ("entrypoint", backend.get("entrypoint")),
+        ("its own", ", ".join(backend.get("own", ()))),
         ("python", backend.get("python") and f"{backend['python']} ({backend.get('python_version')})"),
         ("libraries", libraries),
         ("device", report["device"] + (f" ({backend['device_name']})" if backend.get("device_name") else "")),
@@ -110,6 +122,7 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
         lines.append(("skipped", f"{skipped['cases']} cases, by {' '.join(skipped['globs'])}"))
     if against := report.get("against"):
         lines.append(("against", f"{against['ref']} ({against['version']}, from {against['path']})"))
+        lines.append(("base", nearness(against)))
     return [(label, printable(str(text))) for label, text in lines if text]
 
 
@@ -129,7 +142,24 @@ def _judged(report: Report) -> str:
     return f"{judged} of {len(report['cases']) + report.get('skipped', {}).get('cases', 0)} cases got a verdict"
 
 
+def nearness(against: Mapping[str, Any]) -> str:
+    """Of the base's files to the stack's."""
+    if "files" not in against:
+        return ""
+    differ, count = against["files"]["differ"], against["files"]["all"]
+    share = f"{differ} of the package's {count} files differ"
+    if against["found_as"]:
+        return f"The base is {against['ref']}, {against['found_as']}: {share}."
+    advice = "so that upstream's own changes may be listed as yours. --against auto finds the nearest commit"
+    return f"Warning: the base {against['ref']} is far off: {share}, {advice}." if differ > count * FAR_OFF else ""
+
+
 def verdict(report: Report) -> str:
+    unseen = one_line(not_judged(report["backend"].get("trainers", []))) if report["complete"] else ""
+    return f"{_verdict(report)} {unseen}".strip()
+
+
+def _verdict(report: Report) -> str:
     cases, partly = report["cases"], partly_judged(report)
     if not report["complete"]:
         return f"Incomplete: the run stopped after {len(cases)} cases."

@@ -13,18 +13,19 @@ from rlconform.testing.catalog import RULES
 from rlconform.testing.laws import LAWS, Law
 
 
-def _jobs(files: Workspace, entrypoint: str) -> Iterator[Plan]:
+def _jobs(backend: Backend, files: Workspace, entrypoint: str) -> Iterator[Plan]:
     """The plainest first, and then those whose records have further parts. Clipping would hide a wrong scale."""
     yield Plan(entrypoint, {f"{ACTOR}.optim.clip_grad": 1e6})
     plan = Plan(entrypoint, {f"{ACTOR}.use_kl_loss": True}, steps=2, model=files.checkpoint("llama", small_weights))
     yield replace(plan, sync="colocated", exporter="saver")
-    yield replace(plan, texts=None)
+    if "own sampler" in backend.offers.get("features", ["own sampler"]):
+        yield replace(plan, texts=None)
 
 
 def _on_its_own_job(law: Law) -> Callable[..., None]:
     @cases(entrypoint=default_trainer)
     def check(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str) -> None:
-        for plan in _jobs(files, entrypoint):
+        for plan in _jobs(backend, files, entrypoint):
             job = plan.finished(backend, files, backend.call(plan.request(files), patience=3))
             job.expect_all_steps()
             if law.steps_of(job.record):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -103,13 +103,13 @@ def _gloo_as_nccl() -> None:
     CUDA.install(dist, all_gather=all_gather, all_reduce=all_reduce, reduce_scatter_tensor=reduce_scatter_tensor)
 
 
-def play_cuda(device: str, package: str) -> None:
+def play_cuda(device: str, packages: Collection[str]) -> None:
     """Before the stack is imported, since it keeps what it finds then."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     def asked_by_the_stack() -> bool:
-        return sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == package
+        return sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in packages
 
     def rename(arguments: dict[str, Any]) -> None:
         if arguments.get("device_type") == "cuda":

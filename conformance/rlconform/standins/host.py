@@ -1,6 +1,7 @@
 """Stand-ins for a GPU host and its cluster, under which a stack runs in this process."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 from rlconform.protocol import NotAdapted
@@ -21,8 +22,8 @@ def take_rank(device: str) -> None:
     hardware.meet_through_a_file(device)
 
 
-def stand_in_for_the_host(device: str, package: str) -> None:
-    """Before the stack is imported."""
+def stand_in_for_the_host(device: str, package: str, packages: Collection[str] = ()) -> None:
+    """Before the stack is imported. `packages` are those of a project around it."""
     import ray
 
     from rlconform.standins import hardware
@@ -30,6 +31,6 @@ def stand_in_for_the_host(device: str, package: str) -> None:
 
     RAY.install(ray, init=_never_start_ray)  # That would query cloud metadata addresses.
     take_rank(device)
-    stand_in_for_packages(package)
+    stand_in_for_packages(package, {package, *packages})
     if device in ("cpu", "sim"):
-        hardware.play_cuda(device, package)
+        hardware.play_cuda(device, {package, *packages})

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +78,10 @@ def _is_guarded(frame: Any) -> bool:
     return frame.f_lineno in _guarded_lines(frame.f_code.co_filename)
 
 
-def _importers(frame: Any, package: str) -> Iterator[Any]:
+def _importers(frame: Any, packages: Collection[str]) -> Iterator[Any]:
     """The stack's frame that runs an import statement, and those whose imports led there."""
     while frame:
-        if _package_of(frame.f_globals) == package:
+        if _package_of(frame.f_globals) in packages:
             yield frame
             if frame.f_code.co_name != "<module>":
                 return
@@ -96,18 +96,19 @@ def _is_installed(name: str) -> bool:
     return name in sys.modules or importlib.util.find_spec(name) is not None
 
 
-def stand_in_for_packages(package: str) -> None:
+def stand_in_for_packages(package: str, packages: Collection[str]) -> None:
+    """For the imports of `packages`, which has the stack's own `package`."""
     hide_packages(ENGINES)
     original = builtins.__import__
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         # Older generations wrap vLLM in a package of their own.
-        top = "vllm" if name.startswith(f"{package}.third_party.vllm") else name.partition(".")[0]
-        if level or _package_of(globals) != package or (top not in HIDDEN and _is_installed(top)):
+        top = "vllm" if name.startswith(f"{package}.third_party.vllm") and not MODULES else name.partition(".")[0]
+        if level or _package_of(globals) not in packages or (top not in HIDDEN and _is_installed(top)):
             return original(name, globals, locals, fromlist, level)
         if top in MODULES:
             return MODULES[top]
-        importers = list(_importers(sys._getframe(1), package))
+        importers = list(_importers(sys._getframe(1), packages))
         if name == "flash_attn.bert_padding" and fromlist and not _is_guarded(importers[0]):
             PADDING.use()
             return _padding_helpers()

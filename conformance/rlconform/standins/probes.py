@@ -9,6 +9,7 @@ import hashlib
 import marshal
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -25,15 +26,15 @@ PROBE = "_rlconform_ran"
 RAN: set[str] = set()  # Since the worker's last answer.
 
 
-def record_calls(package: Path) -> None:
-    """Before the package is imported."""
+def record_calls(folders: Sequence[Path]) -> None:
+    """Before their code is imported."""
     get_code = SourceFileLoader.get_code
 
     def get_probed_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         file = Path(loader.path)
-        if not file.is_relative_to(package):
+        if not (folder := next(filter(file.is_relative_to, folders), None)):
             return get_code(loader, fullname)
-        return _cached(file, file.relative_to(package.parent).as_posix())
+        return _cached(file, file.relative_to(folder.parent).as_posix())
 
     vars(builtins)[PROBE] = RAN.add
     PROBES.install(SourceFileLoader, get_code=get_probed_code)

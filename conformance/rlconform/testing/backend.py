@@ -35,13 +35,16 @@ class Refusal:
     line: str = ""
     place: str = ""  # The file and line of its innermost frame in the stack.
     function: str = ""  # Which has that line.
+    caller: str = ""  # The innermost place in a project, if that called verl.
+    statement: str = ""  # `raise` or `assert`, if a project's own code refused with that.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
 
     @property
     def origin(self) -> dict[str, str]:
-        return {"raised_at": self.place, "raised_in": self.function}
+        of_a_project = {"called_from": self.caller, "refused_by": self.statement}
+        return {"raised_at": self.place, "raised_in": self.function} | {k: v for k, v in of_a_project.items() if v}
 
     def deviation(self, workaround: str = "") -> Deviation:
         kind = DeviceFault if self.type == DeviceFault.__name__ else Deviation

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar, get_args
 
-from rlconform.protocol.offers import Offers
+from rlconform.protocol.offers import Method, Offers
 from rlconform.protocol.request import Settings
 from rlconform.testing.options import Options
 
@@ -88,6 +88,8 @@ class Rule:
     check: Callable[..., None]
     harm: Harm | None = None
     keys: Keys = field(default_factory=dict, compare=False)
+    methods: tuple[Method, ...] = ()
+    given: Settings = field(default_factory=dict, compare=False)
 
     @property
     def area(self) -> str:
@@ -106,7 +108,7 @@ class Rule:
 
     def settings_of(self, params: Mapping[str, list[str]]) -> Settings:
         """The config that cases with these values stand for. A list is any of its values."""
-        settings: Settings = {}
+        settings = dict(self.given)
         for name, key in {**TRAINER, **self.keys}.items():
             values = params.get(name, [])
             if isinstance(key, str) and values:
@@ -124,6 +126,8 @@ class Rule:
         )
         for (tier, level, artificial, grid), each in itertools.product(grids, scope.with_any_defaults()):
             for given in grid(each):
+                if "entrypoint" in scope.offers and given.get("entrypoint", "v0") != "v0":  # Those are verl's.
+                    continue
                 params = {key: Own(value) if value in added else value for key, value in given.items()}
                 case = Case(self, params, tier if each == scope else "full", level or self.level, artificial)
                 if case.tier == "quick" or case.id not in found:
@@ -146,13 +150,24 @@ def check_declaration(id: str, level: str, harm: str | None, taken: Collection[s
 
 
 def rule(
-    id: str, *, source: str = "", level: Level = "must", harm: Harm | None = None, keys: Keys | None = None
+    id: str,
+    *,
+    source: str = "",
+    level: Level = "must",
+    harm: Harm | None = None,
+    keys: Keys | None = None,
+    given: Settings | None = None,
+    methods: tuple[Method, ...] = (),
 ) -> Callable[[Check], Check]:
-    """`source` is where its truth comes from. `keys` are the config's that the parameters of its cases stand for."""
+    """`source` is where its truth comes from. `keys` are the config's that the parameters of its cases stand for.
+
+    All of its cases have the `given` settings.
+    It holds a stack to the usual formula of its `methods`, which a project may have changed on purpose.
+    """
     check_declaration(id, level, harm)
 
     def register(check: Check) -> Check:
-        RULES[id] = Rule(id, level, source, check, harm, keys or {})
+        RULES[id] = Rule(id, level, source, check, harm, keys or {}, methods, given or {})
         return check
 
     return register

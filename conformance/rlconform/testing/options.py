@@ -4,6 +4,7 @@ import shlex
 import sys
 from dataclasses import dataclass, fields
 
+from rlconform.protocol.secrets import redacted
 from rlconform.testing.own import is_hub_id
 
 
@@ -14,6 +15,8 @@ class Options:
     backend: str = "reference"
     python: str = sys.executable
     source: str | None = None
+    entrypoint: str | None = None
+    own: tuple[str, ...] = ()
     device: str = "cpu"
     tier: str = "quick"
     model: str | None = None
@@ -26,6 +29,7 @@ class Options:
     case: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     against: str | None = None
+    upstream: str | None = None
     oracle_python: str | None = None
     rules: tuple[str, ...] = ()
     jobs: int | None = None
@@ -57,4 +61,4 @@ class Options:
             elif value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
                     words += [f"--{field.name.replace('_', '-')}", str(item)]
-        return shlex.join([*words, "--case", case_id])
+        return redacted(shlex.join([*words, "--case", case_id]))

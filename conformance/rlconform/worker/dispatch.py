@@ -22,8 +22,9 @@ from rlconform.devices import precision
 from rlconform.devices.accelerator import fault_of, open_device
 from rlconform.protocol import VERSION, NotAdapted, Unsupported
 from rlconform.protocol.conventions import USUAL
-from rlconform.protocol.offers import Offers
+from rlconform.protocol.offers import Description, Method, Offers, not_judged
 from rlconform.protocol.shapes import Malformed, checked
+from rlconform.protocol.unsupported import WrongUsage
 from rlconform.resources import FIXTURES
 from rlconform.standins import USED
 from rlconform.standins.isolation import KERNELS, isolate
@@ -116,6 +117,8 @@ class Dispatcher:
         network: bool = True,
         is_base: bool = False,
         external_libs: Sequence[str] = (),
+        entrypoint: str | None = None,
+        own: Sequence[Method] = (),
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
@@ -142,15 +145,18 @@ class Dispatcher:
         adapter_class = _adapter_class(adapter)
         if source and adapter_class.package:
             _find_in_subfolder(Path(source), adapter_class.package)
-        spec = importlib.util.find_spec(adapter_class.package) if adapter_class.package else None
-        if spec and spec.origin and probes:
-            record_calls(Path(spec.origin).parent)
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         self.adapter.greeting |= {"kernels": kernels, "is_base": is_base, "external_libs": external_libs}
+        self.adapter.greeting["entrypoint"], self.adapter.own = entrypoint, (*self.adapter.own, *own)
+        self.adapter.find_code()
+        if probes and self.adapter.folders:
+            record_calls(self.adapter.folders)
         description = self.adapter.describe()
-        if source and "path" in description and not Path(description["path"]).is_relative_to(source):
-            raise Unsupported(f"--source {source} holds no {self.adapter.package} package. Name the checkout's root.")
+        if "entrypoint" not in description.get("offers", {}) and not (is_base and entrypoint):
+            _require_the_source(self.adapter, description)
+        if self.adapter.own:
+            description.setdefault("offers", {})["own"] = list(self.adapter.own)
         try:
             offers = checked(json.loads(json.dumps(description.get("offers", {}))), Offers, "offers")
         except (Malformed, TypeError) as problem:
@@ -171,8 +177,18 @@ class Dispatcher:
             "libraries": libraries,
             "kernels": installed,
             "network": network,
+            "folders": list(map(str, self.adapter.folders)),
             **description,
         }
+
+
+def _require_the_source(adapter: Adapter, description: Description) -> None:
+    """Otherwise other code than the user's would be judged."""
+    if entrypoint := adapter.greeting["entrypoint"]:
+        raise WrongUsage(f"it does not take --entrypoint {entrypoint}. That is for projects on verl")
+    if adapter.source and "path" in description and not Path(description["path"]).is_relative_to(adapter.source):
+        advice = not_judged(description.get("trainers", [])) or "Name the checkout's root."
+        raise Unsupported(f"--source {adapter.source} holds no {adapter.package} package. {advice}")
 
 
 def _find_in_subfolder(source: Path, package: str) -> None:

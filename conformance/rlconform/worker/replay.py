@@ -10,10 +10,10 @@ from typing import Any
 def debugged(dispatcher: Any, request: dict[str, Any]) -> Any:
     import pdb
 
-    debugger, package = pdb.Pdb(), f"{dispatcher.adapter.package}."
+    debugger = pdb.Pdb()
 
     def watch(frame: Any, event: str, argument: Any) -> Any:
-        inside = frame.f_globals.get("__name__", "").startswith(package)
+        inside = frame.f_globals.get("__name__", "").partition(".")[0] in dispatcher.adapter.packages
         importing = any(entry.name == "<module>" for entry in traceback.extract_stack(frame)[1:]) if inside else True
         if not importing:
             debugger.set_trace(frame)

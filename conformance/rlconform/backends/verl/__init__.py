@@ -3,8 +3,10 @@
 import sys
 import types
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
+from rlconform.backends.verl import layout
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.containers import Containers
 from rlconform.backends.verl.devices import Devices
@@ -13,16 +15,19 @@ from rlconform.backends.verl.entrypoints import Entrypoints, VerlConfigs
 from rlconform.backends.verl.jobs import VerlJobs
 from rlconform.backends.verl.maths import NEEDS, VerlMaths
 from rlconform.backends.verl.offers import Survey
+from rlconform.backends.verl.project import ProjectCheckout
 from rlconform.backends.verl.recipes import Recipes
 from rlconform.backends.verl.steps import Steps
 from rlconform.backends.verl.tokens import Tokens
 from rlconform.backends.verl_like import VerlLike, answered_by
 from rlconform.protocol.offers import Description, Offers
 from rlconform.protocol.request import Settings
+from rlconform.protocol.unsupported import WrongUsage
 from rlconform.standins import StandIn, do_nothing
 from rlconform.standins.host import stand_in_for_the_host
 
 NPU_PATCHES = "verl.models.transformers.npu_patch"
+NEED_VERLS_TRAINER = ("distillation", "reward model", "asynchronous trainer")
 NO_NPU_PATCHES = StandIn("no NPU patches", "verl puts no fused kernels into the models, except in kernel cases")
 
 
@@ -30,34 +35,80 @@ class VerlAdapter(VerlLike):
     name, package = "verl", "verl"
     renamed: ClassVar[Mapping[str, str]] = {}  # Upstream's name of a class, function or module, and the fork's.
     overrides: ClassVar[Mapping[str, Any]] = {}  # Config keys without which the fork does not run.
+    entrypoint = ""  # A project's own, as `--entrypoint` takes it.
+    config_file = ""  # Its Hydra config, from the project's root, if its function has no `@hydra.main` that names one.
 
     call_engine = answered_by("_engines.call_engine")
     rearrange = answered_by("_containers.rearrange")
+    unread_schema_keys = answered_by("_own_configs.unread_schema_keys")
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         super().__init__(device, source)
-        self._stack = VerlCheckout(self)
-        self._startup = startup = Entrypoints(self._stack)
-        self._configs, self._devices, self._scripts = VerlConfigs(startup), Devices(startup), Recipes(startup)
-        self._tokens, self._engines, self._containers = Tokens(startup), Engines(startup), Containers(self._stack)
+        self._stack, self._module = VerlCheckout(self), ""
+        stock = Entrypoints(self._stack)
+        self._configs, self._scripts = VerlConfigs(stock), Recipes(stock)
+        self._tokens, self._engines, self._containers = Tokens(stock), Engines(stock), Containers(self._stack)
+        self._train_through(stock)
+
+    def _train_through(self, startup: Entrypoints) -> None:
+        self._startup, self._own_configs, self._devices = startup, VerlConfigs(startup), Devices(startup)
         self._maths, self._training = VerlMaths(Steps(startup)), VerlJobs(Steps(startup))
 
     def needs_of(self, name: str) -> Settings:
-        return self._stack.optional_keys("v0", NEEDS.get(name, {}))
+        return self._startup.stack.optional_keys("v0", NEEDS.get(name, {}))
 
     def offers(self) -> Offers:
-        return Survey(self._maths).offers() | {"recipes": self._scripts.recipes()}
+        offers = Survey(self._maths).offers() | {"recipes": self._scripts.recipes()}
+        if not self._module:
+            return offers
+        names = [name for name in _registered(offers) if name not in self._of_verl]
+        features = [feature for feature in offers.get("features", ()) if feature not in NEED_VERLS_TRAINER]
+        return offers | Offers(entrypoint=self._module, registered=names, features=features)
+
+    def find_code(self) -> None:
+        self.folders = [self._stack.folder]  # Without verl, that is the error to give.
+        self.entrypoint = self.greeting.get("entrypoint") or self.entrypoint
+        source, module = self.source and Path(self.source), self.entrypoint.partition(":")[0]
+        if module:
+            self._module = (source and layout.put_on_the_path(source, module)) or self._beside_the_source(module)
+        if source:
+            self.folders += layout.packages_of(source, self._stack.folder, self._module)
+        self.packages |= {folder.stem for folder in self.folders} | {self._module.partition(".")[0]} - {""}
+
+    def _beside_the_source(self, module: str) -> str:
+        """It may be installed, or lie beside an adapter's file. A base may lack it, and has verl's own trainer."""
+        if self._stack.is_base and (self.greeting.get("entrypoint") or not layout.is_installed(module)):
+            return ""
+        if not layout.is_installed(module):
+            found = self._trainers()
+            hint = f"It has {', '.join(found[:5])}" if found else "Name the project's root with --source"
+            raise WrongUsage(f"--entrypoint {module}: the source has no such module. {hint}")
+        return module
+
+    def _trainers(self) -> list[str]:
+        return list(layout.trainers_in(Path(self.source), self._stack.code, self.folders[1:])) if self.source else []
 
     def describe(self) -> Description:
-        self._stack.folder  # noqa: B018 - Without verl, that is the error to give.
-        stand_in_for_the_host(self.device, self.package)
+        self._stack.require_verls_config()
+        stand_in_for_the_host(self.device, self.package, self.packages)
         if self.device == "npu" and not self._stack.sees_kernels:
             sys.modules[NPU_PATCHES] = types.ModuleType(NPU_PATCHES)
             NO_NPU_PATCHES.install(sys.modules[NPU_PATCHES], apply_npu_patches=do_nothing)
-        description = super().describe()
-        if not self._stack.is_base:
-            self._stack.check_hooks()
+        if self._module:
+            self._of_verl = _registered(Survey(self._maths).offers())
+            project = ProjectCheckout(self, self._stack, self._module, self.entrypoint.partition(":")[2])
+            self._train_through(Entrypoints(project))
+            project.own_prompts = not self._startup.reads_rows()
+            self.own += ("sampling",) if project.own_prompts else ()
+        description, stack = super().describe(), self._startup.stack
+        if not stack.is_base:
+            stack.check_hooks()
         if "lacks" not in description["offers"].get("unreachable", {}):  # Which is read off them.
-            can = self._stack.can
-            description["capabilities"] = vars(can) | {"engine": can.engine.name}
+            description["capabilities"] = vars(stack.can) | {"engine": stack.can.engine.name}
+        if not self._module and (trainers := self._trainers()):
+            description["trainers"] = trainers
         return description
+
+
+def _registered(offers: Offers) -> list[str]:
+    return [*offers.get("estimators", ()), *offers.get("losses", ())]

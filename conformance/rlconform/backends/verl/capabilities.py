@@ -58,7 +58,7 @@ def capabilities_of(code: Source, has: Callable[[str], bool], config: Any) -> Ca
         engine=LEGACY_WORKERS if legacy else MODEL_ENGINE,
         agent_loop=config.actor_rollout_ref.rollout.get("mode") == "async",
         fsdp2=has("apply_fsdp2"),
-        weight_sync=has("CheckpointEngineManager"),
+        weight_sync=has("CheckpointEngineManager") or (has("_ROLLOUT_REGISTRY") and code.uses("rollout_mode")),
         processors=has("hf_processor"),
         renders_with_processor=any("processor" in ast.unparse(x) for c in renders for x in (c.func, *c.args[:1])),
         json_lines=code.uses(".jsonl", code.module_of("RLHFDataset")),

@@ -16,7 +16,8 @@ from rlconform.backends.verl.capabilities import Capabilities, capabilities_of
 from rlconform.backends.verl.keys import Keys
 from rlconform.backends.verl.source import Source
 from rlconform.backends.verl.teachers import teacher_keys
-from rlconform.backends.verl_like.checkout import Checkout, schema_of
+from rlconform.backends.verl_like import VerlLike
+from rlconform.backends.verl_like.checkout import Checkout, as_override, schema_of
 from rlconform.protocol import NotAdapted, Unsupported, WrongEnvironment
 from rlconform.protocol.request import Settings
 from rlconform.protocol.unsupported import Obstructed, WrongUsage
@@ -36,6 +37,8 @@ IF_RENAMED = "if it has another name, add that to `renamed` in a subclass of Ver
 
 
 class VerlCheckout(Checkout):
+    own_prompts, takes_scripted_loop = False, True  # A project may be otherwise.
+
     @functools.cached_property
     def folder(self) -> Path:
         spec = importlib.util.find_spec(self.package)
@@ -51,11 +54,22 @@ class VerlCheckout(Checkout):
     def can(self) -> Capabilities:
         return capabilities_of(self.code, self.has, self.unset("v0"))
 
+    def require_verls_config(self) -> None:
+        """In a rewrite, verl's names mean other things, and every verdict would rest on a guess."""
+        if (
+            not (self.folder / "trainer/config/ppo_trainer.yaml").is_file()
+            and type(self.adapter).compose is VerlLike.compose
+        ):
+            raise NotAdapted(
+                f"{self.folder} has no trainer/config/ppo_trainer.yaml, so that it is a rewrite of verl, and needs an "
+                "adapter of its own (docs/adapters.md). If only its config has moved, override `compose` in a subclass."
+            )
+
     def check_hooks(self) -> None:
         """With a name that is not there, upstream's code or its defaults would be judged in place of the fork's."""
         for name, own in self.adapter.renamed.items():
             is_member = self.code.mentions(rf"(def |self\.|import .*){re.escape(own)}\b")
-            if not (self.code.defines(own) or own in self.code.texts or is_member):
+            if not (self.defines(own) or is_member):
                 raise WrongUsage(f"`renamed` gives `{own}` for `{name}`, and the {self.package} package defines none")
         for key in self.adapter.overrides:
             if not self.keys("v0").spelling(key):
@@ -69,6 +83,10 @@ class VerlCheckout(Checkout):
     def sees_kernels(self) -> bool:
         return self.adapter.greeting.get("kernels", False)
 
+    def defines(self, name: str) -> bool:
+        """A class, a function, a constant or a module."""
+        return self.code.defines(name) or name in self.code.texts
+
     def has(self, name: str) -> bool:
         return self._own_name(name) is not None
 
@@ -77,7 +95,7 @@ class VerlCheckout(Checkout):
         return [self.adapter.renamed.get(name, name), *([name] if self.is_base else [])]
 
     def _own_name(self, name: str) -> str | None:
-        return next((own for own in self._spellings(name) if self.code.defines(own) or own in self.code.texts), None)
+        return next((own for own in self._spellings(name) if self.defines(own)), None)
 
     def public(self, name: str) -> Any:
         """A dotted name is a module's."""
@@ -114,12 +132,27 @@ class VerlCheckout(Checkout):
 
         own = self.folder / "trainer" / "config"
         if not folder and not (own / f"{name.removesuffix('.yaml')}.yaml").is_file():
-            if not (own / "ppo_trainer.yaml").is_file():  # It has a config system of its own.
-                raise NotAdapted("the stack has no trainer/config/ppo_trainer.yaml; override `compose` for its config")
             raise Unsupported(f"the stack has no config {name}.yaml")
-        search = [f"hydra.searchpath=['file://{own}']"] if folder not in (None, str(own)) else []
+        search = []
+        if folder and folder != str(own):
+            search = [as_override("hydra.searchpath", [*self._search_path(Path(folder), name), f"file://{own}"])]
         with hydra.initialize_config_dir(folder or str(own), version_base=None):
             return hydra.compose(name, [*search, *command])
+
+    def _search_path(self, folder: Path, name: str) -> Iterator[str]:
+        """That of a user's config. Its folders are relative to the project's root."""
+        from omegaconf import OmegaConf
+
+        file = folder / f"{name.removesuffix('.yaml')}.yaml"
+        for entry in OmegaConf.select(OmegaConf.load(file), "hydra.searchpath", default=()) if file.is_file() else ():
+            if not entry.startswith("file://"):
+                yield entry
+            elif (place := Path(self.adapter.source or "", entry.removeprefix("file://")).absolute()).is_dir():
+                yield f"file://{place}"
+
+    def token_output(self) -> Any:
+        """The class of an inference server's answer. In verl 0.5 there is none."""
+        return self.public("TokenOutput") if self.has("TokenOutput") else None
 
     def keys(self, entrypoint: str) -> Keys:
         in_the_role = entrypoint != "sft" and self.can.engine.clips_in_the_role
@@ -185,7 +218,7 @@ class VerlCheckout(Checkout):
         """What keeps the stack from answering the plainest request on a route, if anything does."""
 
         def attempt() -> NotAdapted | None:
-            self.adapter.cache[f"obstacle {route}"] = None  # The plain request takes the same route.
+            self.cache[f"obstacle {route}"] = None  # The plain request takes the same route.
             try:
                 plain_request()
             except Exception as error:
@@ -197,7 +230,7 @@ class VerlCheckout(Checkout):
                 message = f"the stack does not get through {route}: {located(error, self.adapter)}. {advice}"
                 return Obstructed(message, raised(error, self.adapter), f"{advice}.")
             finally:
-                del self.adapter.cache[f"obstacle {route}"]
+                del self.cache[f"obstacle {route}"]
             return None
 
         return self.once(f"obstacle {route}", attempt)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,7 @@ PASSES_BLAME = True
 NO_SYNC = StandIn("no weight sync", "the sampler gets weights only in the cases that are about them")
 NO_COLLECTION = StandIn("no garbage collection", "verl asks for it to free device memory, at a second each time")
 UPDATES = ("update_actor", "update_critic", "train_mini_batch")
-SYNCS = ("update_weights", "execute_checkpoint_engine")
+SYNCS = ("update_weights", "execute_checkpoint_engine", "wake_up", "sleep")
 
 
 @dataclass
@@ -40,6 +41,11 @@ class WorkerGroup:
         self._dispatch_info = dict[str, Any]()
         self.world_size, self._rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For a trainer that asks what it has."""
+        return self._cluster.stack.public("RayWorkerGroup")
+
     def _query_dispatch_info(self, mesh: str) -> list[int]:
         return list(range(self.world_size))
 
@@ -55,14 +61,14 @@ class WorkerGroup:
             if name in SYNCS:
                 return [submit(method, *args, **kwargs)]
             if args and any(hasattr(args[0], mark) for mark in ("meta_info", "batch_size", "partition_id")):
-                result = self._on_batch(name, args[0])
+                result = self._on_batch(name, *args, **kwargs)
             else:
                 result = [method(*args, **kwargs)] * self.world_size  # type: ignore[misc]
             return result if registration["blocking"] else types.SimpleNamespace(get=lambda: result, futures=[])
 
         return call
 
-    def _on_batch(self, name: str, batch: Any) -> Any:
+    def _on_batch(self, name: str, batch: Any, *others: Any, **options: Any) -> Any:
         queue = self._cluster.queue if hasattr(batch, "partition_id") else None
         data = batch
         if queue:
@@ -71,7 +77,8 @@ class WorkerGroup:
         if name in UPDATES:
             role = "critic" if "critic" in self._role else "actor"
             self._cluster.before_update(role, data.batch if hasattr(data, "meta_info") else data)
-        output = self._on_all_ranks(getattr(self._worker, name), data if queue else copy_of(data))
+        method = getattr(self._worker, name)
+        output = self._on_all_ranks(lambda part: method(part, *others, **options), data if queue else copy_of(data))
         if queue and output.batch_size:
             queue.kv_batch_put(batch.keys, batch.partition_id, output.exclude("metrics"))
             return batch
@@ -101,7 +108,7 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
     def start(group: Any, ray_cls_with_init: Any = None, worker_handles: Any = None, **_: Any) -> None:
         if worker_handles:  # Those of a sampler on devices of its own, which are there already.
             group.__class__ = WorkerGroup
-            group.__init__(cluster, "rollout", *worker_handles)
+            WorkerGroup.__init__(group, cluster, "rollout", *worker_handles)
         else:
             group.local = in_process(ray_cls_with_init.cls)()
 
@@ -143,6 +150,11 @@ def _inference(stack: VerlCheckout, syncs: bool) -> Iterator[Any]:
         yield SAMPLER.patch_items(stack.public("_agent_loop_registry"), {"scripted": loop})
 
 
+def _forget_the_users_files() -> None:
+    """Some generations load a reward's file once in a process, and a real job has its own."""
+    sys.modules.pop("custom_module", None)
+
+
 @contextmanager
 def local_cluster(stack: VerlCheckout, entrypoint: str, dtype: str, syncs: bool = False) -> Iterator[Cluster]:
     from rlconform.standins.hardware import training_hardware
@@ -153,6 +165,7 @@ def local_cluster(stack: VerlCheckout, entrypoint: str, dtype: str, syncs: bool 
         for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack, syncs)):
             patches.enter_context(patch)
         patches.enter_context(NO_COLLECTION.patch(gc, collect=do_nothing))
+        patches.callback(_forget_the_users_files)
         if entrypoint == "v1":
             cluster.queue = patches.enter_context(in_memory_queue())
         yield cluster

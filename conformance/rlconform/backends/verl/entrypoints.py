@@ -1,10 +1,12 @@
 """verl's entrypoints, run in this process from their own `main`, up to where they would ask Ray for devices."""
 
+import re
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
+from rlconform.adapting.blame import host_failure
 from rlconform.backends.intercept import run_until, takes
 from rlconform.backends.scripted import write_files
 from rlconform.backends.verl.capabilities import LEGACY_WORKERS
@@ -18,6 +20,7 @@ from rlconform.resources import LLAMA
 from rlconform.standins.actors import in_process, ray_in_process
 from rlconform.standins.queue import QUEUE, in_memory_queue
 
+OWN_PROMPTS = "the project reads no dataset, and makes its own prompts and rewards"
 MODEL_LOADERS = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
 # What verl's reward managers read of a row.
 ABOUT_A_ROW = {"data_source": "openai/gsm8k", "reward_model": {"style": "rule", "ground_truth": "0"}}
@@ -52,6 +55,9 @@ class Entrypoints(Startup):
         """The stack's own dataset is slower, and serves where no other can take its place."""
         if entrypoint == "sft" or self._takes_another_dataset():
             return super().recorded_data(entrypoint)
+        return self._questions(entrypoint)
+
+    def _questions(self, entrypoint: str = "v0") -> Settings:
         return self.data_keys(self.question_files(["?"]), 1, entrypoint)
 
     def _takes_another_dataset(self) -> bool:
@@ -59,7 +65,20 @@ class Entrypoints(Startup):
         route = "its start with another dataset"
         return not self.stack.obstacle(route, lambda: self.trainer("v0", self.stack.config("v0", keys)))
 
+    def reads_rows(self) -> bool:
+        """A project may take its prompts from environments instead. One that does not start gets a finding later."""
+        try:
+            trainer = self.trainer("v0", self.stack.config("v0", model_keys("v0", {"path": LLAMA}) | self._questions()))
+        except Exception as error:
+            if host_failure(error):
+                raise
+            return True
+        return any(re.search("dataset|dataloader", name) for name, value in vars(trainer).items() if value is not None)
+
     def start(self, entrypoint: str, config: Any) -> dict[str, Any]:
+        if self.stack.own_prompts and entrypoint == "v0":
+            raise Unsupported(OWN_PROMPTS)
+
         def plain_start() -> None:
             self.start(entrypoint, self.plain_config(entrypoint))
 

@@ -11,11 +11,12 @@ from rlconform.backends.keys import under
 from rlconform.backends.verl.cluster import emptied
 from rlconform.backends.verl.samplers import Episode
 from rlconform.backends.verl.tokens import media_keys, tool_keys
-from rlconform.backends.verl.training import VerlTraining
+from rlconform.backends.verl.training import VerlTraining, require_a_log
 from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.tokens import ToolSchema
 from rlconform.standins import StandIn, tap
 
@@ -24,6 +25,10 @@ MERGER = "verl.model_merger.__main__"
 
 
 class VerlJobs(VerlTraining, Jobs):
+    @property
+    def takes_any_prompt(self) -> bool:  # type: ignore[override]
+        return "sampling" in self.adapter.own
+
     def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
         return tool_keys(self.stack, entrypoint, tools)
 
@@ -33,9 +38,7 @@ class VerlJobs(VerlTraining, Jobs):
             self._require_architecture("actor", model)
             keys |= media_keys(self.stack, model)
         if sync and not self.stack.can.weight_sync:
-            raise NotAdapted(
-                "the stack has no `CheckpointEngineManager`, through which the adapter follows its weights"
-            )
+            raise NotAdapted("the stack has no `rollout_mode` in its workers, where the adapter follows its weights")
         if sync == "apart":
             from rlconform.backends.verl.sync import WIRE
 
@@ -61,10 +64,25 @@ class VerlJobs(VerlTraining, Jobs):
             raise Unsupported("the stack has no sampler of its own")
         if request.get("tools") and not self.stack.can.agent_loop:
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
+        uses_verls_loops = any(map(request.get, ("tools", "function_tools", "agent_loop")))
+        if uses_verls_loops and self.adapter.entrypoint and not self.steps.takes_whole_episodes(entrypoint):
+            raise Unsupported("the project has a rollout of its own, in the place of verl's agent loops and tools")
         with self.stack.require_control_passes(
             f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)
         ):
-            return super().run_job(entrypoint, **request)
+            return super().run_job(entrypoint, **request | {"config": self._counted_in_steps(request)})
+
+    def _counted_in_steps(self, request: Mapping[str, Any]) -> Settings:
+        """A project may count no epochs, or count them wrongly. That has a rule of its own, and costs no other job."""
+        config = request["config"]
+        if not self.adapter.entrypoint:
+            return config
+        epochs = config["trainer.total_epochs"]
+        steps = epochs * (len(request["rows"]) // config["data.train_batch_size"])
+        if self.stack.own_prompts:  # Its batch has another size than the request's, and its groups are its own.
+            config = config | {f"{ROLLOUT}.n": 1, f"{ACTOR}.ppo_mini_batch_size": 4}
+            config[f"{ACTOR}.entropy_coeff"] = 0.5  # The weights move even if no scripted sample earns anything.
+        return {"trainer.total_training_steps": steps, **config, "trainer.total_epochs": epochs + 1}
 
     def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
         from rlconform.backends.verl.sync import syncing
@@ -85,6 +103,7 @@ class VerlJobs(VerlTraining, Jobs):
         ):
             cluster.before_update = record
             self.startup.run_main(entrypoint, config)
+        require_a_log(journal)
 
     def export(self, exporter: str, checkpoint: Path, trusted: bool) -> Path:
         if exporter == "saver":
@@ -115,11 +134,15 @@ def _record_rows(journal: Journal, tensors: Any) -> None:
     columns = {key: value.unbind() for key, value in tensors.items() if isinstance(value, torch.Tensor) and value.ndim}
     for row in range(len(columns["responses"])):
         own = {key: column[row] for key, column in columns.items()}
-        response = own["responses"]
+        response, start = own["responses"], 0
         if tensors["responses"].is_nested:
             prompt = own["prompts"]
-        else:
-            in_prompt, in_response = own["attention_mask"].bool().split([len(own["prompts"]), len(response)])
-            prompt, response = own["prompts"][in_prompt], response[in_response]
+        else:  # A project may give a whole conversation as the response, and pad that on the left.
+            prompt = own["prompts"] if "prompts" in own else own["input_ids"][: -len(response)]
+            in_prompt, in_response = own["attention_mask"].bool().split([len(prompt), len(response)])
+            prompt, response = prompt[in_prompt], response[in_response]
             own.setdefault("response_mask", in_response)
-        journal.trains_on(prompt.tolist(), response.tolist(), own)
+            start = int(in_response.int().argmax())
+        if len(response) and not len(prompt):  # Nothing predicts the first token.
+            prompt, response, start = response[:1], response[1:], start + 1
+        journal.trains_on(prompt.tolist(), response.tolist(), own, start)

@@ -53,7 +53,7 @@ class Survey:
         return list(dict.fromkeys(re.findall(r"""["']([\w/.-]+)["']""", "".join(tests))))
 
     def sync_routes(self) -> list[str]:
-        return ["colocated", "apart"] if self.stack.can.weight_sync else ["colocated"]
+        return ["colocated", "apart"] if self.stack.has("CheckpointEngineManager") else ["colocated"]
 
     def exporters(self) -> list[str]:
         return ["saver", "merger"] if self.stack.has(MERGER) else ["saver"]

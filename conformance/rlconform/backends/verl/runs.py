@@ -62,8 +62,9 @@ class Runs(VerlPart):
             "data.shuffle": False,
             "data.max_prompt_length": 32,
             "data.max_response_length": response_length,
-            "actor_rollout_ref.rollout.agent.default_agent_loop": "scripted",
         }
+        if self.stack.takes_scripted_loop:
+            values["actor_rollout_ref.rollout.agent.default_agent_loop"] = "scripted"
         group = self.stack.required_keys(entrypoint, {"actor_rollout_ref.rollout.n": samples})
         return self.startup.data_keys(files, prompts, entrypoint) | self.stack.optional_keys(entrypoint, values) | group
 
@@ -81,7 +82,7 @@ class Runs(VerlPart):
         tracking = self.stack.public("Tracking")
         script = Script(
             sample,
-            token_output=self.stack.public("TokenOutput") if self.stack.has("TokenOutput") else None,
+            token_output=self.stack.token_output(),
             batch_type=self.stack.public("DataProto"),
             prompts_per_step=config.data.train_batch_size,
             gives_masks=self.stack.has("AgentLoopOutput"),

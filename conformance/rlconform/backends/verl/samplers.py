@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from rlconform.oracles.media import with_pictures
 from rlconform.protocol import NotAdapted
 
+NEEDS_A_LOOP = "the adapter drives a vision model's update only through verl's agent loop"
 VERSIONS = dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), 0)  # Of the weights that sampled.
 
 
@@ -32,6 +33,7 @@ class Script:
     batch_type: Any
     prompts_per_step: int
     gives_masks: bool
+    asked_the_server: bool = False  # Then a loop of the stack's own has made the rows, of an episode's response alone.
 
     current: ClassVar["Script"]  # Only while that run lasts.
 
@@ -59,9 +61,15 @@ class Server(_Idle):
         self.generate = types.SimpleNamespace(remote=self._generate)
 
     async def _generate(self, *, prompt_ids: list[int], sampling_params: Mapping[str, Any], **_: Any) -> Any:
-        episode = Script.current.sample(prompt_ids, sampling_params)
+        script = Script.current
+        episode, script.asked_the_server = script.sample(prompt_ids, sampling_params), True
         log_probs = episode.log_probs if sampling_params.get("logprobs") else None
-        return Script.current.token_output(token_ids=episode.response, log_probs=log_probs, extra_fields=VERSIONS)
+        if not script.token_output:
+            return episode.response
+        # A project's own answer may have more of vLLM's fields. The fixtures' first 256 tokens are bytes.
+        text = bytes(token for token in episode.response if token < 256).decode(errors="replace")
+        more = {"text": text, "finish_reason": "stop", "finished": True, "extra_fields": VERSIONS}
+        return script.token_output(token_ids=episode.response, log_probs=log_probs, **more)
 
 
 class WholeEpisodes:
@@ -103,7 +111,7 @@ class Engine(_Idle):
         settings = {"temperature": self.config.temperature if training else 0.0}
         episodes = [script.sample(ids[row][present[row]].tolist(), settings) for row in rows]
         if prompts.batch["position_ids"].dim() > 2 or any(episode.images for episode in episodes):
-            raise NotAdapted("the adapter drives a vision model's update only through an agent loop")
+            raise NotAdapted(NEEDS_A_LOOP)
         width = max(ids.shape[1], *(len(episode.prompt) for episode in episodes))
         tensors = padded(episodes, width, self.config.response_length, self.model_config.tokenizer.pad_token_id)
         if not script.gives_masks:

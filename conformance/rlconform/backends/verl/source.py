@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlconform.protocol.functions import python_files
+
 DEFINITION = re.compile(r"^(?:(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? =)", re.MULTILINE)
 # A name that one of these modules has is taken from there. Recipes keep edited copies of them.
 USUAL_MODULES = (
@@ -21,12 +23,12 @@ USUAL_MODULES = (
 
 
 class Source:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, *folders: Path) -> None:
         self.texts: dict[str, str] = {}
         self.files: dict[str, Path] = {}
         self._definitions: dict[str, list[str]] = {}
-        for file in sorted(folder.rglob("*.py"), key=lambda file: (len(file.parts), file)):
-            module = ".".join(file.relative_to(folder.parent).with_suffix("").parts).removesuffix(".__init__")
+        for root, file in ((folder.parent, file) for folder in folders for file in python_files(folder)):
+            module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
             self.files[module] = file
             self.texts[module] = file.read_text("utf-8", errors="replace")
             for names in DEFINITION.findall(self.texts[module]):

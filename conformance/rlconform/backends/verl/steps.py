@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from rlconform.backends.intercept import Stop
+from rlconform.backends.verl.entrypoints import OWN_PROMPTS
 from rlconform.backends.verl.runs import Runs, in_turn, places_of
-from rlconform.backends.verl.samplers import Episode
+from rlconform.backends.verl.samplers import Episode, Script
 from rlconform.backends.verl_like.checkout import model_keys
-from rlconform.protocol import NotAdapted
+from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.maths import Advantages
 from rlconform.protocol.request import Settings
 from rlconform.resources import LLAMA
@@ -21,11 +22,17 @@ SCRIPTED_FIELDS = ("rm_scores", "values", "old_log_probs", "ref_log_prob", "roll
 
 class Steps(Runs):
     def through_trainer(self, route: str, keys: Settings, batch: dict[str, Any], lengths: list[int]) -> Advantages:
+        if self.stack.own_prompts:
+            raise Unsupported(OWN_PROMPTS)
         with self.stack.require_control_passes(f"a step of its {route} trainer", lambda: self.plain_step(route)):
             return self._step(route, self.stack.required_keys(route, keys), batch, lengths)
 
     def takes_a_step(self, route: str) -> bool:
         return not self.stack.obstacle(f"a step of its {route} trainer", lambda: self.plain_step(route))
+
+    def takes_whole_episodes(self, route: str) -> bool:
+        """Whether a step can be given any prompt and mask."""
+        return not self.stack.own_prompts and self.takes_a_step(route) and "own loop" not in self.stack.cache
 
     def plain_step(self, route: str) -> None:
         import torch
@@ -58,11 +65,17 @@ class Steps(Runs):
         own |= self.one_step_keys(route, len(groups), len(lengths) // len(groups), max(lengths))
         config = self.stack.config(route, own | keys)
         result: Any = {}
+        scored = set[int]()
         REQUEST_VALUES.use()
 
         def overwrite(fields: Any) -> None:
             row, width = int(fields["responses"][0]) - FIRST_ID, len(fields["responses"])
-            for name in SCRIPTED_FIELDS if 0 <= row < len(lengths) else ():
+            if Script.current.asked_the_server:
+                self.stack.cache["own loop"] = True
+            own_loop = ("response_mask",) if "own loop" in self.stack.cache and row not in scored else ()
+            if "rm_scores" in fields:
+                scored.add(row)
+            for name in (*SCRIPTED_FIELDS, *own_loop) if 0 <= row < len(lengths) else ():
                 # The queue also holds a worker's raw output, which covers the prompt too.
                 if name in fields and fields[name].shape == (width,):
                     fields[name].copy_(batch[name][row][:width])
@@ -71,6 +84,8 @@ class Steps(Runs):
             if "rm_scores" in tensors and not tensors["rm_scores"].is_floating_point():
                 raise NotAdapted("the trainer turns the sampler's output into integers, and the adapter's scores too")
             places = places_of(episodes, tensors)
+            if not scored:
+                raise NotAdapted("the trainer scores its samples itself, so that the adapter cannot give it rewards")
             for name in ("advantages", "returns"):
                 rows = tensors[name].unbind()
                 result[name] = [rows[places.index(row)] for row in range(len(places))]

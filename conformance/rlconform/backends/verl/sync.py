@@ -7,7 +7,7 @@ import importlib.util
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from rlconform.backends.journal import HeldWeights
@@ -35,8 +35,8 @@ class Receiver(samplers.Engine):
     held: ClassVar[HeldWeights]
     deliver: ClassVar[Callable[[Tensors], Tensors]]
 
-    def __init__(self, config: Any = None, **_: Any) -> None:
-        super().__init__(config)
+    def __init__(self, config: Any = None, **others: Any) -> None:
+        super().__init__(config, **others)
         if "dummy" not in config.load_format:
             self.held.load_checkpoint()
 
@@ -60,16 +60,27 @@ class Replica(samplers.Server):
     """Beside the trainer it sleeps between steps. Apart from it, it has a worker that receives the weights."""
 
     worker_class: ClassVar[Any] = None
+    trainer: Any = None
 
     def __init__(self, config: Any, model_config: Any, **others: Any) -> None:
         super().__init__(**others)
         self.workers = [self.worker_class(config, model_config)] if self.worker_class else []
         self.sleeps = config.free_cache_engine and not self.workers
 
+    async def init_hybrid(self, worker_group: Any) -> None:
+        self.trainer = worker_group
+
+    async def _tell_the_trainer(self, name: str) -> None:
+        """Up to verl 0.7.0, its worker then changes its mode, and sends the weights as it wakes."""
+        for result in getattr(self.trainer, name, list)():
+            await result
+
     async def sleep(self) -> None:
+        await self._tell_the_trainer("sleep")
         Receiver.held.awake = not self.sleeps
 
     async def wake_up(self) -> None:
+        await self._tell_the_trainer("wake_up")
         Receiver.held.awake = True
 
 
@@ -178,11 +189,12 @@ def syncing(stack: VerlCheckout, route: str, held: HeldWeights) -> Iterator[None
         deliver = functools.partial(_through_buckets, stack.once(BUCKETS, lambda: _bucket_module(stack)), stack.device)
     worker_class = in_process(stack.public("CheckpointEngineWorker")) if route == "apart" else None
     engines = stack.public("_ROLLOUT_REGISTRY")
+    wires = stack.public("CheckpointEngineRegistry")._registry if route == "apart" else None
     with (
         ENGINE_MEMORY.patch(Receiver, held=held, deliver=deliver, create=True),
         ENGINE_MEMORY.patch(Replica, worker_class=worker_class),
         ENGINE_MEMORY.patch_items(engines, dict.fromkeys(engines, f"{__name__}.Receiver")),
         ENGINE_MEMORY.patch(stack.public("RolloutReplicaRegistry"), get=lambda *_: Replica),
-        NO_NCCL.patch_items(stack.public("CheckpointEngineRegistry")._registry, {WIRE: _wire(stack)}),
+        nullcontext() if wires is None else NO_NCCL.patch_items(wires, {WIRE: _wire(stack)}),
     ):
         yield

@@ -1,5 +1,6 @@
 """One update, and whole runs, through verl's own trainers and workers."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -9,9 +10,10 @@ from typing import Any
 from rlconform.backends.intercept import Stop, run_until
 from rlconform.backends.keys import under
 from rlconform.backends.tensors import live_values, over_response
-from rlconform.backends.verl.entrypoints import VerlPart
+from rlconform.backends.verl.checkout import IF_RENAMED
+from rlconform.backends.verl.entrypoints import OWN_PROMPTS, VerlPart
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
-from rlconform.backends.verl.samplers import Episode, padded
+from rlconform.backends.verl.samplers import NEEDS_A_LOOP, Episode, padded
 from rlconform.backends.verl.steps import Steps
 from rlconform.backends.verl.teachers import scripted_teacher
 from rlconform.backends.verl_like.training import FIELDS, Training
@@ -28,6 +30,7 @@ SCORES: dict[str, dict[str, tuple[str, ...]]] = {
     "actor": {"log_probs": ("old_log_probs",), "entropy": ("entropys", "entropy")},
     "critic": {"values": ("values",)},
 }
+INPUTS = ("input_ids", "attention_mask", "position_ids")
 PLAIN_UPDATE: dict[str, Any] = {
     "model": LLAMA,
     "samples": [{"prompt": [63], "response": [token], "mask": [1], "images": []} for token in (48, 49)],
@@ -52,7 +55,11 @@ class VerlTraining(VerlPart, Training):
 
     def _goes_through_fit(self, entrypoint: str) -> bool:
         on_a_rank = os.environ["WORLD_SIZE"] != "1"
-        return on_a_rank or entrypoint != "v0" or self.stack.can.agent_loop or self.steps.takes_a_step(entrypoint)
+        if entrypoint != "v0" or (self.stack.can.agent_loop and not self.adapter.entrypoint):
+            return True
+        if on_a_rank:  # A trial step would not be in step with the other rank's.
+            return not self.adapter.entrypoint
+        return self.steps.takes_whole_episodes(entrypoint)
 
     def update(self, role: str, entrypoint: str, **request: Any) -> Updated:
         self._require_architecture(role, request["model"])
@@ -131,28 +138,45 @@ class VerlTraining(VerlPart, Training):
             if self._goes_through_fit(entrypoint):
                 self.startup.run_main(entrypoint, config)
             else:
-                self._update_without_fit(role, config, len(samples), watch)
+                self._update_without_fit(role, config, episodes, watch)
         if role not in watch.gradients and os.environ["RANK"] == "0":
             raise NotAdapted(f"the stack's step makes no update of the {role} with a torch optimizer")
         return _scores(role, samples, list(rows.values()))
 
-    def _update_without_fit(self, role: str, config: Any, count: int, watch: Watch) -> None:
-        """For a fork whose loop has a rollout of its own. Its start-up and its workers are still the real ones."""
+    def _update_without_fit(self, role: str, config: Any, episodes: list[Episode], watch: Watch) -> None:
+        """For a trainer with a rollout of its own. Its start-up and its workers are still the real ones."""
         STITCHED.use()
-        trainer_class = self.stack.public("RayPPOTrainer")
+        if any(episode.images for episode in episodes):
+            raise NotAdapted(NEEDS_A_LOOP)
+        trainer_class = type(self.startup.trainer("v0", copy.deepcopy(config)))
         (trainer,) = run_until(trainer_class, "fit", lambda: self.startup.run_main("v0", config))["args"]
-        actors = trainer.actor_rollout_wg
-        prompts = [Episode(list(f"@{number}@".encode()), [], []) for number in range(count)]
-        tensors = padded(prompts, config.data.max_prompt_length, 0, trainer.tokenizer.pad_token_id)
-        inputs = {key: tensors[key].long() for key in ("input_ids", "attention_mask", "position_ids")}
-        batch = actors.generate_sequences(self.stack.public("DataProto").from_dict(inputs))
-        batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
+        tensors = padded(episodes, 32, 8, trainer.tokenizer.pad_token_id)
+        tensors |= {name: tensors["rollout_log_probs"].clone() for name in ("advantages", "returns")}
+        if self.stack.has("AgentLoopOutput"):
+            tensors["loss_mask"] = tensors["response_mask"]  # As projects call it.
+        else:
+            del tensors["response_mask"]
+        batch = self.stack.public("DataProto").from_dict(tensors)
+        batch.meta_info["global_token_num"] = tensors["attention_mask"].sum(-1).tolist()
+        batch.meta_info["temperature"] = config.actor_rollout_ref.rollout.temperature
+
+        def step(of_the_trainer: str, of_a_worker: str) -> Any:
+            """Later generations prepare the batch for a worker in a method of the trainer."""
+            workers = trainer.critic_wg if role == "critic" else trainer.actor_rollout_wg
+            result = (getattr(trainer, of_the_trainer, None) or getattr(workers, of_a_worker))(batch)
+            return result[0] if isinstance(result, tuple) else result
+
         if role == "critic":
-            output = trainer.critic_wg.update_critic(batch.union(trainer.critic_wg.compute_values(batch)))
+            batch = batch.union(step("_compute_values", "compute_values"))
+        elif hasattr(trainer.actor_rollout_wg, "compute_log_prob"):
+            batch = batch.union(step("_compute_old_log_prob", "compute_log_prob"))
         else:  # verl 0.1 scores as it samples.
-            scored = batch if "old_log_probs" in batch.batch else actors.compute_log_prob(batch)
-            output = actors.update_actor(batch.union(scored))
-        watch.log(1, self.stack.public("reduce_metrics")(output.meta_info["metrics"]))
+            marks = padded([Episode(list(f"@{row}@".encode()), [], []) for row in range(len(episodes))], 32, 0, 0)
+            prompts = type(batch).from_dict({key: marks[key].long() for key in INPUTS})
+            batch = batch.union(trainer.actor_rollout_wg.generate_sequences(prompts))
+        watch.log(
+            1, self.stack.public("reduce_metrics")(step(f"_update_{role}", f"update_{role}").meta_info["metrics"])
+        )
 
     def _run_sft(self, config: Any, watch: Watch, dtype: str) -> None:
         from rlconform.standins.hardware import FILE_STORE
@@ -165,6 +189,8 @@ class VerlTraining(VerlPart, Training):
             sft.main(config)
 
     def train(self, entrypoint: str, **request: Any) -> Trained:
+        if self.stack.own_prompts:
+            raise Unsupported(OWN_PROMPTS)
         with self.stack.require_control_passes(
             f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)
         ):
@@ -177,7 +203,7 @@ class VerlTraining(VerlPart, Training):
     def plain_run(self, entrypoint: str) -> None:
         """An update alone may go around a trainer's `fit`."""
         self.update("sft" if entrypoint == "sft" else "actor", entrypoint, **PLAIN_UPDATE, ranks=1)
-        if not self._goes_through_fit(entrypoint):
+        if not self._goes_through_fit(entrypoint) and not self.stack.own_prompts:
             self.steps.plain_step(entrypoint)
 
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
@@ -190,6 +216,13 @@ class VerlTraining(VerlPart, Training):
             return
         with self.steps.cluster(entrypoint, config, sample, "float32", watch.log):
             self.startup.run_main(entrypoint, config)
+        require_a_log(watch)
+
+
+def require_a_log(watch: Watch) -> None:
+    """The adapter tells a job's steps apart by it."""
+    if watch.update_count and not watch.metrics:
+        raise NotAdapted(f"the stack logs no step through `Tracking`; {IF_RENAMED}")
 
 
 def _write_fields(tensors: Any, samples: list[dict[str, Any]]) -> None:

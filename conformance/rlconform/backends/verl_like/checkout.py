@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rlconform.adapting.adapter import Adapter
@@ -27,7 +27,13 @@ class Checkout:
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter: Any = adapter
-        self.device, self.package, self.once = adapter.device, adapter.package, adapter.once
+        self.device, self.package = adapter.device, adapter.package
+        self.cache: dict[str, Any] = {}
+
+    def once(self, key: str, make: Callable[[], Any]) -> Any:
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
 
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         """The stack's config `name`, or the user's file of that name in `folder`, under a command line."""
@@ -56,10 +62,13 @@ class Checkout:
     def spelling(self, key: str) -> str:
         return key
 
+    def composed(self, entrypoint: str, command: Sequence[str] = ()) -> Any:
+        """The entrypoint's own config under a command line."""
+        return self.adapter.compose(schema_of(entrypoint), command)
+
     def unset(self, entrypoint: str) -> Any:
-        """The entrypoint's config with no key set."""
-        schema = schema_of(entrypoint)
-        return pickle.loads(self.once(schema, lambda: pickle.dumps(self.adapter.compose(schema))))
+        """A copy of the entrypoint's config with no key set."""
+        return pickle.loads(self.once(schema_of(entrypoint), lambda: pickle.dumps(self.composed(entrypoint))))
 
     def config(self, entrypoint: str, values: Mapping[str, Any]) -> Any:
         """What `compose` gives for `++key=value`, many times as fast."""

@@ -7,12 +7,14 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rlconform.adapting.adapter import StackRaised, stack_call
 from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import NotAdapted
+from rlconform.protocol.functions import python_files
 from rlconform.protocol.secrets import remember, secrets_in
 from rlconform.protocol.startup import Composed
 
@@ -140,6 +142,8 @@ class Commands(Part):
 
 
 def mentioned_beside(file: Path, word: str) -> bool:
-    """Whether the code in a program's folder, or one below it, has that word."""
-    sources = [*file.parent.glob("*.py"), *file.parent.glob("*/*.py")]
+    """Whether that word is in the code in a program's folder or one below it, or in any package of its project."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    packages = (source for mark in root.glob("*/__init__.py") for source in python_files(mark.parent))
+    sources = chain(file.parent.glob("*.py"), file.parent.glob("*/*.py"), packages)
     return any(word in source.read_text("utf-8", errors="replace") for source in sources)

@@ -1,20 +1,21 @@
 """What a stack's config takes by each route, and which of its keys the code reads."""
 
-import importlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlconform.adapting.adapter import stack_call
 from rlconform.backends.keys import under
 from rlconform.backends.verl_like.checkout import Part, as_override, model_keys
+from rlconform.protocol.functions import python_files
 from rlconform.protocol.request import Settings
 from rlconform.resources import LLAMA
 
 # Their keys are handed to another program as they are, or are another engine's.
 PASSED_ON = re.compile(r"_target_|.*kwargs|override_.*|.*profiler|.*_nsight_options|lora|megatron|turbo_config|veomni")
+REFERENCE = re.compile(r"\$\{[^\n]*\}")
 NO_READING = re.compile(r'"""(?s:.*?)"""|#.*|^    \w+: ', re.MULTILINE)
 
 
@@ -85,7 +86,8 @@ class Configs(Part):
         from omegaconf import OmegaConf
 
         node = OmegaConf.select(self.stack.unset(entrypoint), section)
-        names = self.stack.once("names read", lambda: _names_read(self.stack.package))
+        names = self.stack.once("names read", lambda: _names_read(self.adapter.folders))
+        names |= set(re.findall(r"\w+", " ".join(REFERENCE.findall(OmegaConf.to_yaml(self.stack.unset(entrypoint))))))
         keys = _leaves(section, OmegaConf.to_container(node)) if OmegaConf.is_dict(node) else ()
         return sorted(key for key in keys if key.rpartition(".")[2] not in names)
 
@@ -100,13 +102,13 @@ def _leaves(prefix: str, node: Any) -> Iterator[str]:
             yield f"{prefix}.{name}"
 
 
-def _names_read(package: str) -> set[str]:
+def _names_read(folders: Sequence[Path]) -> set[str]:
     """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
-    folder, names = Path(str(importlib.import_module(package).__file__)).parent, set[str]()
-    for file in folder.rglob("*.py"):
+    names = set[str]()
+    for file in (file for folder in folders for file in python_files(folder)):
         code = re.sub(NO_READING, "", file.read_text("utf-8", errors="replace"))
         names.update(re.findall(r"\w+", code))
-    for file in folder.rglob("*.yaml"):
-        for reference in re.findall(r"\$\{[^\n]*\}", file.read_text("utf-8", errors="replace")):
+    for file in (file for folder in folders for file in folder.rglob("*.yaml")):
+        for reference in REFERENCE.findall(file.read_text("utf-8", errors="replace")):
             names.update(re.findall(r"\w+", reference))
     return names

@@ -12,13 +12,22 @@ from rlconform.backends.verl_like.training import Training
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import Job, RunJob
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.tokens import ToolSchema
 
 
 class Jobs(Training):
+    takes_any_prompt = False
+
     def job_keys(self, entrypoint: str, model: str, sync: str | None, exporter: str | None) -> Settings:
         """Those that choose the sync route and the exporter, and any that this model needs."""
         return {}
+
+    def size_keys(self, request: RunJob) -> Settings:
+        """Micro-batch sizes with which a mini-batch goes through each model at once, which is fastest."""
+        size = request.config[f"{ACTOR}.ppo_mini_batch_size"] * request.config[f"{ROLLOUT}.n"]
+        passes = ("actor.ppo", "rollout.log_prob", "ref.log_prob")
+        return {f"actor_rollout_ref.{name}_micro_batch_size_per_gpu": size for name in passes}
 
     def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
         """Those that give the rollout the scripted tools."""
@@ -50,7 +59,7 @@ class Jobs(Training):
         keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(entrypoint, "float32", False, 1)
         keys |= under("data", {"train_files": file, "val_files": file})
         keys |= self.job_keys(entrypoint, model, request.sync, request.exporter)
-        keys |= self.stack.optional_keys(entrypoint, _one_pass(request.config))
+        keys |= self.stack.optional_keys(entrypoint, self.size_keys(request))
         if request.tools:
             keys |= self.tool_keys(entrypoint, request.tools)
         if request.function_tools:
@@ -58,7 +67,7 @@ class Jobs(Training):
         if request.agent_loop:
             keys |= self.agent_loop_keys(entrypoint, request.agent_loop)
         transformers.set_seed(0)  # For the first weights of a LoRA adapter.
-        journal = Journal(request.samples, HeldWeights(model) if request.sync else None)
+        journal = Journal(request.samples, HeldWeights(model) if request.sync else None, self.takes_any_prompt)
         composed = self.stack.launch_config(entrypoint, keys | request.config)
         as_launched = copy.deepcopy(composed)  # A trainer may write to it.
         with journal:
@@ -68,10 +77,3 @@ class Jobs(Training):
             trusted = request.config.get("actor_rollout_ref.model.trust_remote_code", False)
             job["export"] = str(self.export(request.exporter, Path(request.folder, "global_step_1"), trusted))
         return job
-
-
-def _one_pass(config: Settings) -> Settings:
-    """Micro-batch sizes with which a mini-batch goes through each model at once, which is fastest."""
-    size = config["actor_rollout_ref.actor.ppo_mini_batch_size"] * config["actor_rollout_ref.rollout.n"]
-    passes = ("actor.ppo", "rollout.log_prob", "ref.log_prob")
-    return {f"actor_rollout_ref.{name}_micro_batch_size_per_gpu": size for name in passes}

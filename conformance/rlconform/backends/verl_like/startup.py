@@ -15,7 +15,7 @@ from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import forget_custom_code, logging_from, recording, takes
 from rlconform.backends.keys import under
 from rlconform.backends.scripted import write_files
-from rlconform.backends.verl_like.checkout import Part, as_override, model_keys, schema_of
+from rlconform.backends.verl_like.checkout import Part, as_override, model_keys
 from rlconform.oracles.media import summarise
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
@@ -46,7 +46,7 @@ class Startup(Part):
         ours = [f"++{as_override(*item)}" for item in paths.items()]
         self.stack.config(entrypoint, {})  # The stack may have no such entrypoint.
         with stack_call():
-            config = self.adapter.compose(schema_of(entrypoint), self.stack.command_line(entrypoint, [*ours, *command]))
+            config = self.stack.composed(entrypoint, self.stack.command_line(entrypoint, [*ours, *command]))
         self.start(entrypoint, config)
 
     def recorded_data(self, entrypoint: str = "v0") -> Settings:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from rlconform.laws.advantages import usual_causes
+from rlconform.laws.explanations import explained
 from rlconform.oracles import losses
 from rlconform.oracles.advantages import ADVANTAGES, RETURNS, advantages, discounted
 from rlconform.protocol import NotAdapted
@@ -70,7 +72,7 @@ def expect_formula(
     )
 
 
-@rule("advantage.formula", source=PAPERS, keys=ESTIMATOR)
+@rule("advantage.formula", source=PAPERS, keys=ESTIMATOR, methods=("advantage",))
 @cases(with_options(ADVANTAGES), input=[name for name in INPUTS if name not in DTYPES])
 @cases(estimator=("grpo", "grpo_vectorized"), option=["default"], input=["equal-rewards"], held_to="should")
 @cases(with_options(ADVANTAGES), input=DTYPES, artificial="bfloat16 rewards")
@@ -177,7 +179,7 @@ def declared_conventions(backend: Backend, convention: str) -> None:
 KEYWORDS: dict[str, dict[str, Any]] = {"none": {}, "no-std": OPTIONS["no-std"], "f-norm": {"f_norm": 4.0}}
 
 
-@rule("advantage.keywords", source="The estimators' own signatures", keys=ESTIMATOR)
+@rule("advantage.keywords", source="The estimators' own signatures", keys=ESTIMATOR, methods=("advantage",))
 @cases(estimator=[name for name in ADVANTAGES if name != "gae"], keywords=["none"])
 @cases(estimator=TAKES["no-std"], keywords=["no-std"])
 @cases(estimator=["gpg"], keywords=["f-norm"])
@@ -220,14 +222,22 @@ def rollout_for(backend: Backend) -> list[Response]:
 def _one_of_each_kind(scope: Scope) -> Iterator[dict[str, str]]:
     """Those that need an option, a critic or a greedy sample, and those that we have no formula for."""
     usual = [("grpo", "no-std"), ("grpo_vectorized", "no-std"), ("gae", "discounted"), ("remax", "default")]
+    if "entrypoint" in scope.offers:  # A project's trainer may call them by a list of its own.
+        usual[1:2] = [(name, "default") for name in ("grpo", "rloo", "reinforce_plus_plus")]
     for name, option in [*usual, *((name, "default") for name in ESTIMATORS(scope) if name not in ADVANTAGES)]:
         yield {"estimator": name, "option": option}
+
+
+def _expect_of_the_trainer(what: str, seen: Rows, right: Rows) -> None:
+    with explained("The advantage estimate", "trainer", usual_causes(seen, right) if what == "advantages" else ()):
+        expect(what, seen, right, ADVANTAGE)
 
 
 @rule(
     "advantage.dispatch",
     source="The trainer's own call must reach the estimator with all of its inputs and options",
     keys=ESTIMATOR,
+    methods=("advantage",),
 )
 @cases(_one_of_each_kind, entrypoint=default_trainer)
 @cases(estimator=["grpo"], option=["no-std"], entrypoint=["v0"])
@@ -242,10 +252,16 @@ def dispatch(backend: Backend, estimator: str, option: str, entrypoint: str) -> 
     direct = request(backend, estimator, batch, OPTIONS[option])
     through, right = outputs(backend.call(replace(direct, route=entrypoint))), outputs(backend.call(direct))
     for key in (key for key in right if key in through):
-        expect(key, at_live_tokens(batch, through[key]), at_live_tokens(batch, right[key]), ADVANTAGE)
+        _expect_of_the_trainer(key, at_live_tokens(batch, through[key]), at_live_tokens(batch, right[key]))
 
 
-@rule("advantage.kl-in-reward", source="Ziegler et al., arXiv:1909.08593", keys=KL_IN_REWARD)
+@rule(
+    "advantage.kl-in-reward",
+    source="Ziegler et al., arXiv:1909.08593",
+    keys=KL_IN_REWARD,
+    given={"algorithm.use_kl_in_reward": True},
+    methods=("advantage",),
+)
 @cases(entrypoint=["v0"], kl=["kl"], controller=["adaptive"])
 @cases(entrypoint=["v1"], kl=["low_var_kl"], controller=["adaptive"])
 @cases(entrypoint=("v0", "v1"), kl=("kl", "low_var_kl"), controller=("fixed", "adaptive"), tier="full")
@@ -277,7 +293,7 @@ def kl_in_reward(backend: Backend, entrypoint: str, kl: str, controller: str) ->
     right = advantages("rloo", replace(plain, rewards=less(plain.rewards, penalties)))
     if backend.conventions["kl_in_reward"] == "after the baseline":
         right = less(advantages("rloo", plain), [discounted(row, 1.0) for row in penalties])
-    expect("advantages", live(shapes, seen["advantages"]), right, ADVANTAGE)
+    _expect_of_the_trainer("advantages", live(shapes, seen["advantages"]), right)
     mean = sum(sum(row) / len(row) for row in penalties) / len(batch)
     adapted = 0.5 * (1 + losses.clip(mean / 0.01 - 1, -0.2, 0.2) * len(batch) / 12) if controller == "adaptive" else 0.5
     if seen["kl"] is None:

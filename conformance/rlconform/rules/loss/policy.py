@@ -160,7 +160,7 @@ def expect_formula(seen: Loss, name: str, tokens: Tokens, mode: str, options: An
     expect("loss or gradient", seen, right or reading(next(iter(modes)), None), tolerance)
 
 
-@rule("loss.formula", source=PAPERS, keys=LOSS)
+@rule("loss.formula", source=PAPERS, keys=LOSS, methods=("loss",))
 @cases(loss=losses.POLICY_LOSSES, option=OPTIONS, input=["clips"])
 @cases(loss=losses.POLICY_LOSSES, option=["asymmetric"], input=INPUTS)
 def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str) -> None:
@@ -183,7 +183,7 @@ def formula(backend: Backend, golden: Golden, loss: str, option: str, input: str
     for_all(GENERATED, check, first=[INPUTS[input]], count=6 if input == "clips" else 0)
 
 
-@rule("loss.mode", source="verl's `loss_agg_mode`", keys=LOSS)
+@rule("loss.mode", source="verl's `loss_agg_mode`", keys=LOSS, methods=("loss",))
 @cases(loss=losses.POLICY_LOSSES, mode=MODES)
 def follows_mode(backend: Backend, loss: str, mode: str) -> None:
     """A loss is aggregated as `loss_agg_mode` says, unless its paper fixes the mode.

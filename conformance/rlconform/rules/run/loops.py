@@ -45,7 +45,7 @@ def updates_of(steps: list[Step]) -> list[dict[str, list[Move]]]:
     return [{"actor": step["actor"], "critic": step["critic"]} for step in steps]
 
 
-@rule("run.plain-loop", source=PLAIN_LOOP)
+@rule("run.plain-loop", source=PLAIN_LOOP, methods=("advantage", "loss"))
 @cases(entrypoint=("v0", "v1"), variant=LOOPS, tier="full")
 def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: str, variant: str) -> None:
     """Each update of a run has the gradient and makes the move that a plain loop does.
@@ -133,7 +133,7 @@ def resumed_reference(backend: Backend, oracle: Oracle, files: Workspace, entryp
     """
     plan = two_steps(files, entrypoint, policy).with_keys({f"{ACTOR}.use_kl_loss": True})
     (job := plan.run(backend, files, resumed=True)).obeys(policies.reference_policy, oracle)
-    old, first = ([row[key] for row in job.rows(2)] for key in ("old_log_probs", "ref_log_probs"))
+    old, first = ([row[key] for row in job.expect_all_steps()[1]["rows"]] for key in ("old_log_probs", "ref_log_probs"))
     untrained = agrees(old, first, LOG_PROBS["float32"])
     require(not untrained, "the run goes on from the first weights", expected="the trained policy", observed="those")
 

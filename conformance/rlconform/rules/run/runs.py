@@ -7,6 +7,7 @@ from typing import Any
 from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Step, Train, Trained
 from rlconform.rules.shared.checkpoints import value_head
+from rlconform.rules.shared.jobs import Plan
 from rlconform.testing import Backend, Workspace, expect
 from rlconform.testing.backend import Reply
 from rlconform.testing.evidence import current_evidence
@@ -34,6 +35,7 @@ class Run:
     """Four steps over two epochs. Two runs with the same `name` share a folder."""
 
     def __init__(self, backend: Backend, files: Workspace, entrypoint: str, name: str = "", /, **config: Any) -> None:
+        Plan(entrypoint).require_its_rows(backend)
         self.backend, self.files, self.entrypoint = backend, files, entrypoint
         self.model = files.checkpoint("llama")
         self.config: dict[str, Any] = {

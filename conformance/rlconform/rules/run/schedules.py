@@ -10,7 +10,7 @@ from rlconform.protocol.settings import ACTOR
 from rlconform.rules.run.runs import PROMPTS, SAMPLES, VARIANTS, Run, score
 from rlconform.rules.shared.jobs import Plan
 from rlconform.rules.shared.offered import default_trainer
-from rlconform.testing import Backend, Workspace, cases, expect, rule
+from rlconform.testing import Backend, Workspace, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32
 
 TRAINER_DOCS = "verl's trainer config"
@@ -40,6 +40,20 @@ def schedules(backend: Backend, files: Workspace, entrypoint: str) -> None:
             sorted(p for step in result["steps"][epoch : epoch + 2] for p in step["prompts"]),
             PROMPTS,
         )
+
+
+@rule("run.one-batch", source=TRAINER_DOCS, harm="ruins")
+@cases(entrypoint=default_trainer)
+@cases(entrypoint=("v0", "v1"), tier="full")
+def one_batch(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """A dataset of one batch is trained on for one step in each epoch.
+
+    People try a new reward on a few rows, and a run that takes no step ends as any other does.
+    """
+    config = {"data.train_batch_size": len(PROMPTS), "trainer.total_epochs": 1, "trainer.save_freq": -1}
+    steps = Run(backend, files, entrypoint, **config).steps()
+    require(steps, "a dataset of one batch trains no step", expected=1, observed=0)
+    expect("number of steps", len(steps), 1)
 
 
 @rule("run.no-validation", source=TRAINER_DOCS)

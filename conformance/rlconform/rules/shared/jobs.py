@@ -13,7 +13,7 @@ from rlconform.protocol.record import JobSettings, Record, RecordedStep, Row, We
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT, job_settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
-from rlconform.testing import Backend, Oracle, Workspace, expect, require
+from rlconform.testing import Backend, Oracle, Unsupported, Workspace, expect, require
 from rlconform.testing.evidence import current_evidence
 from rlconform.testing.laws import Law
 
@@ -90,6 +90,7 @@ class Plan:
     sync: str | None = None
     exporter: str | None = None
     rewards: dict[str, float] | None = field(default=None, repr=False)  # By text, where they are not `score_of`'s.
+    any_rows: bool = field(default=False, repr=False)  # Whether its rule asks only what holds of any batch.
 
     def folder(self, files: Workspace) -> str:
         return files.folder(f"job-{zlib.crc32(repr(self).encode())}")
@@ -135,16 +136,21 @@ class Plan:
             exporter=self.exporter,
         )
 
+    def require_its_rows(self, backend: Backend) -> None:
+        if "sampling" in backend.offers.get("own", ()) and not self.any_rows:
+            raise Unsupported("the project has its own sampling, and the case is about the rows that it gives")
+
     def finished(self, backend: Backend, files: Workspace, *starts: Job) -> "FinishedJob":
         request = self.request(files)
         asked: Any = job_settings(request.config.get)  # The others depend on defaults, which only the adapter knows.
         settings: Any = {key: asked[key] for key in ("temperature", "lora", "old_policy", "rejects_tokens")}
-        settings["conventions"] = backend.conventions
+        settings |= {"conventions": backend.conventions, "own": backend.offers.get("own", [])}
         settings["suppresses_placeholders"] = backend.has_trait("suppresses placeholders")
         return FinishedJob(self, request, starts, settings)
 
     def run(self, backend: Backend, files: Workspace, resumed: bool = False) -> "FinishedJob":
         """Once the rule has passed it, the job is held to every law. One that is `resumed` first stops after a step."""
+        self.require_its_rows(backend)
         plan = self.with_keys({"trainer.save_freq": 1}) if resumed else self
         whole = plan.request(files)
         first = [replace(whole, config=whole.config | {"trainer.total_training_steps": 1})] if resumed else []
@@ -154,6 +160,7 @@ class Plan:
 
     def run_unless_refused(self, backend: Backend, files: Workspace, cause: str) -> "FinishedJob | None":
         """None if the stack refuses it with a message that has the pattern `cause`."""
+        self.require_its_rows(backend)
         control = Plan(self.entrypoint).request(files)
         if backend.attempt(self.request(files), control=control, cause=cause, patience=PATIENCE).refusal:
             return None
@@ -210,7 +217,8 @@ class FinishedJob:
         return {"number": entry["step"], "rows": rows, "updates": updates, "metrics": metrics}
 
     def _row(self, trained: Row) -> Row:
-        if not any(trained["mask"]) and "@" not in text_of(trained["prompt"]):  # It only fills the batch.
+        made_up = not any(trained["mask"]) or "sampling" in self.settings["own"]  # It may only fill the batch.
+        if made_up and not re.search(MARK, text_of(trained["prompt"])):
             return trained
         prompt, text, plan = prompt_of(trained), text_of(trained["response"]), self.plan
         stored = plan.rows[prompt]

@@ -34,4 +34,5 @@ POLICIES: dict[str, tuple[str, list[Callable[[Path], None]], dict[str, Any]]] = 
 def two_steps(files: Workspace, entrypoint: str, policy: str, **others: Any) -> Plan:
     """The second step's old log-probabilities are those of the policy after the first."""
     model_type, edits, config = POLICIES[policy]
-    return Plan(entrypoint, config, steps=2, model=files.checkpoint(model_type, *edits, small_weights), **others)
+    model = files.checkpoint(model_type, *edits, small_weights)
+    return Plan(entrypoint, config, steps=2, model=model, any_rows=True, **others)

@@ -179,6 +179,7 @@ class Experiment:
         loss = with_defaults(self.backend, self.settings) | {"loss_scale_factor": RESPONSE_LENGTH}
         settings: Any = {"role": setup.role, "dtype": setup.dtype, "loss": loss | {"distillation": setup.distillation}}
         settings |= {"temperature": TEMPERATURE, "suppresses_placeholders": self.suppress}
+        settings["own"] = self.backend.offers.get("own", [])
         if size := SPLITS[setup.split].get("size"):
             settings["micro_batch_size"] = size
         step: Any = {"weights": self.path, "rows": rows, "updates": [update]}
