@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rlconform.checking import job as jobs
 from rlconform.checking.clients import RehearsalClient, project_session
@@ -12,7 +11,6 @@ from rlconform.checking.job import Job
 from rlconform.checking.problems import of_the_rehearsal, of_the_script, problem
 from rlconform.checking.selection import cases_of, own_model
 from rlconform.checking.sizes import of_the_sizes
-from rlconform.engine.client import BackendClient
 from rlconform.engine.judging import describe_backend, run_cases
 from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
@@ -24,7 +22,7 @@ from rlconform.protocol.rehearsal import Rehearse
 from rlconform.protocol.secrets import remember
 from rlconform.reports.report import has_verdict
 from rlconform.reports.schema import Entry, Finding, LaunchEntry, Report
-from rlconform.scripts.capture import Capture, sandboxed
+from rlconform.scripts.capture import Capture
 from rlconform.scripts.launches import Launch
 from rlconform.testing import Backend
 from rlconform.testing.options import Options

@@ -91,7 +91,8 @@ class Client:
             if "result" not in answer:
                 self.close()
                 if "usage" in answer:
-                    raise UsageError(f"--backend {self.options.backend}: {answer['error']}.")
+                    flag = "" if answer["error"].startswith("--") else f"--backend {self.options.backend}: "
+                    raise UsageError(f"{flag}{answer['error']}.")
                 raise NothingJudged(answer.get("error") or answer.get("unsupported") or answer["raised"]["message"])
             worker.output()
             self.ran_at_start.update(answer.get("ran", ()))

@@ -54,17 +54,30 @@ def files_of(package: Path) -> dict[str, str]:
 
 
 def merge_base(package: Path, upstream: Path) -> str:
-    """The newest commit of the package's own history that upstream has, if git tracks the package."""
+    """The newest commit of the package's own history that upstream has, if git tracks the package.
+
+    A pull request's commits are not upstream's, though a mirror has them.
+    """
     if not git_if_possible(package, "ls-files", "__init__.py"):
         return ""
-    public = set(git(upstream, "rev-list", "--all").split())
+    public = set(git(upstream, "rev-list", "HEAD", "--tags", "--branches", "--remotes=origin").split())
     return next(filter(public.__contains__, git_if_possible(package, "rev-list", "--topo-order", "HEAD").split()), "")
 
 
 def _distances(package: Path, upstream: Path) -> Iterator[tuple[int, str]]:
-    """For each commit that changed the package, oldest first: how many files only it or only `package` has."""
+    """How many files only a commit or only `package` has, for each on the main line or that of a release."""
     files, distances = files_of(package), dict[str, int]()
-    flags = ["--all", "--first-parent", "-m", "--topo-order", "--reverse", "--parents", "--raw", "--no-renames"]
+    flags = [
+        "HEAD",
+        "--tags",
+        "--first-parent",
+        "-m",
+        "--topo-order",
+        "--reverse",
+        "--parents",
+        "--raw",
+        "--no-renames",
+    ]
     log = git(upstream, "log", *flags, "--root", "--no-abbrev", "--format=%x00%H %P", "--", package.name)
     for entry in log.split("\0")[1:]:
         commit, *parents = entry.partition("\n")[0].split()
@@ -83,8 +96,10 @@ def base_of(package: Path, upstream: Path) -> tuple[str, str]:
         if commit := merge_base(package, upstream):
             return commit, "the merge base"
         distances = list(_distances(package, upstream))
+        main_line = set(git(upstream, "rev-list", "--first-parent", "HEAD").split())
     except ToolFailed as failure:
         raise UsageError(f"--upstream {upstream}: git cannot read it ({failure}). Name a clone.") from None
     if not distances:
         raise UsageError(f"--against auto: no commit of {upstream} has a `{package.name}` at its root. See --upstream.")
-    return min(reversed(distances), key=lambda pair: pair[0])[1], "the nearest upstream commit"
+    _, commit = min(reversed(distances), key=lambda pair: (pair[0], pair[1] not in main_line))  # Of equals, the newest.
+    return commit, "the nearest upstream commit"

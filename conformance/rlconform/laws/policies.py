@@ -12,6 +12,7 @@ from rlconform.testing.tolerances import LOG_PROBS
 
 PLAIN_PASS = "A plain forward pass over each sample alone"
 ON_POLICY = "A policy gradient is an expectation under the policy that is trained"
+ASLEEP = "the sampler is asked while it sleeps, with no weight sync since the last update"
 SCORED = ["model", "settings.temperature", "rows"]
 OLD_POLICY = [*SCORED, "rows.old_log_probs"]
 HANDED_ON = LOG_PROBS["bfloat16"]  # Weights may be sent or saved in it.
@@ -114,7 +115,7 @@ def sampler_weights(record: Record, oracle: Oracle) -> None:
     for step in record["steps"]:
         require(step["sampler_weights"], "nothing was sampled for a step", expected="a sample", observed="none")
         for folder in step["sampler_weights"]:
-            require(folder, "the sampler is asked while it sleeps", expected="one that is awake", observed="asleep")
+            require(folder, ASLEEP, expected="one that is awake", observed="asleep")
             _expect_the_policy(record, oracle, "The sampler", "the sampler's weights", str(folder), step)
 
 

@@ -66,24 +66,19 @@ class VerlAdapter(VerlLike):
         return offers | Offers(entrypoint=self._module, registered=names, features=features)
 
     def find_code(self) -> None:
-        self.folders = [self._stack.folder]  # Without verl, that is the error to give.
+        """An entrypoint may also be installed. A base may lack it, and then has verl's own trainer."""
         self.entrypoint = self.greeting.get("entrypoint") or self.entrypoint
-        source, module = self.source and Path(self.source), self.entrypoint.partition(":")[0]
-        if module:
-            self._module = (source and layout.put_on_the_path(source, module)) or self._beside_the_source(module)
-        if source:
-            self.folders += layout.packages_of(source, self._stack.folder, self._module)
+        source, module = Path(self.source) if self.source else None, self.entrypoint.partition(":")[0]
+        self._module = layout.put_on_the_path(source, module) if source and module else ""
+        if module and not self._module and layout.is_installed(module):
+            self._module = module
+        self.folders = [self._stack.folder]  # Without verl, that is the error to give.
+        self.folders += layout.packages_of(source, self._stack.folder, self._module) if source else []
         self.packages |= {folder.stem for folder in self.folders} | {self._module.partition(".")[0]} - {""}
-
-    def _beside_the_source(self, module: str) -> str:
-        """It may be installed, or lie beside an adapter's file. A base may lack it, and has verl's own trainer."""
-        if self._stack.is_base and (self.greeting.get("entrypoint") or not layout.is_installed(module)):
-            return ""
-        if not layout.is_installed(module):
+        if module and not self._module and not self._stack.is_base:
             found = self._trainers()
             hint = f"It has {', '.join(found[:5])}" if found else "Name the project's root with --source"
             raise WrongUsage(f"--entrypoint {module}: the source has no such module. {hint}")
-        return module
 
     def _trainers(self) -> list[str]:
         return list(layout.trainers_in(Path(self.source), self._stack.code, self.folders[1:])) if self.source else []

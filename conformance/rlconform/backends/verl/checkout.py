@@ -214,10 +214,10 @@ class VerlCheckout(Checkout):
             values["algorithm.adv_estimator"] = "grpo"  # It needs no second model.
         return self.optional_keys(entrypoint, values | dict(self.adapter.overrides))
 
-    def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> NotAdapted | None:
+    def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> Unsupported | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
 
-        def attempt() -> NotAdapted | None:
+        def attempt() -> Unsupported | None:
             self.cache[f"obstacle {route}"] = None  # The plain request takes the same route.
             try:
                 plain_request()
@@ -226,6 +226,8 @@ class VerlCheckout(Checkout):
                     return error if isinstance(error, Obstructed) else NotAdapted(str(error))
                 if not stack_raised(error, self.adapter):
                     raise
+                if self.adapter.entrypoint and isinstance(error, NotImplementedError):
+                    return Unsupported(f"the project refuses it: {located(error, self.adapter)}")
                 advice = f"If it needs a config key, add that to `{hook}` in a subclass of VerlAdapter"
                 message = f"the stack does not get through {route}: {located(error, self.adapter)}. {advice}"
                 return Obstructed(message, raised(error, self.adapter), f"{advice}.")
