@@ -119,6 +119,12 @@ def test_a_base_without_the_project_only_tells_which_faults_are_verls(judge):
     assert (run.status, {case["outcome"] for case in run.cases.values()}) == (0, {"known", "unsupported"}), run.out
 
 
+def test_a_project_that_needs_a_key_is_not_judged_until_it_gets_it(judge, project):
+    before_the_update(project, 'assert self.config.tally.metric == "count", "name the metric"')
+    without, given = (judge(*ENTRYPOINT, "--rule=update.step", *more) for more in ([], ["--set=tally.metric=count"]))
+    assert (without.status, "pass it with --set" in without.out, given.status) == (125, True, 0)
+
+
 def test_a_subclass_names_the_function_and_the_config(judge, project):
     (project / "adapter.py").write_text(
         "from rlconform.backends.verl import VerlAdapter\n"

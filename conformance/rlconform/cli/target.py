@@ -10,6 +10,7 @@ from typing import Any, get_args
 from rlconform.engine.selection import check_selection, nearest
 from rlconform.errors import UsageError
 from rlconform.protocol.offers import Method
+from rlconform.protocol.secrets import redacted, remember, secrets_in
 from rlconform.stacks import BACKENDS
 from rlconform.testing.options import Options
 from rlconform.testing.own import is_hub_id, read_file, template_files
@@ -39,6 +40,7 @@ def add_stack(parser: argparse.ArgumentParser, default_backend: str) -> None:
 def add_target(parser: argparse.ArgumentParser) -> None:
     add_stack(parser, default_backend="reference, or verl with --entrypoint")
     parser.add_argument("--entrypoint", metavar="MODULE", help="a project's own trainer, in the place of verl's")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="a key without which verl takes no step")
     parser.add_argument("--model", metavar="DIR_OR_HUB_ID", help="check your own checkpoint's tokenizer and template")
     parser.add_argument("--templates", metavar="DIR", help="check a folder of chat templates, each a .jinja file")
     parser.add_argument("--recipe", action="append", metavar="SCRIPT", help="check your own launch script")
@@ -55,6 +57,10 @@ def options_from(arguments: argparse.Namespace) -> Options:
     options = Options(**{"backend": "verl", **values} if "entrypoint" in values else values)
     if options.entrypoint is not None:
         options = replace(options, source=options.source or ".")
+    remember(secrets_in(options.set))
+    for setting in options.set:
+        if not re.match(r"\+*\w[\w.]*=", setting) or options.backend in set(BACKENDS) - {"verl"}:
+            raise UsageError(f"--set {redacted(setting)}: it takes a key of verl's config, = and a value.")
     if options.upstream is not None and options.against != "auto":
         raise UsageError("--upstream says where --against auto looks. Add that flag.")
     if options.entrypoint is not None and not ENTRYPOINT.fullmatch(options.entrypoint):

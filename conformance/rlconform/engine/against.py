@@ -40,7 +40,7 @@ class Results:
         stack = [*cache.files_of(Path(str(options.source))), *cache.files_of(Path(options.backend).absolute())]
         suite = [file for folder in (PACKAGE, FIXTURES, GOLDEN) for file in cache.files_of(folder, True)]
         settings = [options.backend, options.python, options.oracle_python, options.device]
-        settings += [options.entrypoint, *options.own, *options.rules, *options.external_lib]
+        settings += [options.entrypoint, *options.own, *options.set, *options.rules, *options.external_lib]
         host = [fork.get(key) for key in ("environment", "device_name", "network")] + [fork["offers"].get("devices")]
         key = repr([settings, host, cache.digest(stack, with_variables=True), cache.digest(suite)])
         name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

@@ -170,6 +170,7 @@ class BackendClient(Client):
             "source": source and str(Path(source).absolute()),
             "entrypoint": self.options.entrypoint,
             "own": self.options.own,
+            "settings": self.options.set,
             "device": self.options.device,
             "network": self.options.needs_network,
             "is_base": self.options.is_base,

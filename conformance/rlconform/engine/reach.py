@@ -49,8 +49,8 @@ def _trainers(options: Options, entries: Sequence[Entry]) -> Iterator[str]:
     skipped = any(glob.startswith(f"{STEP}/") for glob in options.skip)
     if stuck := _stuck([entry for entry in entries if entry["rule"] == STEP], lenient=skipped):
         names, first = " or ".join(entry["params"]["entrypoint"] for entry in stuck), max(stuck, key=has_verdict)
-        skip = STEP if len(stuck) > 1 else first["id"]
-        yield f"No step of the {names} trainer was seen: {first['reason']}. To do without, pass --skip {skip}."
+        skip, reason = STEP if len(stuck) > 1 else first["id"], first["reason"].rstrip(".")
+        yield f"No step of the {names} trainer was seen: {reason}. To do without, pass --skip {skip}."
 
 
 def _named(options: Options, cases: Sequence[Case], entries: Sequence[Entry]) -> Iterator[str]:

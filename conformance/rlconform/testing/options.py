@@ -17,6 +17,7 @@ class Options:
     source: str | None = None
     entrypoint: str | None = None
     own: tuple[str, ...] = ()
+    set: tuple[str, ...] = ()
     device: str = "cpu"
     tier: str = "quick"
     model: str | None = None

@@ -119,6 +119,7 @@ class Dispatcher:
         external_libs: Sequence[str] = (),
         entrypoint: str | None = None,
         own: Sequence[Method] = (),
+        settings: Sequence[str] = (),
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
@@ -148,7 +149,8 @@ class Dispatcher:
         self.adapter = adapter_class(device=device, source=source)
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         self.adapter.greeting |= {"kernels": kernels, "is_base": is_base, "external_libs": external_libs}
-        self.adapter.greeting["entrypoint"], self.adapter.own = entrypoint, (*self.adapter.own, *own)
+        self.adapter.greeting |= {"entrypoint": entrypoint, "settings": settings}
+        self.adapter.own = (*self.adapter.own, *own)
         self.adapter.find_code()
         if probes and self.adapter.folders:
             record_calls(self.adapter.folders)
@@ -192,9 +194,10 @@ def _require_the_source(adapter: Adapter, description: Description) -> None:
 
 
 def _find_in_subfolder(source: Path, package: str) -> None:
-    """Many forks keep the stack in a folder beside their own code."""
+    """Many forks keep the stack in a folder beside their own code. A subpackage of that name is their own."""
     for depth in ("", "*/", "*/*/"):
         found = sorted(source.glob(f"{depth}{package}/__init__.py"))
+        found = [file for file in found if not (depth and file.parents[1].joinpath("__init__.py").exists())]
         if found := [file for file in found if not str(file.relative_to(source)).startswith(".")]:
             sys.path.insert(0, str(found[0].parents[1]))
             return

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlconform.adapting.blame import OTHER_VERSIONS, host_failure, located, raised, stack_raised
 from rlconform.backends.keys import under
@@ -65,15 +65,25 @@ class VerlCheckout(Checkout):
                 "adapter of its own (docs/adapters.md). If only its config has moved, override `compose` in a subclass."
             )
 
+    @functools.cached_property
+    def overrides(self) -> Settings:
+        """The subclass's, and those of `--set`, whose values are read as on a command line."""
+        from omegaconf import OmegaConf
+
+        given = (setting.lstrip("+").partition("=") for setting in self.adapter.greeting.get("settings", ()))
+        values = {key: OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"])) for key, _, text in given}
+        return {**self.adapter.overrides, **{key: cast(Settings, each)["value"] for key, each in values.items()}}
+
     def check_hooks(self) -> None:
         """With a name that is not there, upstream's code or its defaults would be judged in place of the fork's."""
         for name, own in self.adapter.renamed.items():
             is_member = self.code.mentions(rf"(def |self\.|import .*){re.escape(own)}\b")
             if not (self.defines(own) or is_member):
                 raise WrongUsage(f"`renamed` gives `{own}` for `{name}`, and the {self.package} package defines none")
-        for key in self.adapter.overrides:
+        for key in self.overrides:
             if not self.keys("v0").spelling(key):
-                raise WrongUsage(f"`overrides` sets {key}, which the stack neither declares nor reads")
+                source = "`overrides`" if key in self.adapter.overrides else "--set"
+                raise WrongUsage(f"{source} sets {key}, which the stack neither declares nor reads")
 
     @property
     def is_base(self) -> bool:
@@ -212,7 +222,7 @@ class VerlCheckout(Checkout):
         }
         if self.has("compute_grpo_outcome_advantage") or self.has("ADV_ESTIMATOR_REGISTRY"):
             values["algorithm.adv_estimator"] = "grpo"  # It needs no second model.
-        return self.optional_keys(entrypoint, values | dict(self.adapter.overrides))
+        return self.optional_keys(entrypoint, values | self.overrides)
 
     def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> Unsupported | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
@@ -229,6 +239,8 @@ class VerlCheckout(Checkout):
                 if self.adapter.entrypoint and isinstance(error, NotImplementedError):
                     return Unsupported(f"the project refuses it: {located(error, self.adapter)}")
                 advice = f"If it needs a config key, add that to `{hook}` in a subclass of VerlAdapter"
+                if hook == "overrides":
+                    advice += ", or pass it with --set"
                 message = f"the stack does not get through {route}: {located(error, self.adapter)}. {advice}"
                 return Obstructed(message, raised(error, self.adapter), f"{advice}.")
             finally:

@@ -97,6 +97,16 @@ class WorkerGroup:
         return public("concat_tensordict")(outputs) if outputs[0].batch_size else outputs[0]
 
 
+def _give_an_engine(worker: Any, builder: str) -> None:
+    """Up to verl 0.5, a worker builds its own, whether its class is verl's or a project's."""
+
+    def build(*_: Any, **__: Any) -> Any:
+        model_config = types.SimpleNamespace(tokenizer=worker.tokenizer)
+        return samplers.Engine(worker.config.rollout, model_config), samplers.Resharding()
+
+    SAMPLER.install(worker, **{builder: build})
+
+
 def _worker_groups(cluster: Cluster) -> Iterator[Any]:
     public = cluster.stack.public
     keep_arguments = public("RayClassWithInitArgs").__init__
@@ -111,6 +121,9 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
             WorkerGroup.__init__(group, cluster, "rollout", *worker_handles)
         else:
             group.local = in_process(ray_cls_with_init.cls)()
+            for role, worker in group.local.worker_dict.items():
+                if "rollout" in role and not cluster.stack.has("_ROLLOUT_REGISTRY"):
+                    _give_an_engine(worker, cluster.stack.member(worker, "_build_rollout"))
 
     def spawn(group: Any, prefix_set: Any) -> dict[str, WorkerGroup]:
         spawned = {role: WorkerGroup(cluster, role, group.local.worker_dict[role]) for role in prefix_set}
@@ -133,14 +146,6 @@ def _inference(stack: VerlCheckout, syncs: bool) -> Iterator[Any]:
     if stack.has("_ROLLOUT_REGISTRY"):
         engines = stack.public("_ROLLOUT_REGISTRY")
         yield SAMPLER.patch_items(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))
-    else:
-        worker = stack.legacy_worker()
-
-        def build(worker: Any, *_: Any, **__: Any) -> Any:
-            model_config = types.SimpleNamespace(tokenizer=worker.tokenizer)
-            return samplers.Engine(worker.config.rollout, model_config), samplers.Resharding()
-
-        yield SAMPLER.patch(worker, **{stack.member(worker, "_build_rollout"): build})
     if stack.has("RolloutReplicaRegistry"):
         yield SAMPLER.patch(stack.public("RolloutReplicaRegistry"), get=lambda *_: samplers.Server)
     if stack.has("CheckpointEngineManager") and not syncs:

@@ -1,12 +1,13 @@
 """verl's entrypoints, run in this process from their own `main`, up to where they would ask Ray for devices."""
 
+import functools
 import re
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
-from rlconform.adapting.blame import host_failure
+from rlconform.adapting.blame import host_failure, located
 from rlconform.backends.intercept import run_until, takes
 from rlconform.backends.scripted import write_files
 from rlconform.backends.verl.capabilities import LEGACY_WORKERS
@@ -14,9 +15,10 @@ from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl_like.checkout import Part, model_keys
 from rlconform.backends.verl_like.configs import Configs
 from rlconform.backends.verl_like.startup import Startup
-from rlconform.protocol import Unsupported
+from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.resources import LLAMA
+from rlconform.standins import tap
 from rlconform.standins.actors import in_process, ray_in_process
 from rlconform.standins.queue import QUEUE, in_memory_queue
 
@@ -67,11 +69,16 @@ class Entrypoints(Startup):
 
     def reads_rows(self) -> bool:
         """A project may take its prompts from environments instead. One that does not start gets a finding later."""
+        keys, trainer = model_keys("v0", {"path": LLAMA}) | self._questions(), None
         try:
-            trainer = self.trainer("v0", self.stack.config("v0", model_keys("v0", {"path": LLAMA}) | self._questions()))
+            for _ in range(2):
+                trainer = self.trainer("v0", self.stack.config("v0", keys))
         except Exception as error:
             if host_failure(error):
                 raise
+            if trainer:  # Every case would blame it for that.
+                cause = located(error, self.adapter)
+                raise NotAdapted(f"the entrypoint does not start twice in one process: {cause}") from error
             return True
         return any(re.search("dataset|dataloader", name) for name, value in vars(trainer).items() if value is not None)
 
@@ -162,7 +169,7 @@ class Entrypoints(Startup):
         from rlconform.standins.hardware import filtering_in_this_process
 
         main = main or self.stack.main_module(entrypoint)
-        with ray_in_process(), filtering_in_this_process(), _polling_briefly(main):
+        with ray_in_process(), filtering_in_this_process(), _polling_briefly(main), _resolvers_anew():
             getattr(main, self.stack.member(main, "main"))(config)
 
     def trainer(self, entrypoint: str, config: Any, main: Any = None) -> Any:
@@ -199,6 +206,13 @@ class VerlConfigs(VerlPart, Configs):
         if "_target_" not in node.model:
             return {}
         return {"model": self.stack.public("omega_conf_to_dataclass")(self.startup.plain_config("v0").critic.model)}
+
+
+def _resolvers_anew() -> Any:
+    """A project may register its own as it starts, which it does many times in this process."""
+    from omegaconf import OmegaConf
+
+    return tap(OmegaConf, register_new_resolver=functools.partial(OmegaConf.register_new_resolver, replace=True))
 
 
 @contextmanager

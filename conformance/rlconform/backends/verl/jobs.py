@@ -65,7 +65,7 @@ class VerlJobs(VerlTraining, Jobs):
         if request.get("tools") and not self.stack.can.agent_loop:
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
         uses_verls_loops = any(map(request.get, ("tools", "function_tools", "agent_loop")))
-        if uses_verls_loops and self.adapter.entrypoint and not self.steps.takes_whole_episodes(entrypoint):
+        if uses_verls_loops and self.adapter.entrypoint and self.steps.has_its_own_loop(entrypoint):
             raise Unsupported("the project has a rollout of its own, in the place of verl's agent loops and tools")
         with self.stack.require_control_passes(
             f"a run of its {entrypoint} trainer", lambda: self.plain_run(entrypoint)

@@ -45,7 +45,7 @@ class Keys:
         from omegaconf import OmegaConf
 
         self.defaults: Any = OmegaConf.to_container(config)
-        self.source, self.clips_in_the_role = source, clips_in_the_role
+        self.sources, self.clips_in_the_role = [source], clips_in_the_role
 
     def has(self, key: str) -> bool:
         """Whether its YAML files or its dataclasses declare the key, or its code looks for it."""
@@ -55,10 +55,13 @@ class Keys:
                 return True
             if not isinstance(node, dict) or name not in node:
                 if name in FREE_MAPPINGS:
-                    return self.source.mentions(rf"\.get\(\s*[\"']{name}[\"']")
+                    return self._mentioned(rf"\.get\(\s*[\"']{name}[\"']")
                 return name == key.rpartition(".")[2] and self._is_read(node, parent, name)
             node, parent = node[name], name
         return True
+
+    def _mentioned(self, pattern: str) -> bool:
+        return any(source.mentions(pattern) for source in self.sources)
 
     def _is_read(self, section: Any, parent: str, name: str) -> bool:
         from hydra.utils import get_object
@@ -67,7 +70,7 @@ class Keys:
             target = get_object(section["_target_"])
             if dataclasses.is_dataclass(target) and name in {field.name for field in dataclasses.fields(target)}:
                 return True
-        return bool(parent) and self.source.mentions(rf"{parent}(_config)?\.get\(\s*[\"']{name}[\"']")
+        return bool(parent) and self._mentioned(rf"{parent}(_config)?\.get\(\s*[\"']{name}[\"']")
 
     def spelling(self, key: str) -> str | None:
         if self.clips_in_the_role and key.endswith(".optim.clip_grad"):

@@ -16,6 +16,7 @@ from typing import Any
 from rlconform.backends.verl.capabilities import Capabilities
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.engines import installed
+from rlconform.backends.verl.keys import Keys
 from rlconform.backends.verl.source import Source
 from rlconform.protocol import Unsupported, WrongEnvironment
 from rlconform.protocol.request import Settings
@@ -71,6 +72,11 @@ class ProjectCheckout(VerlCheckout):
         if path.startswith("pkg://"):
             home, path = Path(importlib.import_module(path.removeprefix("pkg://")).__path__[0]), ""
         return self.adapter.compose(given["config_name"], command, str((home / path).resolve()))
+
+    def keys(self, entrypoint: str) -> Keys:
+        keys = super().keys(entrypoint)
+        keys.sources = [self.code, self.own_code]
+        return keys
 
     def public(self, name: str) -> Any:
         """`renamed` may name one of the project's own."""

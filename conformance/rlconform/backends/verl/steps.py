@@ -30,9 +30,9 @@ class Steps(Runs):
     def takes_a_step(self, route: str) -> bool:
         return not self.stack.obstacle(f"a step of its {route} trainer", lambda: self.plain_step(route))
 
-    def takes_whole_episodes(self, route: str) -> bool:
-        """Whether a step can be given any prompt and mask."""
-        return not self.stack.own_prompts and self.takes_a_step(route) and "own loop" not in self.stack.cache
+    def has_its_own_loop(self, route: str) -> bool:
+        """Then the adapter gives a step only its responses, and not its prompts, masks and scores."""
+        return self.stack.own_prompts or (self.takes_a_step(route) and "own loop" in self.stack.cache)
 
     def plain_step(self, route: str) -> None:
         import torch

@@ -30,7 +30,6 @@ SCORES: dict[str, dict[str, tuple[str, ...]]] = {
     "actor": {"log_probs": ("old_log_probs",), "entropy": ("entropys", "entropy")},
     "critic": {"values": ("values",)},
 }
-INPUTS = ("input_ids", "attention_mask", "position_ids")
 PLAIN_UPDATE: dict[str, Any] = {
     "model": LLAMA,
     "samples": [{"prompt": [63], "response": [token], "mask": [1], "images": []} for token in (48, 49)],
@@ -59,7 +58,7 @@ class VerlTraining(VerlPart, Training):
             return True
         if on_a_rank:  # A trial step would not be in step with the other rank's.
             return not self.adapter.entrypoint
-        return self.steps.takes_whole_episodes(entrypoint)
+        return not self.steps.has_its_own_loop(entrypoint) and self.steps.takes_a_step(entrypoint)
 
     def update(self, role: str, entrypoint: str, **request: Any) -> Updated:
         self._require_architecture(role, request["model"])
@@ -150,33 +149,35 @@ class VerlTraining(VerlPart, Training):
             raise NotAdapted(NEEDS_A_LOOP)
         trainer_class = type(self.startup.trainer("v0", copy.deepcopy(config)))
         (trainer,) = run_until(trainer_class, "fit", lambda: self.startup.run_main("v0", config))["args"]
-        tensors = padded(episodes, 32, 8, trainer.tokenizer.pad_token_id)
-        tensors |= {name: tensors["rollout_log_probs"].clone() for name in ("advantages", "returns")}
-        if self.stack.has("AgentLoopOutput"):
-            tensors["loss_mask"] = tensors["response_mask"]  # As projects call it.
-        else:
-            del tensors["response_mask"]
-        batch = self.stack.public("DataProto").from_dict(tensors)
-        batch.meta_info["global_token_num"] = tensors["attention_mask"].sum(-1).tolist()
-        batch.meta_info["temperature"] = config.actor_rollout_ref.rollout.temperature
+        batch = self._sampled(trainer, config, episodes)
+        for name in ("advantages", "returns"):  # For a request that has none.
+            batch.batch[name] = batch.batch["responses"] * 0.0
+        batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
+        workers = trainer.critic_wg if role == "critic" else trainer.actor_rollout_wg
 
         def step(of_the_trainer: str, of_a_worker: str) -> Any:
             """Later generations prepare the batch for a worker in a method of the trainer."""
-            workers = trainer.critic_wg if role == "critic" else trainer.actor_rollout_wg
             result = (getattr(trainer, of_the_trainer, None) or getattr(workers, of_a_worker))(batch)
             return result[0] if isinstance(result, tuple) else result
 
         if role == "critic":
-            batch = batch.union(step("_compute_values", "compute_values"))
-        elif hasattr(trainer.actor_rollout_wg, "compute_log_prob"):
-            batch = batch.union(step("_compute_old_log_prob", "compute_log_prob"))
+            batch.union(step("_compute_values", "compute_values"))
         else:  # verl 0.1 scores as it samples.
-            marks = padded([Episode(list(f"@{row}@".encode()), [], []) for row in range(len(episodes))], 32, 0, 0)
-            prompts = type(batch).from_dict({key: marks[key].long() for key in INPUTS})
-            batch = batch.union(trainer.actor_rollout_wg.generate_sequences(prompts))
-        watch.log(
-            1, self.stack.public("reduce_metrics")(step(f"_update_{role}", f"update_{role}").meta_info["metrics"])
-        )
+            batch.union(batch if "old_log_probs" in batch.batch else step("_compute_old_log_prob", "compute_log_prob"))
+        output = step(f"_update_{role}", f"update_{role}")
+        watch.log(1, self.stack.public("reduce_metrics")(output.meta_info["metrics"]))
+
+    def _sampled(self, trainer: Any, config: Any, episodes: list[Episode]) -> Any:
+        """The episodes as a batch: from the engine in the actor's worker, where that samples from plain prompts."""
+        from_dict, pad = self.stack.public("DataProto").from_dict, trainer.tokenizer.pad_token_id
+        widths = config.data.max_prompt_length, config.data.max_response_length
+        if self.stack.can.agent_loop or self.stack.own_prompts:
+            tensors = padded(episodes, *widths, pad)
+            tensors["loss_mask"] = tensors["response_mask"]  # As projects call it.
+            return from_dict(tensors, meta_info={"temperature": config.actor_rollout_ref.rollout.temperature})
+        marks = padded([Episode(list(f"@{row}@".encode()), [], []) for row in range(len(episodes))], widths[0], 0, pad)
+        inputs = {key: marks[key].long() for key in ("input_ids", "attention_mask", "position_ids")}
+        return trainer.actor_rollout_wg.generate_sequences(from_dict(inputs))
 
     def _run_sft(self, config: Any, watch: Watch, dtype: str) -> None:
         from rlconform.standins.hardware import FILE_STORE

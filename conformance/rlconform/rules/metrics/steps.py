@@ -49,7 +49,9 @@ def step(backend: Backend, files: Workspace, entrypoint: str, metrics: str) -> N
     People steer by these. A clip ratio that is never 0 has them raise a limit that nothing reaches.
     """
     job = ppo(backend, files, entrypoint).run(backend, files)
-    expect_reported(job.metrics(2), FAMILIES[metrics](job.rows(2)))
+    own = ("num_turns/",) if "entrypoint" in backend.offers else ()  # A project's loop has turns of its own kind.
+    right = {name: value for name, value in FAMILIES[metrics](job.rows(2)).items() if not name.startswith(own)}
+    expect_reported(job.metrics(2), right)
 
 
 @rule("metrics.at-the-limit", source=DEFINITIONS)
