@@ -268,3 +268,9 @@ def test_a_skip_that_matches_nothing_is_wrong_usage(compare):
     run = compare(SOUND, SOUND, "--skip", "family.upgade")
     assert run.status == 2
     assert "family.upgrade" in run.err
+
+
+def test_a_module_that_the_stack_writes_for_a_case_does_not_void_the_bases_results(compare, judge):
+    writes = "import os, sys\nopen('made.py', 'w').write('')\nsys.path.append(os.getcwd())\nimport made\n"
+    assert "Judging the base" in compare(writes + SOUND, SOUND).out
+    assert "Judging the base" not in judge("base").out

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ class Client:
                 raise NothingJudged(answer.get("error") or answer.get("unsupported") or answer["raised"]["message"])
             worker.output()
             self.ran_at_start.update(answer.get("ran", ()))
-            self.modules.update(answer.get("modules", ()))
+            self._note(answer.get("modules", ()))
             try:
                 self._description = checked(answer["result"], Description, "describe")
                 self._description.setdefault("stand_ins", []).extend(answer.get("stand_ins", ()))
@@ -104,6 +105,10 @@ class Client:
                 self.close()
                 raise NothingJudged(f"the adapter's answer is malformed: {problem}") from None
         return self._description
+
+    def _note(self, modules: Iterable[str]) -> None:
+        """Those in the run's scratch folder are the cases' own, and end with it."""
+        self.modules.update(file for file in modules if not file.startswith(f"{self.folder.parent}{os.sep}"))
 
     def close(self) -> None:
         if self._worker:
@@ -152,7 +157,7 @@ class Client:
             self._total_losses += 1
             self.close()
             raise BackendError(f"{loss}{_last_words(worker.output())}") from None
-        self.modules.update(answer.pop("modules", ()))
+        self._note(answer.pop("modules", ()))
         self._losses[kind] = self._losses[kind] + 1 if "replace" in answer and "error" in answer else 0
         self._total_losses += bool(self._losses[kind])
         if "replace" in answer:  # Its device or its host has failed.

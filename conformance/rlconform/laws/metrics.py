@@ -33,7 +33,8 @@ def _lengths(rows: list[Row]) -> Metrics:
 def _values(rows: list[Row]) -> Metrics:
     values, returns = all_live(rows, "values"), all_live(rows, "returns")
     errors = [wanted - value for wanted, value in zip(returns, values, strict=True)]
-    return summary("critic/values", values) | {"critic/vf_explained_var": 1 - variance(errors) / variance(returns)}
+    explained = {"critic/vf_explained_var": 1 - variance(errors) / variance(returns)} if len(set(returns)) > 1 else {}
+    return summary("critic/values", values) | explained
 
 
 # By the field of a row that each follows from.

@@ -31,10 +31,9 @@ def put_on_the_path(source: Path, entrypoint: str) -> str:
     first, _, rest = path.partition("/")
     for root in roots_of(source):
         if (file := root / path).is_file():
-            top = next(folder for folder in file.parents if not (folder / "__init__.py").exists() or folder == root)
-            if entrypoint.endswith(".py") or top != file.parent:  # As for a script, or from where its package lies.
-                sys.path.append(str(top))
-            return ".".join(file.relative_to(top if entrypoint.endswith(".py") else root).with_suffix("").parts)
+            if entrypoint.endswith(".py") and not file.with_name("__init__.py").exists():  # A script.
+                sys.path.append(str(root := file.parent))
+            return ".".join(file.relative_to(root).with_suffix("").parts)
     if first == "recipe" and (source / rest).is_file():  # verl's recipes, which it mounts under that name.
         sys.modules[first] = types.ModuleType(first)
         sys.modules[first].__path__ = [str(source)]
@@ -65,12 +64,14 @@ def packages_of(source: Path, verl: Path, module: str) -> list[Path]:
     roots, named = roots_of(source), module.split(".")[:1]
 
     def is_code(path: Path) -> bool:
-        if path.stem in BESIDE_THE_CODE or path == verl:
+        if path.stem in BESIDE_THE_CODE:
             return False
         files = (file.read_bytes() for file in python_files(path))
         return (path / "__init__.py").exists() or any(map(IMPORTS_VERL.search, files))
 
-    candidates = (path for root in roots for path in sorted(root.iterdir()) if path not in roots and path != verl)
+    candidates = (
+        path for root in roots for path in sorted(root.iterdir()) if path not in roots and not verl.is_relative_to(path)
+    )
     return [path for path in candidates if _is_importable(path) and (path.stem in named or is_code(path))]
 
 
