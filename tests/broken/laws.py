@@ -13,6 +13,12 @@ ALL_TRAINED = (
     "        super().__init__(response_mask=",
 )
 
+
+def _advantages(expression):
+    line = "    correction = config.rollout_correction\n"
+    return PPO, line, f'    batch["advantages"] = {expression}\n{line}'
+
+
 FAULTS = [
     Fault("law.prompt-text", "a letter is lost", PPO, "= e.prompt_ids,", "= [t for t in e.prompt_ids if t != 63],"),
     Fault("law.mask", "the first token is masked", PPO, "e.mask, e.features", "[0, *e.mask[1:]], e.features"),
@@ -69,10 +75,29 @@ FAULTS = [
     Fault(
         "law.advantages",
         "the worse sample is reinforced",
-        PPO,
-        "    correction = config.rollout_correction\n",
-        '    correction, batch["advantages"] = config.rollout_correction, -batch["advantages"]\n',
+        *_advantages('-batch["advantages"]'),
         explained="The advantage estimate has the wrong sign",
+    ),
+    Fault(
+        "law.advantages",
+        "they lie a row too far down",
+        *_advantages('batch["advantages"][:, :1].roll(1, 0) * batch["response_mask"]'),
+        explained="The advantage estimate gives its values to the wrong rows",
+    ),
+    Fault("law.better-is-reinforced", "the worse one is", *_advantages('-batch["advantages"].tanh()')),
+    Fault(
+        "law.better-is-reinforced",
+        "none is",
+        *_advantages('0 * batch["advantages"]'),
+        explained="The advantage estimate is 0 for every sample",
+    ),
+    Fault(
+        "law.scores",
+        "they are lost",
+        PPO,
+        '            batch["step"] = step\n',
+        '            batch["step"], batch["token_level_scores"] = step, 0 * batch["token_level_scores"]\n',
+        explained="The reward in the batch is 0 for every sample",
     ),
     Fault(
         "law.gradient",

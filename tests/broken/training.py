@@ -124,6 +124,13 @@ FAULTS = [
     Fault(
         "run.sampling", "validation samples as training does", PPO, "self.sampling.val_kwargs, f", "self.sampling, f"
     ),
+    Fault(
+        "run.one-batch",
+        "the first epoch is lost",
+        LOOP,
+        "self.total = min(",
+        "self.total = (self.per_epoch > 1) * min(",
+    ),
     Fault("run.schedules", "the last step is not special", LOOP, "if step == self.total:", "if False:"),
     Fault(
         "run.no-validation",

@@ -1,10 +1,8 @@
 """`python forks.py FOLDER [FLAG ...]` judges each git checkout in FOLDER against its base, and prints a table.
 
-FOLDER/verl is a clone of upstream. A fork's base is the commit there with which it shares the most files, since many
-forks are copies without upstream's history. Upstream's own base is its latest tag. The reports go to FOLDER/reports.
+FOLDER/verl is a clone of upstream, whose own base is its latest tag. The reports go to FOLDER/reports.
 """
 
-import functools
 import json
 import os
 import subprocess
@@ -14,7 +12,7 @@ from pathlib import Path
 
 from releases import transformers_4
 
-from rlconform.reports.report import REGRESSIONS
+from rlconform.engine.upstream import base_of as find_base
 
 LAST_DAY_OF_TRANSFORMERS_4 = "2026-01-31"  # Between verl 0.7.0 and 0.7.1.
 
@@ -23,21 +21,12 @@ def git(checkout, *words):
     return subprocess.run(["git", "-C", checkout, *words], check=True, capture_output=True, text=True).stdout.strip()
 
 
-@functools.cache
-def blobs(checkout, tree):
-    return frozenset(git(checkout, "ls-tree", "-r", "--object-only", tree).split())
-
-
 def base_of(fork, upstream):
+    """As `--against auto` will find it. It decides which transformers the fork needs."""
     if fork == upstream:
         return git(upstream, "tag", "--sort=-version:refname").split()[0]
-    tracked = git(fork, "ls-tree", "-r", "--name-only", "HEAD").splitlines()
-    files = [file for file in tracked if f"/{file}".endswith("/verl/protocol.py")]
-    if not files:
-        return None
-    own = blobs(fork, f"HEAD:{Path(min(files, key=len)).parent}")
-    commits = git(upstream, "log", "--first-parent", "--format=%h", "--", "verl").split()
-    return min(commits, key=lambda commit: len(own ^ blobs(upstream, f"{commit}:verl")))
+    package = min(fork.glob("**/verl/protocol.py"), key=lambda file: len(file.parts)).parent
+    return find_base(package, upstream)[0][:9]
 
 
 def needs_transformers_4(upstream, base):
@@ -47,11 +36,8 @@ def needs_transformers_4(upstream, base):
 def judge(fork, upstream, base, flags):
     report = fork.parent / "reports" / f"{fork.name}.json"
     report.parent.mkdir(exist_ok=True)
-    copy = report.parent / "bases" / base
-    if not copy.exists():
-        git(upstream, "clone", "--quiet", "--shared", "--no-checkout", ".", copy)
-        git(copy, "checkout", "--quiet", base)
-    command = ["run", "--backend", "verl", "--source", fork, "--against", copy, "--json", report, *flags]
+    against = [base] if fork == upstream else ["auto", "--upstream", upstream]
+    command = ["run", "--backend", "verl", "--source", fork, "--against", *against, "--json", report, *flags]
     older = needs_transformers_4(upstream, base)
     with report.with_suffix(".txt").open("w") as log:
         environment = os.environ | (transformers_4() if older else {})
@@ -70,9 +56,7 @@ def main(folder, *flags):
     )
     troubled = []
     for fork in sorted(path.parent for path in folder.glob("*/.git")):
-        if not (base := base_of(fork, folder / "verl")):
-            print(f"{fork} holds no verl package.", file=sys.stderr)
-            continue
+        base = base_of(fork, folder / "verl")
         report = judge(fork, folder / "verl", base, flags)
         outcomes = Counter(case["outcome"] for case in report["cases"])
         row = [
@@ -81,7 +65,7 @@ def main(folder, *flags):
             report["backend"].get("libraries", {}).get("transformers"),
             f"{outcomes['passed'] + outcomes['failed'] + outcomes['known']} of {outcomes.total()}",
             outcomes["error"],
-            sum(case["level"] == "must" and case.get("change") in REGRESSIONS for case in report["cases"]),
+            sum(case["level"] == "must" and case.get("change", "fixed") != "fixed" for case in report["cases"]),
             sum(case.get("change") == "fixed" for case in report["cases"]),
         ]
         print(f"| {' | '.join(map(str, row))} |", flush=True)

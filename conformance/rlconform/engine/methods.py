@@ -5,7 +5,8 @@ from rlconform.protocol.offers import Offers
 from rlconform.reports.schema import Entry
 from rlconform.testing.laws import OWN_METHOD
 
-OPTIONAL = ("device.choice", "wiring.use-shm")  # A project need not offer what these rules are about.
+# Cases about what a project need not offer.
+OPTIONAL = ("device.choice/", "wiring.use-shm/", "config.effect/v0/algorithm.")
 ADVICE = "If that is on purpose, pass --own {}. It is then held only to the general laws."
 
 
@@ -28,7 +29,8 @@ def allowing_for_a_method(entry: Entry, offers: Offers) -> Entry:
 def _may_be_on_purpose(entry: Entry) -> bool:
     """Its plainest job may need a key or a column that its own scripts and data have. Without it no run passes."""
     needs_more = entry["rule"] == STEP and entry["observed"] in ("raised KeyError", "raised AssertionError")
-    return bool(entry.get("methods") or "refused_by" in entry or entry["rule"] in OPTIONAL or needs_more)
+    optional = entry["id"].startswith(OPTIONAL) and "raised_at" not in entry
+    return bool(entry.get("methods") or "refused_by" in entry or optional or needs_more)
 
 
 def _not_applicable(entry: Entry, reason: str) -> Entry:

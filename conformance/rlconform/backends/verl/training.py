@@ -30,6 +30,7 @@ SCORES: dict[str, dict[str, tuple[str, ...]]] = {
     "actor": {"log_probs": ("old_log_probs",), "entropy": ("entropys", "entropy")},
     "critic": {"values": ("values",)},
 }
+THROUGH_FIT = "RLCONFORM_THROUGH_FIT"
 PLAIN_UPDATE: dict[str, Any] = {
     "model": LLAMA,
     "samples": [{"prompt": [63], "response": [token], "mask": [1], "images": []} for token in (48, 49)],
@@ -53,12 +54,12 @@ class VerlTraining(VerlPart, Training):
         return self.steps.engine_keys(entrypoint, dtype, packed, ranks)
 
     def _goes_through_fit(self, entrypoint: str) -> bool:
-        on_a_rank = os.environ["WORLD_SIZE"] != "1"
         if entrypoint != "v0" or (self.stack.can.agent_loop and not self.adapter.entrypoint):
             return True
-        if on_a_rank:  # A trial step would not be in step with the other rank's.
-            return not self.adapter.entrypoint
-        return not self.steps.has_its_own_loop(entrypoint) and self.steps.takes_a_step(entrypoint)
+        if os.environ["WORLD_SIZE"] == "1":  # Ranks inherit the answer.
+            whole = not self.steps.has_its_own_loop(entrypoint) and self.steps.takes_a_step(entrypoint)
+            os.environ[THROUGH_FIT] = str(whole)
+        return os.environ[THROUGH_FIT] == "True"
 
     def update(self, role: str, entrypoint: str, **request: Any) -> Updated:
         self._require_architecture(role, request["model"])
@@ -145,7 +146,7 @@ class VerlTraining(VerlPart, Training):
     def _update_without_fit(self, role: str, config: Any, episodes: list[Episode], watch: Watch) -> None:
         """For a trainer with a rollout of its own. Its start-up and its workers are still the real ones."""
         STITCHED.use()
-        if any(episode.images for episode in episodes):
+        if self.stack.model_config(config.actor_rollout_ref.model.path).processor:
             raise NotAdapted(NEEDS_A_LOOP)
         trainer_class = type(self.startup.trainer("v0", copy.deepcopy(config)))
         (trainer,) = run_until(trainer_class, "fit", lambda: self.startup.run_main("v0", config))["args"]

@@ -92,6 +92,7 @@ def choices(backend: Backend, files: Workspace, entrypoint: str, choice: str) ->
             expect(f"acc/{choice}@{k}", seen, expected(partial(product, repeat=k)), SAMPLED_MEAN)
 
 
+END = "<|im_end|>"  # A dump may keep special tokens.
 DUMPED = {"plain": Plan("").reward, "numpy": 'return {"score": score, "acc": numpy.bool_(True), "n": numpy.int64(1)}'}
 
 
@@ -106,7 +107,7 @@ def dumps(backend: Backend, files: Workspace, entrypoint: str, of: str, reward: 
     plan = Plan(entrypoint, config | {f"{ROLLOUT}.val_kwargs.n": 2}, reward=DUMPED[reward], validates=True)
     lines = sorted(plan.run(backend, files).lines(f"{of}/1.jsonl"), key=lambda line: line["output"])
     require(lines, "no sample is dumped", expected=f"{of}/1.jsonl", observed="no such file, or an empty one")
-    seen = [[re.findall(MARK, line["input"]), line["output"], line["score"]] for line in lines]
+    seen = [[re.findall(MARK, line["input"]), line["output"].removesuffix(END), line["score"]] for line in lines]
     right = [[[str(prompt)], text, score_of(prompt, text)] for prompt, text in each_sample()]
     expect("prompt, response and score of each line", seen, right, FLOAT32)
     if "gts" in lines[0]:
