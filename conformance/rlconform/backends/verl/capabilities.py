@@ -38,6 +38,7 @@ class Capabilities:
     named_rejection: bool
     critic_head_from_checkpoint: bool
     distillation_at_any_temperature: bool
+    reward_mappings: bool
     saves_hf_model: bool
     detects_its_device: bool
 
@@ -67,6 +68,7 @@ def capabilities_of(code: Source, has: Callable[[str], bool], config: Any) -> Ca
         named_rejection=code.uses("seq_mean_k1"),
         critic_head_from_checkpoint=code.uses("AutoModelForTokenClassification"),
         distillation_at_any_temperature=has("MultiTeacherModelManager") and not code.body_has(teacher, ast.Raise),
+        reward_mappings=code.uses("reward_extra_info"),
         saves_hf_model=code.uses("hf_model"),
         detects_its_device=has("auto_set_device"),
     )

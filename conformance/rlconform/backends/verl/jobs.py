@@ -62,6 +62,8 @@ class VerlJobs(VerlTraining, Jobs):
     def run_job(self, entrypoint: str, **request: Any) -> Job:
         if "samples" not in request:
             raise Unsupported("the stack has no sampler of its own")
+        if not self.stack.can.reward_mappings:
+            raise Unsupported("the stack has no reward that returns a mapping, as a job's does")
         if request.get("tools") and not self.stack.can.agent_loop:
             raise NotAdapted("the stack leaves a prompt's tools to its inference engine")
         uses_verls_loops = any(map(request.get, ("tools", "function_tools", "agent_loop")))
