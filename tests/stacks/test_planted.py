@@ -126,7 +126,8 @@ def objections(run):
 def test_a_fault_is_caught(cli, fork, name):
     area, *change = FAULTS[name]
     edit(fork, *change)
-    target = ["--backend", "verl", "--source", fork, "--against", source("verl-0.9.1")]
+    base = [] if area == "recipe" else ["--against", source("verl-0.9.1")]  # A release has no scripts.
+    target = ["--backend", "verl", "--source", fork, *base]
     run = cli("run", *target, "--rule", area, "--tier", "full" if area == "run" else "quick")
     assert run.status == 1
     assert {(case["outcome"], case["level"]) for case in objections(run)} >= {("failed", "must")}

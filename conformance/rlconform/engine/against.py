@@ -118,7 +118,8 @@ def judge_base(
         raise NothingJudged(f"--against {ref}: {error}") from error
     assert results.description
     judged = [results.cases[case.id] for case in counterparts]
-    report["against"] = {"ref": ref, **{key: results.description.get(key) for key in ("version", "path", "folders")}}
+    told = ("version", "path", "folders", "trainers")
+    report["against"] = {"ref": ref, **{key: results.description.get(key) for key in told}}
     report["against"] |= {"commit": base.commit, "found_as": base.found_as}
     if "path" in description and "path" in results.description:
         own, theirs = (files_of(Path(each["path"])) for each in (description, results.description))

@@ -42,12 +42,12 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
         folders = description.get("folders", [])
         if base and complete:
             of_the_base = judge_base(report, scope, description, cases, base, terminal)
-            if report["against"]["path"]:
-                changed = changed_functions(folders, report["against"].pop("folders"))
+            edited = changed = changed_functions(folders, report["against"].pop("folders") or [])
+            if folders:
                 report["against"]["functions"] = _by_whether_they_ran(changed, ran)
             if not report["against"].get("has_the_project", True):  # All of that is new, and sets no failure apart.
                 changed = [name for name in changed if name.startswith(f"{Path(folders[0]).name}/")]
-            report["backend"].get("trainers", []).sort(key=lambda name: not _lies_beside(name, changed))
+            _keep_the_sources_own_trainers(report, edited)
         if options.coverage and folders:
             report["functions"] = _by_whether_they_ran(functions_of(folders), ran)
         report["complete"] = complete
@@ -61,9 +61,14 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
         report["findings"] = findings_in(report, runs, changed, has_baseline)
 
 
-def _lies_beside(module: str, functions: Collection[str]) -> bool:
-    """In the folder of any of them."""
-    return any(name.rpartition("/")[0] == module.rpartition(".")[0].replace(".", "/") for name in functions)
+def _keep_the_sources_own_trainers(report: Report, changed: Collection[str]) -> None:
+    """Those beside a changed function come first. One that upstream has, and that has none, is upstream's."""
+    folders = {name.rpartition("/")[0].replace("/", ".") for name in changed}
+    trainers, of_the_base = report["backend"].pop("trainers", []), report["against"].pop("trainers") or []
+    edited = [name for name in trainers if name.rpartition(".")[0] in folders]
+    upstreams = of_the_base if report["against"]["found_as"] else []
+    if own := edited + [name for name in trainers if name not in (*edited, *upstreams)]:
+        report["backend"]["trainers"] = own
 
 
 def _cured_by_kernels(report: Report) -> Baseline:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from rlconform.backends.intercept import Stop, run_until
+from rlconform.backends.intercept import Stop, run_until, takes
 from rlconform.backends.keys import under
 from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.verl.checkout import IF_RENAMED
@@ -153,6 +153,10 @@ class VerlTraining(VerlPart, Training):
         batch = self._sampled(trainer, config, episodes)
         for name in ("advantages", "returns"):  # For a request that has none.
             batch.batch[name] = batch.batch["responses"] * 0.0
+        if config.trainer.get("balance_batch", True) and takes(
+            getattr(trainer, "_balance_batch", do_nothing), "metrics"
+        ):
+            trainer._balance_batch(batch, metrics={})  # A fault that depends on the rows' order then shows as in `fit`.
         batch.meta_info["global_token_num"] = batch.batch["attention_mask"].sum(-1).tolist()
         workers = trainer.critic_wg if role == "critic" else trainer.actor_rollout_wg
 
