@@ -36,6 +36,7 @@ WORST = [
         REWARD,
         "        return scores\n",
         "        return scores | {'score': 0.0}\n",
+        explained="The reward in the batch is 0 for every sample",
     ),
     Fault(
         "reward.extras",

@@ -110,6 +110,7 @@ FAULTS = [
     Fault("law.moves", "the optimizer never steps", ENGINE, "self.optimizer.step()", "pass"),
     Fault("law.moves", "the rate is 0", ENGINE, "factor = step / warm_up if", "factor = 0 * step if True else 0 if"),
     Fault("law.metrics", "padding is counted", REPORTING, "batch[key][mask].tolist()", "batch[key].flatten().tolist()"),
+    Fault("update.masked-tail", "the mask is ignored", *ALL_TRAINED, own=("loss",)),
     Fault("update.policy-term", "the mask is ignored", *ALL_TRAINED, explained=MASKED),
     # The rule's own checks pass, and a law catches its job.
     Fault("rollout.tool-rewards", "the mask is ignored", *ALL_TRAINED, explained=MASKED),

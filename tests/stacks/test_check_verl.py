@@ -70,9 +70,9 @@ OWN_MODULE = """
 import hydra
 from verl.trainer.main_ppo import run_ppo
 from verl.trainer.main_ppo_v0 import TaskRunner
-from verl.trainer.ppo.core_algos import register_adv_est
+from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, register_adv_est
 
-register_adv_est("own_name")(print)
+register_adv_est("own_name")(compute_grpo_outcome_advantage)
 
 @hydra.main(config_path="config", config_name="mine", version_base=None)
 def train(config):

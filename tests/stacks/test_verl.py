@@ -183,6 +183,10 @@ def test_a_fork_with_a_config_and_a_registry_of_its_own_is_not_adapted(cli, tmp_
         (folder / "__init__.py").touch()
     (trainer / "core_algos.py").write_text("MAP = {'rloo': print}\ndef compute_advantage(name):\n    return MAP[name]")
     run = cli("doctor", "--backend", "verl", "--source", "fork")
+    assert (run.status, "needs an adapter of its own" in run.err) == (125, True)
+    (trainer / "config").mkdir()
+    (trainer / "config/ppo_trainer.yaml").write_text("{}")
+    run = cli("doctor", "--backend", "verl", "--source", "fork")
     assert (run.status, "has no rloo" in run.out) == (125, False)
     assert re.search(r"advantage .*\n +\d+ not-adapted +its estimators cannot be reached", run.out), run.out
 

@@ -56,6 +56,7 @@ def test_a_stored_record_of_format_1_opens_and_is_judged(job):
         "law.mask": False,
         "law.scores": False,
         "law.advantages": True,
+        "law.better-is-reinforced": False,
         "law.moves": False,
         "law.metrics": False,
     }

@@ -89,7 +89,7 @@ def test_an_oracle_that_crashes_is_an_error_and_one_without_its_libraries_lacks_
 
 
 def test_an_adapter_with_one_operation_is_partly_judged(toy):
-    run = toy("", "--rule", "family.upgrade", "--rule", "tokens.generated", "--rule", "loss")
+    run = toy("", "--rule", "family.upgrade", "--rule", "loss")
     assert {case["cause"] for case in run.cases.values() if case["outcome"] != "passed"} == {"not-adapted"}
     assert run.status == 0
     assert run.out.splitlines()[-1].startswith(f"Partly judged: 9 of {len(run.cases)} cases")

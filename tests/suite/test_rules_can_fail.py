@@ -22,7 +22,7 @@ RULES = {rule.id: rule for rule in all_rules()}
 @pytest.fixture(scope="module")
 def sessions():
     with ExitStack() as stack:
-        yield cache(lambda device: stack.enter_context(mutable_reference(device=device, tier="full")))
+        yield cache(lambda device, own: stack.enter_context(mutable_reference(device=device, own=own, tier="full")))
 
 
 def test_every_rule_has_a_broken_backend():
@@ -36,7 +36,7 @@ def test_the_rule_catches_it(sessions, fault):
         text = sources.get(file) or (RLREF / file).read_text()
         assert text.count(old) == 1, f"{file} has changed. Plant the fault anew."
         sources[file] = text.replace(old, new)
-    session = sessions(fault.device)
+    session = sessions(fault.device, fault.own)
     cases = [case for case in RULES[fault.rule].cases(session.scope) if re.search(fault.cases, case.id)]
     if fault in WORST:
         cases = [case for case in cases if case.tier == "quick"]

@@ -132,8 +132,9 @@ def judge_base(
     entries = {entry["id"]: entry for entry in report["cases"]}
     if not _have_one_trainer(fork, results.description["offers"]):  # It only tells which faults are upstream's.
         report["against"]["has_the_project"] = False
-        failing = {case_id for case_id, entry in entries.items() if entry["outcome"] == "failed"}
-        return {case_id: seen for case_id, seen in baseline.items() if seen.outcome == "failed" and case_id in failing}
+        failing = [entry for entry in entries.values() if entry["outcome"] == "failed"]
+        seen = {entry["id"]: baseline[entry["id"]] for entry in failing if entry["id"] in baseline}
+        return {key: each for key, each in seen.items() if each.outcome == "failed" and each.matches(entries[key])}
     if not results.description["offers"].get("recipes"):  # A release on PyPI has no scripts to compare with.
         for case in selected:
             if case.rule.area == "recipe" and not case.own and entries[case.id]["outcome"] != "error":

@@ -7,6 +7,7 @@ from rlconform.testing.laws import OWN_METHOD
 
 # Cases about what a project need not offer.
 OPTIONAL = ("device.choice/", "wiring.use-shm/", "config.effect/v0/algorithm.")
+NEEDS_MORE = ("raised KeyError", "raised AssertionError", "raised FileNotFoundError")
 ADVICE = "If that is on purpose, pass --own {}. It is then held only to the general laws."
 
 
@@ -27,8 +28,8 @@ def allowing_for_a_method(entry: Entry, offers: Offers) -> Entry:
 
 
 def _may_be_on_purpose(entry: Entry) -> bool:
-    """Its plainest job may need a key or a column that its own scripts and data have. Without it no run passes."""
-    needs_more = entry["rule"] == STEP and entry["observed"] in ("raised KeyError", "raised AssertionError")
+    """Its plainest job may need a key, a column or a file that its own scripts have. Without it no run passes."""
+    needs_more = entry["rule"] == STEP and entry["observed"] in NEEDS_MORE
     optional = entry["id"].startswith(OPTIONAL) and "raised_at" not in entry
     return bool(entry.get("methods") or "refused_by" in entry or optional or needs_more)
 

@@ -1,16 +1,21 @@
 """How both sides name a function of the stack: its file, a colon, and its name after those of its classes."""
 
 import ast
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+def is_readable(file: Path) -> bool:
+    return os.access(file, os.R_OK) and file.is_file()
+
+
 def python_files(path: Path) -> list[Path]:
     """Of a package, with those near its top first. A module is its own."""
     files = [path] if path.suffix == ".py" else path.rglob("*.py")
-    return sorted(filter(Path.is_file, files), key=lambda file: (len(file.parts), file))
+    return sorted(filter(is_readable, files), key=lambda file: (len(file.parts), file))
 
 
 def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, Function]]:

@@ -55,8 +55,6 @@ def load_config(
             config = cast(DictConfig, OmegaConf.merge(nodes[schema], own))
         OmegaConf.resolve(config)
         without_secrets(OmegaConf.to_container(config))  # From here on, no message shows them.
-        if missing := OmegaConf.missing_keys(config):
-            raise ValueError(f"{min(missing)} has no value. A saved config holds no secret: set it again.")
     except OverrideParseException as error:
         raise UsageError(
             f"cannot read {error.override.lstrip('+')!r}. Write key=value, and put a value with commas, brackets or "
@@ -67,6 +65,8 @@ def load_config(
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UsageError(f"cannot compose {name}: {' '.join(str(error).split())}") from error
     settle_verl_keys(config, defaults(SCHEMAS[schema][0]))
+    if missing := OmegaConf.missing_keys(config):
+        raise UsageError(f"{min(missing)} has no value in {name}. A saved config holds no secret: set it again.")
     return config
 
 

@@ -5,10 +5,11 @@ import re
 import sys
 import types
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from rlconform.backends.verl.source import Source
-from rlconform.protocol.functions import python_files
+from rlconform.protocol.functions import is_readable
 
 IMPORTS_VERL = re.compile(rb"^\s*(from|import) verl\b", re.MULTILINE)
 # These are a project's code only if its entrypoint lies there.
@@ -66,8 +67,10 @@ def packages_of(source: Path, verl: Path, module: str) -> list[Path]:
     def is_code(path: Path) -> bool:
         if path.stem in BESIDE_THE_CODE:
             return False
-        files = (file.read_bytes() for file in python_files(path))
-        return (path / "__init__.py").exists() or any(map(IMPORTS_VERL.search, files))
+        # Not deeper, since a folder of data or checkpoints may lie beside the code.
+        near = [path] if path.is_file() else chain.from_iterable(map(path.glob, ("*.py", "*/*.py", "*/*/*.py")))
+        texts = (file.read_bytes() for file in near if is_readable(file))
+        return (path / "__init__.py").exists() or any(map(IMPORTS_VERL.search, texts))
 
     candidates = (
         path for root in roots for path in sorted(root.iterdir()) if path not in roots and not verl.is_relative_to(path)

@@ -65,6 +65,7 @@ class Setup:
     dtype: str = "float32"
     ranks: str = "1"
     terms: str = "all"  # Or the `policy` term alone, or that and the `kl` or the `entropy`.
+    tail: int = 0  # So many masked tokens follow each response.
     edits: tuple[Callable[[Path], None], ...] = ()  # Of the checkpoint.
     config: Settings | None = None
     distillation: Settings | None = None  # The keys of its loss.
@@ -103,7 +104,11 @@ class Experiment:
         backend.require_offered("modes", setup.mode)
 
     def plain_samples(self) -> list[Sample]:
-        return samples_of(self.setup.model_type, self.setup.media, self.observation)
+        samples = samples_of(self.setup.model_type, self.setup.media, self.observation)
+        for sample in samples:
+            sample["response"] += [33] * self.setup.tail
+            sample["mask"] += [0] * self.setup.tail
+        return samples
 
     def forward(self, suppress: bool) -> dict[str, Any]:
         temperature = self.settings.get("temperature", 1.0)

@@ -10,7 +10,7 @@ from rlconform.rules.shared.checkpoints import MODELS
 from rlconform.rules.shared.offered import declared, default_trainer, with_feature, without_v1
 from rlconform.rules.shared.settings import LOSS
 from rlconform.rules.update.experiment import SPLITS, Experiment, Setup, check_gradient, check_scores
-from rlconform.testing import Backend, Oracle, Scope, Workspace, cases, expect, require, rule
+from rlconform.testing import Backend, Oracle, Scope, Unsupported, Workspace, cases, expect, require, rule
 from rlconform.testing.golden import Golden
 from rlconform.testing.tolerances import GRADIENT, LOG_PROBS
 
@@ -129,9 +129,34 @@ def _selecting_by_entropy(scope: Scope) -> list[dict[str, str]]:
     return [{"loss": "vanilla", "split": "singles", "tokens": "top-entropy"}] if has_it else []
 
 
+def _with_its_own_loss(scope: Scope) -> list[dict[str, str]]:
+    """The formula's rules cover any other."""
+    return [{}] if not scope.offers or "loss" in scope.offers.get("own", ()) else []
+
+
+def _expect_one_gradient(first: list[float], second: list[float]) -> None:
+    require(first[0] > 0, "the loss has no gradient", expected="above 0", observed=first[0])
+    right, seen = ([value / first[0] for value in gradient] for gradient in (first, second))
+    expect("gradient (its norm, then projections, over the whole batch's norm)", seen, right, GRADIENT["float32"])
+
+
+@rule("update.masked-tail", source="A causal model's earlier tokens do not depend on later ones", harm="ruins")
+@cases(_with_its_own_loss)
+def masked_tail(backend: Backend, oracle: Oracle, files: Workspace) -> None:
+    """Masked tokens at the end of each response change nothing in the gradient of a project's own loss.
+
+    Otherwise it trains on tool output, or counts that in its means.
+    """
+    if backend.has_trait("no observations"):
+        raise Unsupported("the stack has no observations")
+    setups = (Setup(entrypoint="v0", split="whole", tail=tail) for tail in (0, 2))
+    _expect_one_gradient(*(Experiment(backend, oracle, files, setup).observe()["gradient"] for setup in setups))
+
+
 @rule("update.split", source="Gradient accumulation adds up the micro-batches' gradients", keys=LOSS)
 @cases(loss=_without_a_formula, split=["singles"], tier="full")
 @cases(with_feature("sampling in parts"), loss=["vanilla"], split=["sampled-in-pairs"], tier="full")
+@cases(_with_its_own_loss, loss=["vanilla"], split=["singles"])
 @cases(loss=["vanilla"], split=["singles"], tier="full")
 @cases(_selecting_by_entropy, tier="full", held_to="should")
 def split(backend: Backend, oracle: Oracle, files: Workspace, loss: str, split: str, **others: str) -> None:
@@ -146,10 +171,7 @@ def split(backend: Backend, oracle: Oracle, files: Workspace, loss: str, split: 
         if others:
             experiment.settings["top_entropy_quantile"] = 0.2
         gradients.append(experiment.observe()["gradient"])
-    norm = gradients[0][0]
-    require(norm > 0, "the loss has no gradient", expected="above 0", observed=norm)
-    whole, in_parts = ([value / norm for value in gradient] for gradient in gradients)
-    expect("gradient (its norm, then projections, over the whole batch's norm)", in_parts, whole, GRADIENT["float32"])
+    _expect_one_gradient(*gradients)
 
 
 @rule("update.critic", source=PLAIN_PASS)
