@@ -27,6 +27,21 @@ def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=No
     return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr, report=parsed, cases=cases)
 
 
+FORBID = """
+import errno, os, platform, sys
+from rlconform.scripts import sandbox
+numbers = {"namespaces": {"x86_64": 272, "aarch64": 97}[platform.machine()], "landlock": 444}
+refusals = [each for name in sys.argv[1].split() for each in sandbox.answering(numbers[name], errno.EPERM)]
+sandbox.install_filter([*refusals, (sandbox.RETURN, 0, 0, sandbox.ALLOW)])
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+def forbidding(*features, command=(sys.executable, "-m", "rlconform")):
+    """The command under a seccomp filter that refuses `namespaces`, or `landlock`."""
+    return [sys.executable, "-c", FORBID, " ".join(features), *command]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

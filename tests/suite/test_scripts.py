@@ -1,12 +1,15 @@
 """Launch scripts run among stand-ins."""
 
+import os
+import select
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import ADAPTERS, run_cli
+from helpers import ADAPTERS, forbidding, run_cli
 
 from rlconform.protocol import Unsupported
 from rlconform.scripts import capture as scripts
@@ -15,6 +18,13 @@ from rlconform.scripts import capture as scripts
 def capture(tmp_path, text, branch="default"):
     (script := tmp_path / "run.sh").write_text(text)
     return scripts.capture(script, ["last=1"], scripts.variables_of(script, branch), tmp_path, tmp_path)
+
+
+@pytest.fixture(params=["namespaces", "landlock"], ids="no {}".format)
+def host(request, monkeypatch):
+    """One that forbids either guard, as a default container does the first."""
+    sandboxed = scripts.sandboxed
+    monkeypatch.setattr(scripts, "sandboxed", lambda *given: forbidding(request.param, command=sandboxed(*given)))
 
 
 def launched(result):
@@ -49,10 +59,21 @@ def launched(result):
         f"export PATH={Path(sys.executable).parent}:$PATH; python LAUNCH",
         '"$(which python3)" LAUNCH',
         'main() { .venv/bin/python LAUNCH; }; main "$@"',
+        '"$PWD/my env/bin/python" LAUNCH',
+        'A=1 "$PWD/my env/bin/python" LAUNCH 2>&1 | tee log',
+        'exec "$PWD/my env/bin/python" LAUNCH',
+        "python3 -um a.main 'x=b c' $1",
+        "sbatch <<EOF\n#!/bin/bash\n#SBATCH -N 2\nsrun python -m a.main 'x=b c' $1\nEOF",
+        "ssh host <<EOF\npython -m a.main 'x=b c' $1\nEOF",
+        "while [ ! -f /no/such ]; do sleep 5; done; python LAUNCH",
+        "until ray status | grep -q GPU; do sleep 5; done; python LAUNCH",
+        "while true; do\nif [[ $(ray status) = up ]]; then\npython LAUNCH\nbreak\nfi\nsleep 5\ndone",
         "python a/main.py 'x=b c' \"$@\"",
     ],
 )
 def test_a_launch_is_seen_behind_whatever_wraps_it(tmp_path, line):
+    (tmp_path / "my env/bin").mkdir(parents=True)
+    (tmp_path / "my env/bin/python").symlink_to("/bin/false")
     line = line.replace("LAUNCH", "-m a.main 'x=b c' \"$@\"")
     result = capture(tmp_path, f"set -xeuo pipefail\nexport CUDA_VISIBLE_DEVICES=4,5\n{line}")
     assert (result.status, launched(result)) == (0, [("a.main", "x=b c", "last=1")]), result.errors
@@ -108,39 +129,79 @@ def contents(folder):
         "mkdir -p ../logs; python3 -m a >> ../logs/new.log",
         "/bin/chmod 600 train.log; /bin/rm train.log; python3 -m a",
         "echo x > link; python3 -m a",
+        "echo x > FOLDER/train.log; echo x > ~/log; echo x > /tmp/log; python3 -m a",
     ],
 )
-def test_a_script_writes_as_usual_and_leaves_the_users_files_as_they_were(tmp_path, line):
+def test_a_script_writes_as_usual_and_leaves_the_users_files_as_they_were(tmp_path, line, host):
     (folder := tmp_path / "my, fork" / "examples").mkdir(parents=True)
+    line = line.replace("FOLDER", f"'{folder}'")
     (folder / "train.log").write_text("a week's loss")
     (folder / "link").symlink_to(folder / "train.log")
     (folder / "run.sh").write_text(f'set -eo pipefail\ncd "$(dirname "$0")"\n{line}')
     before = contents(folder.parent)
-    launch = scripts.capture(folder / "run.sh", [], {}, tmp_path)
+    launch = scripts.capture(folder / "run.sh", [], {}, tmp_path, folder.parent)
     assert (launch.status, launched(launch)) == (0, [("a",)])
     assert contents(folder.parent) == before
 
 
-def test_a_script_that_must_write_elsewhere_cannot_and_is_not_blamed(tmp_path):
+def test_a_script_that_must_write_elsewhere_cannot_and_is_not_blamed(tmp_path, host):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as elsewhere:
         with pytest.raises(Unsupported, match="may not write outside"):
             capture(tmp_path, f"set -e\necho x > {elsewhere}/log\npython3 -m a")
         assert not list(Path(elsewhere).iterdir())
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open(file, 'w')",
+        "os.truncate(file, 0)",
+        "os.remove(file)",
+        "os.rename(file, 'away')",
+        "os.chmod(file, 0)",
+        "os.utime(file, (0, 0))",
+        "os.link(file, 'twin'); open('twin', 'w')",
+        "socket.create_connection(('127.0.0.1', port))",
+        "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('127.0.0.1', port))",
+    ],
+)
+def test_python_code_changes_no_file_and_reaches_no_server(tmp_path, host, code):
+    (file := tmp_path / "precious").write_text("a week's loss")
+    (own := tmp_path / "own").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(type=socket.SOCK_DGRAM) as listener:
+        listener.bind(server.getsockname())
+        given = f"import os, socket; file, port = {str(file)!r}, {server.getsockname()[1]}; open('ran', 'w')"
+        before = contents(tmp_path), file.stat().st_mtime_ns
+        subprocess.run(scripts.sandboxed([sys.executable, "-c", f"{given}; {code}"], own, [own]), cwd=own, check=False)
+        (own / "ran").unlink()
+        assert (contents(tmp_path), file.stat().st_mtime_ns) == before
+        assert select.select([server, listener], [], [], 0)[0] == []
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+def test_root_reads_and_writes_in_a_folder_of_another_user(tmp_path, host):
+    (folder := tmp_path / "theirs").mkdir(mode=0o750)
+    (folder / "run.sh").write_text("set -e\necho x > log\npython3 -m a $(cat log)")
+    for path in (folder, folder / "run.sh"):
+        os.chown(path, 1234, 1234)
+    assert launched(scripts.capture(folder / "run.sh", [], {}, tmp_path, folder)) == [("a", "x")]
+
+
 @pytest.mark.parametrize("rules", [[], ["--rule=recipe.composes"], ["--rule=recipe", "--rule=family.upgrade"]])
-def test_without_namespaces_a_script_is_refused(tmp_path, rules):
-    (tmp_path / "run.sh").write_text(f"echo x > {tmp_path}/ran\npython3 -m a")
-    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'  # Within the namespace that it runs in.
-    command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", sys.executable, "-m", "rlconform"]
-    run = run_cli("run", "--backend", ADAPTERS / "toy.py", "--recipe", "run.sh", *rules, cwd=tmp_path, command=command)
-    assert (run.status, (tmp_path / "ran").exists()) == (125, False)
-    assert "cannot keep them from changing your files" in run.out
+def test_without_any_guard_a_script_is_refused_unless_the_user_insists(tmp_path, rules):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as elsewhere:
+        (tmp_path / "run.sh").write_text(f"echo x > {elsewhere}/ran\npython3 -m a")
+        command = forbidding("namespaces", "landlock", command=[sys.executable, "-m", "rlconform"])
+        words = ["run", "--backend", ADAPTERS / "toy.py", "--recipe", "run.sh", *rules]
+        run = run_cli(*words, cwd=tmp_path, command=command)
+        assert (run.status, "pass --no-sandbox" in run.out, Path(elsewhere, "ran").exists()) == (125, True, False)
+        run_cli(*words, "--no-sandbox", cwd=tmp_path, command=command)
+        assert Path(elsewhere, "ran").exists()
 
 
 def test_a_script_that_never_ends_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(scripts, "TIME_LIMIT", 0.3)
-    assert capture(tmp_path, "while true; do sleep 1; done").status is None
+    assert capture(tmp_path, "while :; do :; done").status is None
 
 
 def test_a_file_that_only_the_real_host_has_is_not_sourced(tmp_path):

@@ -44,8 +44,7 @@ class Sessions(ExitStack):
             return self.stock
         try:
             if module not in self.own:
-                private = self.scratch / f"project-{len(self.own)}"
-                self.own[module] = self.enter_context(project_session(self.stock, job.launch, private))
+                self.own[module] = self.enter_context(project_session(self.stock, job.launch, self.scratch))
         except (NothingJudged, UsageError) as error:
             entry["skipped"].append(f"Its own trainer's steps: {error}")
         return self.own.get(module, self.stock)
@@ -56,7 +55,7 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
     found, gaps = list(of_the_script(script, capture)), report["not_judged"]
     if capture.status is None or capture.status < 0 or capture.status > 128:
         gaps.append(f"The script {capture.ending}, and may have had more to launch.")
-    with closing(RehearsalClient(options, scratch / "rehearsal")) as rehearser:
+    with closing(RehearsalClient(options, scratch)) as rehearser:
         rehearser.launch()
         with open_session(options) as session, Sessions(session, scratch) as sessions:
             describe_backend(session, report)

@@ -16,24 +16,26 @@ from rlconform.testing.options import Options
 
 
 class SandboxedClient(BackendClient):
-    """Its `folder` lies in `private/shared`, which is all that it can write to. `path` is added to Python's."""
+    """Its `folder` lies in `private`, which is all that it can write to. `path` is added to Python's."""
 
     def __init__(self, options: Options, folder: Path, private: Path, path: str = "") -> None:
         super().__init__(options, folder)
         self.private, self.path = private, path
 
     def command(self) -> list[str]:
-        return sandboxed(super().command(), self.private, Path.cwd())
+        writable = [self.private, Path("/dev/shm")]  # Python's locks between processes live there.
+        return super().command() if self.options.no_sandbox else sandboxed(super().command(), self.private, writable)
 
     def environment(self) -> dict[str, str]:
         environment = super().environment() | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(self.folder)}
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
         path = os.pathsep.join(filter(None, (self.path, environment.get("PYTHONPATH"))))
         return environment | {"PYTHONPATH": path} if path else environment
 
 
 class RehearsalClient(SandboxedClient):
     def __init__(self, options: Options, private: Path) -> None:
-        super().__init__(replace(options, device="cpu"), private / "shared", private)
+        super().__init__(replace(options, device="cpu"), private / "rehearsal", private)
 
     def greeting(self) -> dict[str, Any]:
         return super().greeting() | {"probes": False}
@@ -46,7 +48,6 @@ def project_session(stock: Session, launch: Launch, private: Path) -> Iterator[S
     as_a_module = launch.path == f"{launch.module.replace('.', '/')}.py"
     options = replace(stock.client.options, source=str(root), entrypoint=launch.module if as_a_module else launch.path)
     verl = str(Path(stock.client.describe()["path"]).parent) if stock.client.options.source else ""
-    (private / "shared").mkdir(parents=True, exist_ok=True)
     client = functools.partial(SandboxedClient, private=private, path=verl)
-    with open_session(options, inside=private / "shared", client=client) as session:
+    with open_session(options, inside=private, client=client) as session:
         yield session

@@ -35,6 +35,7 @@ def add_stack(parser: argparse.ArgumentParser, default_backend: str) -> None:
     )
     parser.add_argument("--device", choices=["cpu", "cuda", "npu", "sim"], help="sim is simulated (default: cpu)")
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request (default: 120)")
+    parser.add_argument("--no-sandbox", action="store_true", help="run a script though nothing guards your files")
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from rlconform.protocol.secrets import redacted, remember, secrets_in
 from rlconform.resources import RECIPES
 from rlconform.scripts import sandbox
 from rlconform.scripts.launches import Launch, launch_in
+from rlconform.scripts.mirror import Mirror
 from rlconform.supervisor import supervised
 from rlconform.testing.own import read_text
 
@@ -44,6 +45,7 @@ SET_BY_BASH = ("_", "PWD", "OLDPWD", "SHLVL")
 class Capture:
     status: int | None  # None if the script ran out of time.
     errors: str
+    mirror: str = ""  # What the paths in the script's own file system begin with.
     launches: list[Launch] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)  # Overrides that ran as commands, as after a broken continuation.
     absent: list[str] = field(default_factory=list)  # What it wanted to source or to change into.
@@ -80,44 +82,57 @@ def variables_of(script: Path, branch: str) -> dict[str, str]:
 
 
 def capture(
-    script: Path, arguments: Sequence[str], variables: Mapping[str, str], scratch: Path, folder: Path | None = None
+    script: Path,
+    arguments: Sequence[str],
+    variables: Mapping[str, str],
+    scratch: Path,
+    folder: Path | None = None,
+    confined: bool = True,
 ) -> Capture:
     """It starts in `folder`, or in the current one, and has no variables but its own and those given."""
     if not (bash := shutil.which("bash")):
         raise WrongEnvironment("there is no bash to run the script with")
     private = Path(tempfile.mkdtemp(prefix="recipe-", dir=scratch)).resolve()
+    mirror = Mirror(private / "shared/root", script, folder := folder or Path.cwd())
+    inside = mirror.path(script.absolute().parent.resolve() / script.name)
     (calls := private / "shared/calls").mkdir(parents=True)
     programs = _programs(private / "shared/bin", bash)
     environment = {
         "PATH": str(programs),
-        "HOME": str(Path.home()),
+        "HOME": str(mirror.path(Path.home().resolve())),
+        "TMPDIR": str(mirror.path(Path("/tmp").resolve())),
         "USER": os.environ.get("USER", "user"),
         "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),  # Some interpreters need it to start.
         "BASH_ENV": str(Path(__file__).with_name("prelude.sh")),
         "RLCONFORM_PATH": str(programs),
         "RLCONFORM_CALLS": str(calls),
-        "RLCONFORM_FOLDER": str(script.absolute().parent),
+        "RLCONFORM_FOLDER": str(inside.parent),
         "RLCONFORM_HARMLESS": HARMLESS,
         "RLCONFORM_WRAPPERS": WRAPPERS,
         "RLCONFORM_NO_NPU": str(int("npu" not in variables.values())),
     }
-    command = [bash, str(script.absolute()), *arguments]
-    if not script.resolve().is_relative_to(RECIPES.resolve()):  # Ours write nothing, and must run on any system.
-        command = sandboxed(command, private, script.parent)
-    status, output = _run(command, environment | dict(variables), folder, private / "shared/errors")
+    command = [bash, str(inside), *arguments]
+    if confined and not script.resolve().is_relative_to(RECIPES.resolve()):  # Ours must run on any system.
+        command = sandboxed(command, private, [private / "shared"])
+    status, output = _run(
+        command, environment | dict(variables), mirror.path(folder.resolve()), private / "shared/errors"
+    )
     require_sandbox(private)
     if is_full(private):  # A launch may not have been recorded.
         raise OSError(f"the disk under {scratch.parent} is full")
     recorded = list(_calls(calls))
     remember(secrets_in([read_text(script), arguments, dict(variables), recorded, _unexported(calls)]))
-    result = Capture(status, _last_lines(output))
-    if result.status and not recorded and "Read-only file system" in result.errors:
+    result = Capture(status, _last_lines(output.replace(str(mirror.folder), "")), str(mirror.folder))
+    if result.status and not recorded and re.search("Read-only file system|Permission denied", result.errors):
         raise WrongEnvironment(
             f"the script stops because it may not write outside its own tree and /tmp: {result.errors}"
         )
 
     for kind, place, words, exported in recorded:
-        own = {name: value for name, value in exported.items() if name not in (*environment, *SET_BY_BASH)}
+        own = {
+            name: mirror.outside(text) for name, text in exported.items() if name not in (*environment, *SET_BY_BASH)
+        }
+        words = list(map(mirror.outside, words))
         if kind == "absent":
             result.absent += words
         elif "=" in words[0]:
@@ -129,16 +144,16 @@ def capture(
     return result
 
 
-def sandboxed(command: Sequence[str], private: Path, folder: Path) -> list[str]:
-    """It can change only the folder `shared` in `private`. Writes around `folder` succeed, and are dropped."""
-    return [sys.executable, "-I", "-S", sandbox.__file__, str(private), str(folder.resolve()), *command]
+def sandboxed(command: Sequence[str], private: Path, writable: Sequence[Path]) -> list[str]:
+    return [sys.executable, "-I", "-S", sandbox.__file__, str(private / "refusal"), *map(str, writable), "--", *command]
 
 
 def require_sandbox(private: Path) -> None:
-    if (private / sandbox.REFUSAL).exists() and (cause := read_text(private / sandbox.REFUSAL)):
+    if (private / "refusal").exists():
         raise WrongEnvironment(
-            f"scripts are not run, because this system cannot keep them from changing your files ({cause}). "
-            "That takes Linux 5.12 and user namespaces, which Docker allows with `--security-opt seccomp=unconfined`"
+            "scripts are not run, because this system cannot keep them from changing your files "
+            f"({read_text(private / 'refusal')}). That takes Linux 5.13 with Landlock, or 5.12 with user namespaces. "
+            "To run your script and your code without that guard, pass --no-sandbox"
         )
 
 
@@ -153,7 +168,7 @@ def _programs(folder: Path, bash: str) -> Path:
     return folder
 
 
-def _run(command: list[str], environment: dict[str, str], folder: Path | None, log: Path) -> tuple[int | None, str]:
+def _run(command: list[str], environment: dict[str, str], folder: Path, log: Path) -> tuple[int | None, str]:
     """Its status and its output. What it has left in the background gets a moment to finish."""
     with log.open("a+b") as errors:
         process = subprocess.Popen(

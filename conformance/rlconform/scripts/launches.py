@@ -57,7 +57,11 @@ def launch_in(words: Sequence[str], folder: Path, environment: Mapping[str, str]
         before, following = words[:place], "".join(words[place + 1 : place + 2])
         if word == "-c" and runs:
             return None
-        if word in ("-m", "--module") and MODULE.fullmatch(following) and (runs or following.startswith(STACKS)):
+        if (
+            re.fullmatch(r"-[A-Za-z]{0,3}m|--module", word)
+            and MODULE.fullmatch(following)
+            and (runs or following.startswith(STACKS))
+        ):
             if following.startswith(RUNNING_MODULES):
                 continue
             module, relative, arguments = following, following.replace(".", "/") + ".py", words[place + 2 :]

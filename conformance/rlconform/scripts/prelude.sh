@@ -5,6 +5,7 @@ exec {RLCONFORM_TRACE}>/dev/null
 BASH_XTRACEFD=$RLCONFORM_TRACE
 unset RLCONFORM_BUSY
 enable -n kill
+ulimit -f 250000
 
 # KIND WORD...: one file, with the environment, an empty field, the kind, the working directory and the words.
 _rlconform_record() {
@@ -32,6 +33,7 @@ _rlconform_stand_in() (
         esac
         shift
     done
+    (($#)) || [[ $name != sbatch && $name != ssh ]] || [[ /dev/stdin -ef /dev/null ]] || exec bash -s
     [[ -p /dev/stdout ]] && kind=read || kind=call
     _rlconform_record "$kind" "${words[@]}"
 )
@@ -60,10 +62,10 @@ _rlconform_plan() {
         [[ $_name != _* && ${_name^^} =~ $_secret ]] && printf '%s\0' "$_name=${!_name}"
     done < <(compgen -v) >>"${RLCONFORM_CALLS%/*}/variables"
     export RLCONFORM_CALLS=
-    local _rest=${RLCONFORM_BUSY#exec } _word _words=() _target=()
+    local _rest=${RLCONFORM_BUSY#exec } _before _word _words=() _target=()
     local _pattern='^[[:space:]]*(([^[:space:]"'\''\\]|\\.|"([^"\\]|\\.)*"|'\''[^'\'']*'\'')+)'
     while ((${#_words[@]} < 2)) && [[ $_rest =~ $_pattern ]]; do
-        _word=${BASH_REMATCH[1]} _rest=${_rest:${#BASH_REMATCH[0]}}
+        _before=${RLCONFORM_BUSY%"$_rest"} _word=${BASH_REMATCH[1]} _rest=${_rest:${#BASH_REMATCH[0]}}
         [[ ! $_words && $_word =~ ^[[:alpha:]_][[:alnum:]_]*\+?= ]] || eval "_words+=($_word)" || break
         [[ ! $_words || $_words == source || $_words == . ]] || break
     done
@@ -71,6 +73,10 @@ _rlconform_plan() {
         [[ -e ${_words[1]} ]] || echo "$_words() { _rlconform_source \"\$@\"; }"
     elif [[ $_words =~ ^[[:alnum:]_.+@~-]*/[[:alnum:]_./+@~-]+$ ]]; then
         echo "function $_words { _rlconform_stand_in $_words \"\$@\"; }"
+    elif [[ $_words == */* && $_word != [\(\[]* ]]; then  # No function can have that name.
+        echo "${_before#exec } _rlconform_stand_in $_word $_rest"
+        [[ $RLCONFORM_BUSY == exec\ * ]] && echo exit || echo _rlconform_skip=1
+        return
     fi
     if [[ $_words && $RLCONFORM_BUSY == exec\ [!-\<\>0-9{]* ]]; then
         echo "${RLCONFORM_BUSY#exec }; exit"
@@ -81,17 +87,38 @@ _rlconform_plan() {
     fi
 }
 
-# A program that is named by its path, and a file that is sourced, are known only just before the command runs.
+# A loop that waits for a file or a cluster would never end. After many rounds each of its tests succeeds once, and if
+# it still goes on, it is left.
+declare -A _rlconform_rounds _rlconform_tests
+_rlconform_wait() {
+    if [[ $RLCONFORM_BUSY == sleep\ * ]]; then
+        _rlconform_round=$((${_rlconform_rounds[$1]-0} + 1))
+        _rlconform_rounds[$1]=$((_rlconform_round % 62))
+        ((_rlconform_round != 59)) || _rlconform_tests=()
+        ((_rlconform_round != 62)) || _rlconform_leave=1
+    elif ((${_rlconform_round-0} == 59)); then
+        _rlconform_tests[$1]=1
+    elif ((${_rlconform_round-0} == 60)) && [[ ${_rlconform_tests[$1]-} ]]; then
+        _rlconform_tests[$1]= _rlconform_skip=1
+    fi
+}
+
+# A program that is named by its path, and a file that is sourced, are known only just before the command runs. With
+# extdebug, bash skips the command if this fails.
 _rlconform_before() {
     [[ ${RLCONFORM_BUSY-} ]] && return 0
-    local RLCONFORM_BUSY=$BASH_COMMAND
+    local RLCONFORM_BUSY=$BASH_COMMAND _rlconform_skip=
     PATH=$RLCONFORM_PATH
+    [[ ${_rlconform_skipped-} ]] && shopt -u extdebug && set -T
     case $RLCONFORM_BUSY in
     _rlconform_* | builtin\ *) ;;
+    sleep\ * | \[* | \(\(* | test\ * | grep\ *) _rlconform_wait "${BASH_LINENO[0]} $RLCONFORM_BUSY" ;;
     *[/\$]* | source\ * | .\ * | exec\ *) eval "$(_rlconform_plan "$@" 2>/dev/null)" ;;
     esac
+    _rlconform_skipped=$_rlconform_skip
+    [[ $_rlconform_skip ]] && shopt -s extdebug && return 1
     return 0
 }
 
 set -T
-trap '_rlconform_before "$@"' DEBUG
+trap '_rlconform_before "$@" && if [[ ${_rlconform_leave-} ]]; then _rlconform_leave=; break; fi' DEBUG

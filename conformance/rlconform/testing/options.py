@@ -38,6 +38,7 @@ class Options:
     verbose: bool = False
     external_lib: tuple[str, ...] = ()
     network: bool = False
+    no_sandbox: bool = False
     is_base: bool = False  # No flag: the stack is the base of `--against`.
 
     @property
@@ -57,9 +58,10 @@ class Options:
             value = getattr(self, field.name)
             if field.name in ("rule", "case", "skip", "jobs", "coverage", "verbose"):
                 continue
+            flag = f"--{field.name.replace('_', '-')}"
             if value is True:
-                words.append(f"--{field.name}")
+                words.append(flag)
             elif value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
-                    words += [f"--{field.name.replace('_', '-')}", str(item)]
+                    words += [flag, str(item)]
         return redacted(shlex.join([*words, "--case", case_id]))

@@ -42,10 +42,16 @@ def quick(scope: Scope) -> Iterator[dict[str, str]]:
 
 @functools.cache
 def _captured(
-    path: Path, content: bytes, branch: str, arguments: tuple[str, ...], scratch: Path, folder: Path | None
+    path: Path,
+    content: bytes,
+    branch: str,
+    arguments: tuple[str, ...],
+    scratch: Path,
+    folder: Path | None,
+    confined: bool,
 ) -> scripts.Capture:
     """Once for all rules."""
-    return scripts.capture(path, arguments, scripts.variables_of(path, branch), scratch, folder)
+    return scripts.capture(path, arguments, scripts.variables_of(path, branch), scratch, folder, confined)
 
 
 class Recipe:
@@ -54,7 +60,9 @@ class Recipe:
         self.path = all_scripts(Scope(backend.options, backend.offers))[script]
         # A checkout's scripts are started from its root.
         root = None if isinstance(script, Own) else self.path.parents[len(Path(script).parts) - 1]
-        self.capture = _captured(self.path, self.path.read_bytes(), branch, arguments, files.root, root)
+        self.capture = _captured(
+            self.path, self.path.read_bytes(), branch, arguments, files.root, root, not backend.options.no_sandbox
+        )
 
     def composed(self, *keys: str) -> list[tuple[Launch, Composed]]:
         """Each launch of a trainer. The case fails if the stack refuses one."""
