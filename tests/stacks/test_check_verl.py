@@ -1,28 +1,15 @@
-"""`rlconform check` and `run --recipe` on verl 0.9.1. One script has all the jobs, since each start takes seconds."""
+"""`rlconform check` and `run --recipe` on verl 0.9.1."""
 
-import json
 import re
-import shutil
 
-import pyarrow.parquet
 import pytest
 from faults.direct import compose
-from helpers import ROOT, run_cli
+from launching import ACTOR, GRPO, PPO, REWARD, ROLLOUT, SFT, chats, check, check_all, expect_answer, rows, write
 from omegaconf import OmegaConf
 
 from rlconform.findings.faults import faults_of
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-GRPO = (
-    "algorithm.adv_estimator=grpo actor_rollout_ref.model.path=model data.train_files=rows.parquet "
-    f"data.val_files=rows.parquet data.train_batch_size=16 {ACTOR}.ppo_mini_batch_size=8 {ROLLOUT}.n=4 "
-    f"{ACTOR}.ppo_micro_batch_size_per_gpu=2 {ROLLOUT}.log_prob_micro_batch_size_per_gpu=2 {ROLLOUT}.name=vllm "
-    f"{ROLLOUT}.tensor_model_parallel_size=1"
-)
-PPO, REWARD = f"python3 -m verl.trainer.main_ppo {GRPO}", "reward.custom_reward_function"
 GEO_MEAN = f"{ACTOR}.policy_loss.loss_mode=geo_mean"
-SFT = "torchrun --nproc_per_node=2 -m verl.trainer.sft_trainer model.path=model data.train_batch_size=4"
-# A command, and what its one error says. A warning is marked with a `?`.
 JOBS = {
     "sound": (PPO, None),
     "by its path": (f"python3.11 /code/verl/trainer/main_ppo.py {GRPO}", None),
@@ -34,7 +21,7 @@ JOBS = {
     "a key that nothing reads": (f"{PPO} +data.shufle=false", "?Nothing reads data.shufle"),
     "a misspelt estimator": (f"{PPO} algorithm.adv_estimator=rlooo", "Set algorithm.adv_estimator=rloo."),
     "an algorithm for an estimator": (f"{PPO} algorithm.adv_estimator=ppo", "knows no algorithm.adv_estimator=ppo"),
-    "a misspelt name that is not read": (f"{PPO} algorithm.kl_penalty=k4", None),
+    "a misspelt name that is not read": (f"{PPO} algorithm.kl_penalty=k4", "?has no effect with"),
     "text for false": (f"{PPO} {ACTOR}.use_dynamic_bsz=false data.shuffle=no", "data.shuffle=no turns it on"),
     "verl's own validation": (f"{PPO} {ACTOR}.ppo_mini_batch_size=32", "must be >= actor.ppo_mini_batch_size"),
     "tensor parallelism": (f"{PPO} {ROLLOUT}.tensor_model_parallel_size=3", "does not divide the job's 8 devices"),
@@ -49,7 +36,7 @@ JOBS = {
     "absent files": (f"{PPO} data.train_files=/no/rows.parquet", "?/no/rows.parquet is not on this machine"),
     "an absent model": (f"{PPO} actor_rollout_ref.model.path=/no/model", "?/no/model is not on this machine"),
     "a pointer for a file": (f"{PPO} data.val_files=pointer.parquet", "pointer.parquet cannot be read"),
-    "too few rows": (f"{PPO} data.train_batch_size=32", "have 20 rows, and a batch takes 32"),
+    "too few rows": (f"{PPO} data.train_batch_size=64", "have 40 rows, and a batch takes 64"),
     "long prompts": (f"{PPO} data.max_prompt_length=4", "?data.filter_overlong_prompts=true"),
     "another column": (f"{PPO} data.train_files=other.jsonl data.val_files=other.jsonl", "other.jsonl, row 1"),
     "no template": (f"{PPO} actor_rollout_ref.model.path=base", "The chat template fails"),
@@ -63,6 +50,17 @@ JOBS = {
     "an own module": (f"python3 -m mine.main {GRPO} mine.rate=2 algorithm.adv_estimator=own_name", None),
     "an own module's key": (f"python3 mine/main.py {GRPO} mine.rat=2", "mine.rat"),
     "an own module's loss": (f"python3 mine/main.py {GRPO} {GEO_MEAN}", "loss_mode=gspo or vanilla"),
+    "a relative config dir": (f"{PPO} --config-dir mine/config --config-name mine", None),
+    "a relative config path": (
+        f"{PPO} --config-path mine/config --config-name mine",
+        "Write --config-path $PWD/mine/config",
+    ),
+    "a config from a here-document": (
+        "mkdir conf; cat > conf/new.yaml <<EOF\ndefaults: [ppo_trainer, _self_]\nEOF\n"
+        f"{PPO} --config-path $PWD/conf --config-name new",
+        None,
+    ),
+    "a key that the project's package reads": (f"{PPO} +data.my_depth=2", None),
     "SFT": (f"{SFT} data.train_files=chats.parquet", None),
     "SFT's validation": (f"{SFT} data.train_files=chats.parquet trainer.test_freq=5", "Set trainer.test_freq=-1."),
 }
@@ -80,7 +78,7 @@ def train(config):
 """
 OWN_CONFIG = "hydra: {searchpath: ['file://verl/trainer/config']}\ndefaults: [ppo_trainer, _self_]\nmine: {rate: 1}"
 REWARDS = """
-def compute_score(**_): return {"score": 1.0}
+def compute_score(solution_str, ground_truth, **_): return {"score": float(solution_str == ground_truth)}
 def old(text, truth): return 1.0
 def picky(solution_str, **_): return float(solution_str)
 """
@@ -88,44 +86,31 @@ def picky(solution_str, **_): return float(solution_str)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    question = [{"role": "user", "content": "What is one and one?"}]
-    row = {"prompt": question, "data_source": "openai/gsm8k", "reward_model": {"ground_truth": "2"}}
-    chat = {"messages": [*question, {"role": "assistant", "content": "Two."}]}
-    for name, each in {"rows": row, "unknown": row | {"data_source": "mine"}, "chats": chat}.items():
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([each] * 20), folder / f"{name}.parquet")
-    other = {"question" if key == "prompt" else key: value for key, value in row.items()}
-    files = {"other.jsonl": f"{json.dumps(other)}\n" * 20, "pointer.parquet": "version 1", "reward.py": REWARDS}
-    for name, text in (files | {"mine/main.py": OWN_MODULE, "mine/config/mine.yaml": OWN_CONFIG}).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
-    shutil.copytree(ROOT / "fixtures/checkpoints/llama", folder / "model")
-    shutil.copytree(folder / "model", folder / "base", ignore=shutil.ignore_patterns("*.jinja"))
-    return folder
-
-
-def check(folder, text):
-    (folder / "run.sh").write_text(text)
-    return run_cli("check", "--json", "report.json", "run.sh", cwd=folder)
+    files = {
+        "model": ("llama",),
+        "base": ("llama", lambda folder: (folder / "chat_template.jinja").unlink()),
+        "rows.parquet": rows(),
+        "unknown.parquet": rows(source="mine"),
+        "chats.parquet": chats(),
+        "other.jsonl": [{"question" if key == "prompt" else key: row[key] for key in row} for row in rows()],
+        "pointer.parquet": "version 1",
+        "reward.py": REWARDS,
+        "mine/main.py": OWN_MODULE,
+        "mine/config/mine.yaml": OWN_CONFIG,
+        "agents/__init__.py": "",
+        "agents/deep/flow.py": "depth = lambda config: config.data.my_depth",
+    }
+    return write(tmp_path_factory.mktemp("job"), files)
 
 
 @pytest.fixture(scope="module")
 def checked(folder):
-    return check(folder, "\n".join(command for command, _ in JOBS.values()))
+    return check_all(folder, JOBS)
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_gets_the_right_answer(checked, name):
-    number, said = list(JOBS).index(name) + 1, JOBS[name][1]
-    own = [finding for finding in checked.report["findings"] if number in finding["launches"]]
-    errors, warnings = ([json.dumps(each) for each in own if each["certain"] == certain] for certain in (True, False))
-    if said is None:
-        assert (errors, checked.report["launches"][number - 1]["skipped"]) == ([], [])
-        assert all("fault" in json.loads(warning) for warning in warnings)
-    elif said.startswith("?"):
-        assert (errors, any(said[1:] in warning for warning in warnings)) == ([], True), warnings
-    else:
-        assert [said in error for error in errors] == [True], errors + warnings
+    expect_answer(checked, JOBS, name)
 
 
 def test_an_error_exits_1_and_says_what_to_change_and_warnings_alone_exit_0(checked, folder):

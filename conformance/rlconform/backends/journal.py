@@ -73,12 +73,14 @@ def _copied(tensor: Any) -> Any:
 
 
 class Journal(Watch):
+    is_scripted = False
+
     def __init__(
         self, samples: list[list[list[Sampled]]] | None, held: HeldWeights | None, any_prompt: bool = False
     ) -> None:
         """With `any_prompt`, one that names no script gets the episodes of all."""
         super().__init__()
-        self.any_prompt = any_prompt
+        self.any_prompt, self.is_scripted = any_prompt, self.is_scripted or bool(samples)
         self.samples, self.held, self.started = samples or [], held, Counter[int]()
         self.answers = list[SamplerAnswer]()
         self.logged, self.samplings, self.rows = list[Logged](), list[Sampling](), list[Any]()
@@ -108,7 +110,7 @@ class Journal(Watch):
     def job(self, value_of: Callable[[str], Any]) -> Job:
         """`value_of` gives the job's value for a key of verl's config, or None."""
         job: Job = {"logged": self.logged, "samplings": self.samplings, "settings": job_settings(value_of)}
-        return job | {"samples": self.answers} if self.samples else job
+        return job | {"samples": self.answers} if self.is_scripted else job
 
     def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any], start: int = 0) -> None:
         """`columns` are the row's tensors over its response, which begins at `start` among their padding."""

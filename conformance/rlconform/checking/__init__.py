@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rlconform.checking import job as jobs
 from rlconform.checking.clients import RehearsalClient, project_session
 from rlconform.checking.job import Job
 from rlconform.checking.problems import of_the_rehearsal, of_the_script, problem
+from rlconform.checking.record import of_the_record
 from rlconform.checking.selection import cases_of, own_model
-from rlconform.checking.sizes import of_the_sizes
 from rlconform.engine.judging import describe_backend, run_cases
 from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
@@ -27,11 +28,11 @@ from rlconform.scripts.launches import Launch
 from rlconform.testing import Backend
 from rlconform.testing.options import Options
 
-MOST_LAUNCHES = 50
+MOST_LAUNCHES, PATIENCE = 50, 2
 
 
 class Sessions(ExitStack):
-    """The stack's, and one for each module of the user's own that a script launches."""
+    """The stack's, and one for each module of the user's own whose shrunk job takes no step."""
 
     def __init__(self, stock: Session, scratch: Path) -> None:
         super().__init__()
@@ -40,7 +41,12 @@ class Sessions(ExitStack):
     def of(self, job: Job, entry: LaunchEntry) -> Session:
         """Where its own trainer cannot be driven, verl's functions are still checked."""
         module = job.launch.module
-        if not job.own_module or job.trainer == "sft" or self.stock.client.options.backend == "reference":
+        if (
+            not job.own_module
+            or "record" in job.rehearsed
+            or job.trainer == "sft"
+            or self.stock.client.options.backend == "reference"
+        ):
             return self.stock
         try:
             if module not in self.own:
@@ -81,7 +87,8 @@ def _check_launch(
     keys |= {key for case in all_cases(sessions.stock.scope) for key in case.settings}
     composed = None
     try:
-        composed = rehearser.call(request := launch.request(sorted(keys)))
+        place: dict[str, Any] = {"folder": str(launch.folder), "environment": launch.environment}
+        composed = rehearser.call(request := replace(launch.request(sorted(keys)), **place))
         remember(composed.get("secrets", []))
         if not composed.get("entrypoint"):
             entry["skipped"].append("All but its config: it is no PPO or SFT trainer that the adapter can start.")
@@ -90,10 +97,11 @@ def _check_launch(
             module=request.module,
             arguments=request.arguments,
             file=request.file,
-            folder=str(launch.folder),
-            environment=launch.environment,
+            answer=rehearser.options.answer,
+            processes=launch.processes,
+            **place,
         )
-        job = Job(launch, composed, rehearser.call(rehearsal))
+        job = Job(launch, composed, rehearser.call(rehearsal, patience=PATIENCE))
     except Deviation as deviation:
         entry["checked"] = True
         error = deviation.reason.removeprefix("it raised ")
@@ -105,19 +113,31 @@ def _check_launch(
             gaps.append(str(error))
         return
     gaps += [f"it does not start: {each['error']}" for each in job.rehearsed["setbacks"] if each["stage"] == "start"]
-    entry |= {"checked": not gaps, "entrypoint": job.entrypoint, "devices": launch.processes or job.devices}
+    entry |= {"checked": not gaps, "entrypoint": job.entrypoint, "devices": job.fact("devices") or 1}
     entry["skipped"] += job.rehearsed["skipped"]
-    yield from of_the_rehearsal(job)
-    yield from of_the_sizes(job)
-    yield from _of_the_cases(sessions.of(job, entry), job, entry, gaps, report)
+    if "episode" in job.rehearsed:
+        entry["episode"] = job.rehearsed["episode"]
+    results: list[Entry] = []
+    of_the_cases = list(_of_the_cases(sessions.of(job, entry), job, entry, gaps, report, results))
+    named = {case.get("raised_at") for case in results for finding in of_the_cases if case["id"] in finding["cases"]}
+    setbacks = [each for each in job.rehearsed["setbacks"] if each["stage"] != "step" or each["place"] not in named]
+    if not job.own_module and not any(finding["certain"] for finding in of_the_cases):
+        gaps += [f"it takes no step here: {each['error']}" for each in setbacks if each["stage"] == "step"]
+    yield from of_the_rehearsal(replace(job, rehearsed=job.rehearsed | {"setbacks": setbacks}))
+    yield from of_the_cases
+    try:
+        yield from of_the_record(sessions.stock, job, entry, of_the_cases)
+    except BackendError as error:
+        gaps.append(f"The laws: {error}")
 
 
-def _of_the_cases(session: Session, job: Job, entry: LaunchEntry, gaps: list[str], report: Report) -> Iterator[Finding]:
+def _of_the_cases(
+    session: Session, job: Job, entry: LaunchEntry, gaps: list[str], report: Report, results: list[Entry]
+) -> Iterator[Finding]:
     describe_backend(session, of_the_job := Report(**report))
     faults, through_its_module = known_faults(of_the_job), "entrypoint" in of_the_job["backend"]
     session.client.options = replace(session.client.options, model=own_model(job))
     cases, sure = cases_of(job, all_cases(session.scope), faults.values(), through_its_module)
-    results: list[Entry] = []
     runs: dict[str, frozenset[str]] = {}
     cases = run_cases(session, cases, report | {"cases": results}, runs)
     sure |= {case.id for case in cases if case.rule.id == STEP and not job.own_module}
@@ -149,14 +169,14 @@ def _merged(findings: list[Finding]) -> list[Finding]:
     """Each once, with those that are certain first."""
     by_title: dict[tuple[str, str], Finding] = {}
     for finding in findings:
-        first = by_title.setdefault((finding["title"], finding.get("error", "")), finding)
+        first = by_title.setdefault((finding["title"], finding.get("error") or finding.get("effect", "")), finding)
         if first is not finding and "launches" in first:
             first["launches"] = sorted({*first["launches"], *finding["launches"]})
             first["certain"] |= finding["certain"]
     return sorted(by_title.values(), key=lambda finding: (not finding["certain"], not finding["cases"]))
 
 
-def require_a_launch(script: Path, capture: Capture) -> None:
+def require_a_launch(script: Path, capture: Capture, name: str) -> None:
     if capture.launches:
         return
     why = f"it {capture.ending}" + (f" ({capture.errors})" if capture.errors else "")
@@ -165,4 +185,4 @@ def require_a_launch(script: Path, capture: Capture) -> None:
     elif wanted := [*capture.absent, *capture.unanswered]:
         why += f", and went without {', '.join(dict.fromkeys(wanted))}"
     advice = "Give it its variables with --env, and its arguments after its name."
-    raise NothingJudged(f"{script} launched no Python program: {why}. {advice}")
+    raise NothingJudged(f"{name} launched no Python program: {why}. {advice}")

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from rlconform.checking.job import Job
 from rlconform.protocol.rehearsal import PreflightError
-from rlconform.protocol.settings import MODEL
 from rlconform.reports.schema import Finding
 from rlconform.scripts.capture import Capture
 
@@ -21,9 +20,8 @@ FAILURES = {
     "template": ("The chat template fails on {subject}", "No such row can be sampled."),
     "reward function": ("The reward function in {subject} does not load", "The job fails as it starts."),
     "reward": ("The reward fails on {subject}", "The job fails after its first rollout of such a row."),
+    "step": ("The job fails in its first steps", "It fails once it has its devices."),
 }
-TEXT_FOR_FALSE = re.compile(r"""no|off|n|(["'])(false|no|off)\1""", re.IGNORECASE)
-SWITCH = re.compile(r"(^|\.)(use_|enable|trust_|ignore_eos|shuffle|filter_)\w*$|_offload$")
 
 
 def problem(certain: bool, title: str, effect: str, workaround: str = "", **parts: Any) -> Finding:
@@ -55,49 +53,27 @@ def of_the_rehearsal(job: Job) -> Iterator[Finding]:
         fix = f"Set {key}={near[0]}." if near else f"Choose one of {', '.join(names)}."
         yield problem(True, f"The stack knows no {key}={job[key]}", "The job fails once it has its devices.", fix)
     for _, group in groupby(rehearsed["setbacks"], lambda error: (error["stage"], error["error"][:30])):
-        yield _of_errors(list(group))
-    for key, paths in rehearsed["absent"].items():
-        named = " and ".join(path or "an empty path" for path in paths[:3]) + (" and others" if len(paths) > 3 else "")
-        effect = "It was not checked. The job fails if its own hosts lack it too."
-        if key.endswith("model.path"):
-            effect = f"Its template, and the faults of its architecture, were not checked. Name a local copy as {key}."
-        yield problem(False, f"{key}: {named} is not on this machine", effect)
+        yield _of_errors(job, list(group))
+    yield from (problem(**mistake) for mistake in rehearsed.get("mistakes", ()))
+    if absent := rehearsed["absent"]:
+        paths = list(dict.fromkeys(path or "an empty path" for each in absent.values() for path in each))
+        named = ", ".join(paths[:3]) + (" and others" if len(paths) > 3 else "")
+        effect = f"Stand-ins took the place of {', '.join(absent)}. The job fails if its own hosts lack them too."
+        title = f"{named} {'is' if len(paths) == 1 else 'are'} not on this machine"
+        yield problem(False, title, effect, "Name a local copy after the script. A model needs no weights.")
     for key in job.composed["unread"]:
-        yield problem(False, f"Nothing reads {key}", "It has no effect. It may be misspelt, or from another release.")
-    for key, text in job.launch.given.items():
-        if SWITCH.search(key) and TEXT_FOR_FALSE.fullmatch(text):
-            yield problem(
-                True, f"{key}={text} turns it on", "The value is text, and any text is true.", f"Set {key}=false."
-            )
-    yield from _of_the_rows(job)
+        if not any(f"'{key.rpartition('.')[2]}'" in each["error"] for each in rehearsed["setbacks"]):
+            effect = "It has no effect, or a worker refuses it. It may be misspelt, or from another release."
+            yield problem(False, f"Nothing reads {key}", effect)
 
 
-def _of_errors(alike: list[PreflightError]) -> Finding:
+def _of_errors(job: Job, alike: list[PreflightError]) -> Finding:
     first = alike[0]
     title, effect = FAILURES[first["stage"]]
     title = title.format(subject=first["subject"]) + (f", and on {len(alike) - 1} more" if len(alike) > 1 else "")
     if not first["sure"]:
         effect = "This machine, or a stand-in, may be the cause. Otherwise: " + effect[0].lower() + effect[1:]
-    return problem(first["sure"], title, effect, error=first["error"], source=first["place"])
-
-
-def _of_the_rows(job: Job) -> Iterator[Finding]:
-    rows, batch = job.rehearsed["training_rows"], job.size("data.train_batch_size")
-    if rows is not None and rows < batch:
-        title = f"The training files have {rows} rows, and a batch takes {batch}"
-        yield problem(True, title, "Not one step can be made.", "Add rows, or lower data.train_batch_size.")
-    lengths, limit = job.rehearsed["prompt_lengths"], job.size("data.max_prompt_length")
-    if over := [length for length in lengths if length > limit]:
-        title = f"{len(over)} of the {len(lengths)} sampled prompts are longer than data.max_prompt_length"
-        fix = f"Set data.max_prompt_length={max(over)} or more"
-        if not job["data.filter_overlong_prompts"]:
-            effect = "They lose their beginning, or stop the job."
-            yield problem(False, title, effect, f"{fix}, or data.filter_overlong_prompts=true.")
-        elif len(over) * 2 > len(lengths):
-            yield problem(False, title, "The filter leaves most of the data out.", f"{fix}.")
-    if (
-        job.launch.given.get("data.trust_remote_code", "").lower() == "true"
-        and job[f"{MODEL}.trust_remote_code"] is False
-    ):
-        effect, fix = "The workers load the model without its own code.", f"Set {MODEL}.trust_remote_code=true."
-        yield problem(False, "data.trust_remote_code does not reach the model", effect, fix)
+    unknown = re.search(r"unexpected keyword argument '(\w+)'", first["error"]) if first["stage"] == "step" else None
+    key = unknown and next((key for key in job.launch.given if key.endswith(f".{unknown[1]}")), None)
+    title, fix = (f"A worker refuses {key}", "Correct the key, or remove it.") if key else (title, "")
+    return problem(first["sure"], title, effect, fix, error=first["error"], source=first["place"])

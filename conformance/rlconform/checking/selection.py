@@ -58,7 +58,7 @@ def _of_its_own_trainer(job: Job) -> Iterator[str]:
         yield "rollout.tool-arguments/v0"
     if job["algorithm.use_kl_in_reward"]:
         yield "advantage.kl-in-reward/v0/kl/fixed"
-    if 0 < (job.rehearsed["training_rows"] or 0) < 2 * job.size("data.train_batch_size"):
+    if job.fact("one_batch"):
         yield "run.one-batch/v0"
 
 

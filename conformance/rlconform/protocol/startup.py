@@ -111,13 +111,16 @@ class ComposeCommand(Request[Composed]):
     """Compose a script's command line, read `keys` from the config, and name the keys that nothing reads.
 
     `file` has the module, if that is the user's `own`. For `check`, the answer also says which of the keys are
-    `changed` from their defaults, and which kind of `entrypoint` the module is, if any.
+    `changed` from their defaults, and which kind of `entrypoint` the module is, if any. That also gives the job's
+    working `folder`, and the `environment` that its script exports.
     """
 
     module: str
     arguments: list[str]
     keys: tuple[str, ...]
     file: str | None = None
+    folder: str | None = None
+    environment: dict[str, str] | None = None
 
 
 class Placement(TypedDict):

@@ -1,9 +1,13 @@
-"""The report of `rlconform check`: its exit status, its last line, and its form in a terminal."""
+"""The report of `rlconform check`: its exit status, its last line, and its form in a terminal and as a page."""
 
+from itertools import groupby
+
+from rlconform.protocol.rehearsal import ShownEpisode
+from rlconform.reports.html import render
 from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED
-from rlconform.reports.schema import Report
+from rlconform.reports.schema import LaunchEntry, Report
 from rlconform.reports.terminal import Terminal
-from rlconform.reports.text import describe_backend, one_line
+from rlconform.reports.text import describe_backend, one_line, printable
 
 
 def exit_status(report: Report) -> int:
@@ -32,19 +36,49 @@ def verdict(report: Report) -> str:
     return f"No certain fault: {counts}, in {checked} of the script's {len(report['launches'])} launches."
 
 
-def show(report: Report, terminal: Terminal) -> None:
-    terminal.line((f"rlconform {report['rlconform']}", "bold"), f": {report['script']}")
+def _about(launch: LaunchEntry) -> str:
+    parts = [launch["module"]]
+    if "entrypoint" in launch:
+        parts += [
+            f"{launch['entrypoint']} trainer",
+            _count(launch["devices"], "device"),
+            _count(launch["cases"], "case"),
+        ]
+    if "steps" in launch:
+        parts.append(f"{_count(launch['steps'], 'shrunk step')} held to {_count(len(launch['laws']), 'law')}")
+    return ", ".join(parts)
+
+
+def _caption(episode: ShownEpisode) -> str:
+    score = "" if episode["score"] is None else f", score {episode['score']:g}"
+    return f"{episode['row']}: {len(episode['tokens'])} tokens, {sum(episode['mask'])} trained{score}"
+
+
+def as_html(report: Report) -> str:
+    values = {"about": _about, "caption": _caption, "findings": report["findings"]}
+    return render("check.html", report, verdict=verdict(report), **values)
+
+
+def _show_episode(episode: ShownEpisode, terminal: Terminal) -> None:
+    """A line for each run of tokens with one mask, and for each of its line breaks."""
+    terminal.line()
+    terminal.line((one_line(_caption(episode)), "bold"))
+    for bit, pairs in groupby(zip(episode["mask"], episode["tokens"], strict=True), lambda pair: pair[0]):
+        text = "·".join(token.replace("\n", "↵") for _, token in pairs).replace("↵·", "↵\n")
+        for line in text.split("\n"):
+            terminal.line((f"  mask {bit}  ", "dim"), (printable(line), "green" if bit else ""))
+
+
+def show(report: Report, terminal: Terminal, episodes: bool = False) -> None:
+    terminal.line((f"rlconform {report['rlconform']}", "bold"), f": {one_line(report['script'])}")
     terminal.facts(fact for fact in describe_backend(report) if fact[0] in ("backend", "imported from", "python"))
     for number, launch in enumerate(report["launches"], start=1):
-        about = [launch["module"]]
-        if "entrypoint" in launch:
-            about += [
-                f"{launch['entrypoint']} trainer",
-                _count(launch["devices"], "device"),
-                _count(launch["cases"], "case"),
-            ]
-        terminal.facts([(f"launch {number}", ", ".join(about))])
+        terminal.facts([(f"launch {number}", _about(launch))])
         terminal.facts(("  not checked", one_line(reason)[:400]) for reason in launch["skipped"])
+        if episodes and "episode" in launch:
+            _show_episode(launch["episode"], terminal)
+        elif episodes and "entrypoint" in launch:
+            terminal.facts([("  no episode", "That takes the job's own tokenizer and rows, and a step.")])
     cases = {case["id"]: case for case in report["cases"]}
     for finding in report["findings"]:
         heading, style = ("ERROR", "bold red") if finding["certain"] else ("WARNING", "yellow")

@@ -30,7 +30,7 @@ def as_html(report: Report) -> str:
         by_rule[case["rule"]].append(case)
         matrix[case["rule"], _column(case)][case["outcome"]] += 1
     findings = report.get("findings", [])
-    return _render(
+    return render(
         "page.html",
         report,
         findings=findings,
@@ -53,7 +53,7 @@ def add_job_summary(report: Report, conclusion: str) -> None:
     """In GitHub Actions, which shows the HTML in a step's Markdown file on the page of the run."""
     if not (file := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
-    summary = _render("summary.html", report, findings=report["findings"][:SUMMARISED], conclusion=conclusion)
+    summary = render("summary.html", report, findings=report["findings"][:SUMMARISED], conclusion=conclusion)
     try:
         with Path(file).open("a", encoding="utf-8") as stream:
             stream.write(f"\n{' '.join(summary.split())}\n\n")  # Markdown would start again after an empty line.
@@ -61,7 +61,7 @@ def add_job_summary(report: Report, conclusion: str) -> None:
         print(f"rlconform: no job summary: cannot write {file}: {error.strerror}.", file=sys.stderr)
 
 
-def _render(template: str, report: Report, **values: Any) -> str:
+def render(template: str, report: Report, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rlconform.reports", ""),
         autoescape=True,

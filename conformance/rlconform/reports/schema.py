@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypedDict
 
 from rlconform.protocol.offers import Method
+from rlconform.protocol.rehearsal import ShownEpisode
 from rlconform.protocol.request import Settings
 from rlconform.testing.catalog import Case, Harm, Level
 
@@ -79,6 +80,9 @@ class LaunchEntry(TypedDict, total=False):
     entrypoint: str
     devices: int
     cases: int
+    steps: int
+    laws: list[str]
+    episode: ShownEpisode
 
 
 class Report(TypedDict, total=False):

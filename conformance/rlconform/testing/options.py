@@ -39,6 +39,7 @@ class Options:
     external_lib: tuple[str, ...] = ()
     network: bool = False
     no_sandbox: bool = False
+    answer: str | None = None  # Of `check`.
     is_base: bool = False  # No flag: the stack is the base of `--against`.
 
     @property

@@ -1,12 +1,16 @@
 """The reference under a launch script's command line."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlconform.backends.intercept import run_until
+from rlconform.backends.journal import Journal
+from rlconform.backends.reference.jobs import ReferenceJobs
+from rlconform.backends.rehearsal import Rehearsing, Started, UserJob
 from rlconform.backends.verl_like.commands import Program
-from rlconform.backends.verl_like.rehearsal import Rehearsing, Started
+from rlconform.protocol.request import Settings
 from rlconform.resources import DATA
 
 CONFIGS = {
@@ -60,14 +64,27 @@ class ReferenceCommands(Rehearsing):
         _, _, tokenizer, processor, *datasets = run_until(main_ppo, "train", lambda: main_ppo.run_rank(config))["args"]
         return Started(tokenizer, processor, datasets)
 
+    def run_program(self, program: Program, entrypoint: str, config: Any, journal: Journal) -> None:
+        ReferenceJobs(self.stack).journaled_run(entrypoint, config, journal, None)
+
+    def host_keys(self, job: UserJob) -> Settings:
+        return ReferenceJobs(self.stack).engine_keys(job.entrypoint, "float32", False, 1) | {"trainer.device": "cpu"}
+
+    def read_rows(self, file: Path) -> Any:
+        from rlref.data.files import read_rows
+
+        return [row.values for row in read_rows(file)]
+
     def reward_function(self, config: Any) -> Callable[..., Any]:
         from rlref.config import PPOConfig
         from rlref.training import reward
 
         manager = reward.RewardManager(self.stack.public("omega_conf_to_dataclass")(config, PPOConfig), None)
+        if manager.custom:
+            return functools.partial(manager.custom, **manager.options)
 
         def score(**arguments: Any) -> Any:
-            if function := manager.custom or reward._built_in(arguments["data_source"]):
+            if function := reward._built_in(arguments["data_source"]):
                 return function(**arguments | manager.options)
             raise NotImplementedError(f"there is no built-in reward for {arguments['data_source']!r}")
 

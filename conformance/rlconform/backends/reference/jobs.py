@@ -55,7 +55,7 @@ class ReferenceJobs(ReferenceTraining, Jobs):
             return update(loop, role, settings, loss, batch)
 
         with (
-            SAMPLER.patch(worker, sample=sample) if journal.samples else nullcontext(),
+            SAMPLER.patch(worker, sample=sample) if journal.is_scripted else nullcontext(),
             tap(ppo.PPOLoop, _update=record_and_update),
         ):
             self._run(entrypoint, config, journal)

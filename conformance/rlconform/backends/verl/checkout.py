@@ -161,8 +161,9 @@ class VerlCheckout(Checkout):
                 yield f"file://{place}"
 
     def token_output(self) -> Any:
-        """The class of an inference server's answer. In verl 0.5 there is none."""
-        return self.public("TokenOutput") if self.has("TokenOutput") else None
+        """The class of an inference server's answer. In verl 0.5 there is none, and a project may have its own."""
+        usual = self.public("TokenOutput") if self.has("TokenOutput") else None
+        return usual and next(iter(usual.__subclasses__()), usual)
 
     def keys(self, entrypoint: str) -> Keys:
         in_the_role = entrypoint != "sft" and self.can.engine.clips_in_the_role

@@ -155,7 +155,7 @@ def _inference(stack: VerlCheckout, syncs: bool) -> Iterator[Any]:
         yield SAMPLER.patch_items(stack.public("_agent_loop_registry"), {"scripted": loop})
 
 
-def _forget_the_users_files() -> None:
+def forget_the_users_files() -> None:
     """Some generations load a reward's file once in a process, and a real job has its own."""
     sys.modules.pop("custom_module", None)
 
@@ -170,7 +170,7 @@ def local_cluster(stack: VerlCheckout, entrypoint: str, dtype: str, syncs: bool 
         for patch in (ray_in_process(), hardware, *_worker_groups(cluster), *_inference(stack, syncs)):
             patches.enter_context(patch)
         patches.enter_context(NO_COLLECTION.patch(gc, collect=do_nothing))
-        patches.callback(_forget_the_users_files)
+        patches.callback(forget_the_users_files)
         if entrypoint == "v1":
             cluster.queue = patches.enter_context(in_memory_queue())
         yield cluster

@@ -86,7 +86,8 @@ class VerlJobs(VerlTraining, Jobs):
             config[f"{ACTOR}.entropy_coeff"] = 0.5  # The weights move even if no scripted sample earns anything.
         return {"trainer.total_training_steps": steps, **config, "trainer.total_epochs": epochs + 1}
 
-    def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
+    def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None, main: Any = None) -> None:
+        """`main` is a user's module, in place of the entrypoint's."""
         from rlconform.backends.verl.sync import syncing
 
         def sample(prompt: list[int], settings: Mapping[str, Any]) -> Episode:
@@ -104,7 +105,7 @@ class VerlJobs(VerlTraining, Jobs):
             emptied(NO_REWARD_MODEL, self.stack.public(manager)) if self.stack.has(manager) else nullcontext(),
         ):
             cluster.before_update = record
-            self.startup.run_main(entrypoint, config)
+            self.startup.run_main(entrypoint, config, main)
         require_a_log(journal)
 
     def export(self, exporter: str, checkpoint: Path, trusted: bool) -> Path:

@@ -86,11 +86,6 @@ class ProjectCheckout(VerlCheckout):
     def defines(self, name: str) -> bool:
         return super().defines(name) or (name in self.adapter.renamed.values() and self.own_code.defines(name))
 
-    def token_output(self) -> Any:
-        """The project's own kind, if its server has one."""
-        usual = super().token_output()
-        return usual and next(iter(usual.__subclasses__()), usual)
-
     def startup_keys(self, entrypoint: str) -> Settings:
         """The project's names and switches choose its code. Its numbers are for a cluster, and give way to verl's."""
         if entrypoint == "sft":

@@ -9,11 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.backends.intercept import takes
+from rlconform.backends.journal import Journal
+from rlconform.backends.rehearsal import Rehearsing, Started
+from rlconform.backends.rehearsal.job import REWARD_PATH, UserJob
+from rlconform.backends.verl.capabilities import LEGACY_WORKERS
+from rlconform.backends.verl.cluster import forget_the_users_files
 from rlconform.backends.verl.engines import installed
 from rlconform.backends.verl.entrypoints import VerlPart
+from rlconform.backends.verl.jobs import VerlJobs
+from rlconform.backends.verl.steps import Steps
+from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.backends.verl_like.commands import Program
-from rlconform.backends.verl_like.rehearsal import REWARD_PATH, Rehearsing, Started
-from rlconform.standins import do_nothing
+from rlconform.backends.verl_like.configs import PASSED_ON, names_read
+from rlconform.protocol.request import Settings
+from rlconform.standins import NO_CHECKPOINT, do_nothing
 from rlconform.standins.actors import RAY
 
 
@@ -39,16 +48,56 @@ class Recipes(VerlPart, Rehearsing):
         return self.stack.can.engine.rounds_batches
 
     def unread_keys(self, arguments: Sequence[str], config: Any) -> list[str]:
-        """Those whose name is nowhere in verl's code. What a mapping of free keys holds is passed on, not read."""
+        """Those whose name verl's code never reads. What a mapping of free keys holds is passed on."""
         words = self.stack.once("words", lambda: set(re.findall(r"\w+", " ".join(self.stack.code.texts.values()))))
+        read = self.stack.once("names read by verl", lambda: names_read([self.stack.folder]))
         keys = [argument.lstrip("+~").partition("=")[0] for argument in arguments if "=" in argument]
         return [
             key
             for key in keys
             if "." in key
-            and key.rpartition(".")[2] not in words
+            and key.rpartition(".")[2] not in (words if any(map(PASSED_ON.fullmatch, key.split("."))) else read)
             and not re.search(r"kwargs|override_|env_vars|hydra|@|turbo_config|\.lora\.", key)
         ]
+
+    def is_the_usual_trainer(self, program: Program) -> bool:
+        return program.module in self.stack.can.entrypoints.values() or program.module == "verl.trainer.main_ppo"
+
+    def read_rows(self, file: Path) -> Any:
+        import datasets
+
+        if file.suffix not in (".json", ".jsonl"):
+            raise ValueError("verl reads only files that end in .parquet, .json or .jsonl")
+        return datasets.load_dataset("json", data_files=str(file))["train"]
+
+    def host_keys(self, job: UserJob) -> Settings:
+        """Unless samples are packed, the legacy workers pad each to the longest that the job allows."""
+        (key,) = model_keys(job.entrypoint, {"use_remove_padding": None})
+        packed, jobs = bool(job[key]) or self.stack.can.engine is LEGACY_WORKERS, VerlJobs(Steps(self.startup))
+        return jobs.engine_keys(job.entrypoint, "float32", packed, 1) | self.stack.optional_keys(
+            job.entrypoint, {"trainer.device": jobs.device_name}
+        )
+
+    def _main_of(self, program: Program) -> Any:
+        try:
+            module: Any = importlib.import_module(program.module)
+        except ModuleNotFoundError as error:
+            if not program.file or not f"{program.module}.".startswith(f"{error.name}."):
+                raise
+            module = self.stack.once(  # It is started by its path.
+                f"program {program.file}", lambda: types.SimpleNamespace(**runpy.run_path(str(program.file)))
+            )
+        return types.SimpleNamespace(**vars(module) | {"main": getattr(module, program.function)})
+
+    def run_program(self, program: Program, entrypoint: str, config: Any, journal: Journal) -> None:
+        jobs = VerlJobs(Steps(self.startup))
+        forget_the_users_files()
+        with RAY.patch("ray", init=do_nothing), installed("vllm"):
+            if entrypoint == "sft":
+                with NO_CHECKPOINT.patch(self.stack.public("CheckpointHandler"), save_checkpoint=do_nothing):
+                    jobs.run_sft(config, journal, "float32")
+            else:
+                jobs.journaled_run(entrypoint, config, journal, None, self._main_of(program))
 
     def start_program(self, program: Program, entrypoint: str, config: Any) -> Started:
         if entrypoint == "sft":
@@ -58,13 +107,7 @@ class Recipes(VerlPart, Rehearsing):
             splits = filter(None, (config.data.train_files, config.data.val_files))
             datasets = [create(files, config.data, model.tokenizer, **processor) for files in splits]
             return Started(model.tokenizer, model.processor, datasets)
-        try:
-            module: Any = importlib.import_module(program.module)
-        except ModuleNotFoundError as error:
-            if not program.file or not f"{program.module}.".startswith(f"{error.name}."):
-                raise
-            module = types.SimpleNamespace(**runpy.run_path(str(program.file)))  # It is started by its path.
-        main = types.SimpleNamespace(**vars(module) | {"main": getattr(module, program.function)})
+        main = self._main_of(program)
         with (
             self.stack.require_control_passes(
                 "its start", lambda: self.startup.trainer("v0", self.startup.plain_config("v0"))
@@ -79,6 +122,7 @@ class Recipes(VerlPart, Rehearsing):
         )
 
     def reward_function(self, config: Any) -> Callable[..., Any]:
+        forget_the_users_files()
         if self.value_of(config, REWARD_PATH):
             return self.stack.public("get_custom_reward_fn")(config)
         return self.stack.public(

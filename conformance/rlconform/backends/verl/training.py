@@ -116,7 +116,7 @@ class VerlTraining(VerlPart, Training):
         REQUEST_VALUES.use()
         if role == "sft":
             with NO_CHECKPOINT.patch(self.stack.public("CheckpointHandler"), save_checkpoint=do_nothing):
-                return self._run_sft(config, watch, request.dtype)
+                return self.run_sft(config, watch, request.dtype)
         episodes = [Episode(s["prompt"], s["response"], s["mask"], 0.0, images=s["images"]) for s in samples]
         rows: dict[int, dict[str, Any]] = {sample["response"][0]: {} for sample in samples}
 
@@ -184,7 +184,7 @@ class VerlTraining(VerlPart, Training):
         inputs = {key: marks[key].long() for key in ("input_ids", "attention_mask", "position_ids")}
         return trainer.actor_rollout_wg.generate_sequences(from_dict(inputs))
 
-    def _run_sft(self, config: Any, watch: Watch, dtype: str) -> None:
+    def run_sft(self, config: Any, watch: Watch, dtype: str) -> None:
         from rlconform.standins.hardware import FILE_STORE
 
         sft = self.stack.main_module("sft")
@@ -218,7 +218,7 @@ class VerlTraining(VerlPart, Training):
             return Episode(prompt, response, [1] * len(response), log_probs=log_probs)
 
         if entrypoint == "sft":
-            self._run_sft(config, watch, "float32")
+            self.run_sft(config, watch, "float32")
             return
         with self.steps.cluster(entrypoint, config, sample, "float32", watch.log):
             self.startup.run_main(entrypoint, config)

@@ -4,7 +4,11 @@ import argparse
 import ast
 import functools
 import importlib.util
-from collections.abc import Sequence
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import chain
@@ -14,9 +18,11 @@ from typing import Any
 from rlconform.adapting.adapter import StackRaised, stack_call
 from rlconform.backends.verl_like.checkout import Part
 from rlconform.protocol import NotAdapted
-from rlconform.protocol.functions import python_files
+from rlconform.protocol.functions import is_readable, python_files
 from rlconform.protocol.secrets import remember, secrets_in
-from rlconform.protocol.startup import Composed
+from rlconform.protocol.startup import ComposeCommand, Composed
+from rlconform.standins import tap, tap_items
+from rlconform.standins.isolation import DEVICE_VARIABLES, LAUNCHER_VARIABLES
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,23 @@ def hydra_program(module: str, file: Path, own: bool) -> Program | None:
                 name, path = (getattr(given.get(key), "value", None) for key in ("config_name", "config_path"))
                 return Program(module, name or "", path if isinstance(path, str) else None, file, function.name, own)
     return None
+
+
+@contextmanager
+def as_the_job(folder: str | None, environment: Mapping[str, str] | None, program: Program) -> Iterator[None]:
+    """In its folder, with the variables of its script, apart from those that choose devices, libraries or a cluster."""
+    kept_out = "|".join([DEVICE_VARIABLES.pattern, LAUNCHER_VARIABLES.pattern, r"PATH|LD_\w+|HF_\w+_CACHE|GLOO_\w+"])
+    variables = {name: value for name, value in (environment or {}).items() if not re.fullmatch(kept_out, name)}
+    before, entries = Path.cwd(), ["", *variables.get("PYTHONPATH", "").split(":")]
+    roots = [Path(folder, entry) for entry in entries] if folder else []
+    if program.own and program.file:
+        roots.append(program.file.parent)
+    with tap_items(os.environ, variables), tap(sys, path=[*sys.path, *map(str, roots)]):
+        os.chdir(folder if folder and Path(folder).is_dir() else before)
+        try:
+            yield
+        finally:
+            os.chdir(before)
 
 
 class Commands(Part):
@@ -94,11 +117,15 @@ class Commands(Part):
         with stack_call():
             flags, overrides = parser.parse_known_args(arguments)
         # Hydra takes a config path from the program's own folder, and a config dir from the working directory.
-        folder = Path(flags.config_dir) if flags.config_dir else None
-        if flags.config_path and not folder:
-            folder = (program.file.parent if program.file else Path()) / flags.config_path
-        if folder and not (folder.is_absolute() and folder.is_dir()):
-            raise NotAdapted(f"the script's config folder, {flags.config_dir or flags.config_path}, is not here")
+        folder = (program.file.parent if program.file else Path()) / flags.config_path if flags.config_path else None
+        if flags.config_dir and not (folder and any(folder.glob(f"{flags.config_name.removesuffix('.yaml')}.yaml"))):
+            folder = Path(flags.config_dir)
+        if folder and not folder.is_dir():
+            given = flags.config_dir or flags.config_path
+            if Path(given).is_dir():
+                advice = f"Hydra looks for {given} beside the module. Write --config-path $PWD/{given}"
+                raise StackRaised from FileNotFoundError(advice)
+            raise NotAdapted(f"the script's config folder, {given}, is not here")
         with stack_call():
             try:
                 return self.adapter.compose(
@@ -111,14 +138,23 @@ class Commands(Part):
                     ) from None
                 raise
 
-    def compose_command(self, module: str, arguments: list[str], keys: list[str], file: str | None = None) -> Composed:
+    def compose_command(self, **fields: Any) -> Composed:
+        request = ComposeCommand(**fields)
+        program = self.program(request.module, request.file)
+        with as_the_job(request.folder, request.environment, program):
+            return self._composed(request, program)
+
+    def _composed(self, request: ComposeCommand, program: Program) -> Composed:
         from omegaconf import OmegaConf
 
-        program = self.program(module, file)
-        config, overrides = self.config_of(program, arguments)
-        unread = self.unread_keys(overrides, config)
-        if program.own and program.file:
-            unread = [key for key in unread if not mentioned_beside(program.file, key.rpartition(".")[2])]
+        (config, overrides), keys = self.config_of(program, request.arguments), request.keys
+        files = [program.file] if program.own and program.file else []
+        files += [Path(request.folder, "any.py")] if request.folder else []  # A reward or a tool may read it too.
+        unread = [
+            key
+            for key in self.unread_keys(overrides, config)
+            if not any(mentioned_beside(file, key.rpartition(".")[2], self.stack.package) for file in files)
+        ]
         entrypoint = self.entrypoint_of(program, config)
         values = {key: self.value_of(config, key) for key in keys}
         unset = self.stack.unset(entrypoint) if entrypoint and keys else config
@@ -141,9 +177,10 @@ class Commands(Part):
             return None
 
 
-def mentioned_beside(file: Path, word: str) -> bool:
-    """Whether that word is in the code in a program's folder or one below it, or in any package of its project."""
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+def mentioned_beside(file: Path, word: str, stack: str = "") -> bool:
+    """Whether that word is in the code in a program's folder or one below it, or in a package beside the stack's."""
+    root = next(folder for folder in file.absolute().parents if not (folder / "__init__.py").exists())
     packages = (source for mark in root.glob("*/__init__.py") for source in python_files(mark.parent))
-    sources = chain(file.parent.glob("*.py"), file.parent.glob("*/*.py"), packages)
-    return any(word in source.read_text("utf-8", errors="replace") for source in sources)
+    sources = filter(is_readable, chain(file.parent.glob("*.py"), file.parent.glob("*/*.py"), packages))
+    own = (source for source in sources if not (stack and source.is_relative_to(root / stack)))
+    return any(re.search(rf"\b{re.escape(word)}\b", source.read_text("utf-8", errors="replace")) for source in own)

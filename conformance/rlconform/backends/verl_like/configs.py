@@ -86,7 +86,7 @@ class Configs(Part):
         from omegaconf import OmegaConf
 
         node = OmegaConf.select(self.stack.unset(entrypoint), section)
-        names = self.stack.once("names read", lambda: _names_read(self.adapter.folders))
+        names = self.stack.once("names read", lambda: names_read(self.adapter.folders))
         names |= set(re.findall(r"\w+", " ".join(REFERENCE.findall(OmegaConf.to_yaml(self.stack.unset(entrypoint))))))
         keys = _leaves(section, OmegaConf.to_container(node)) if OmegaConf.is_dict(node) else ()
         return sorted(key for key in keys if key.rpartition(".")[2] not in names)
@@ -102,7 +102,7 @@ def _leaves(prefix: str, node: Any) -> Iterator[str]:
             yield f"{prefix}.{name}"
 
 
-def _names_read(folders: Sequence[Path]) -> set[str]:
+def names_read(folders: Sequence[Path]) -> set[str]:
     """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
     names = set[str]()
     for file in (file for folder in folders for file in python_files(folder)):
