@@ -5,8 +5,10 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
+from large_job import write_large_job
 
 
 def measure(*arguments):
@@ -25,6 +27,9 @@ imports, _ = measure(
 )
 print(f"importing verl's entrypoints: {imports:.1f} s")
 script = Path(__file__).with_name("grpo.sh")
-for flags in ("run", "run --backend verl", "run --backend verl --case loss.kl/k3/ordinary", f"check {script}"):
-    seconds, memory = measure("-m", "rlconform", *flags.split())
-    print(f"{flags}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")
+with TemporaryDirectory() as folder:
+    commands = ["run", "run --backend verl", "run --backend verl --case loss.kl/k3/ordinary"]
+    for flags in (*commands, f"check {script} {write_large_job(Path(folder))}"):
+        if sys.argv[1:] in ([], flags.split()[:1]):
+            seconds, memory = measure("-m", "rlconform", *flags.split())
+            print(f"{flags[:60]}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")

@@ -99,6 +99,11 @@ def test_the_shells_own_state_is_left_as_it_was(tmp_path):
     assert launched(capture(tmp_path, text)) == [("a", "b", "1", "1")]
 
 
+def test_a_path_with_spaces_in_an_array_or_a_substitution_is_no_program(tmp_path):
+    text = 'A=(\n"x=/b c"\ny=$PWD\n)\nB=$(basename "/d e" f)\npython3 -m a "${A[0]}" "$B"'
+    assert launched(capture(tmp_path, text)) == [("a", "x=/b c", "d e")]
+
+
 def test_a_log_that_cannot_be_written_here_does_not_hide_the_launch(tmp_path):
     text = "mkdir -p /no/logs\npython3 -m a > /no/logs/a 2>&1\npython3 -m b | tee /no/logs/b"
     assert launched(capture(tmp_path, text)) == [("a",), ("b",)]

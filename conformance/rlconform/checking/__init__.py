@@ -63,7 +63,8 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
         gaps.append(f"The script {capture.ending}, and may have had more to launch.")
     with closing(RehearsalClient(options, scratch)) as rehearser:
         rehearser.launch()
-        with open_session(options) as session, Sessions(session, scratch) as sessions:
+        with open_session(options, start_oracles=False) as session, Sessions(session, scratch) as sessions:
+            session.oracle_client.launch()  # It imports its libraries during the first rehearsal.
             describe_backend(session, report)
             for number, launch in enumerate(capture.launches, start=1):
                 entry = LaunchEntry(module=launch.module, arguments=launch.arguments, checked=False, skipped=[])

@@ -27,8 +27,8 @@ class SandboxedClient(BackendClient):
         return super().command() if self.options.no_sandbox else sandboxed(super().command(), self.private, writable)
 
     def environment(self) -> dict[str, str]:
-        environment = super().environment() | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(self.folder)}
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
+        environment = super().environment() | {"HF_HUB_OFFLINE": "1"}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "THP_MEM_ALLOC_ENABLE": "1"}  # Logits are large, and short-lived.
         path = os.pathsep.join(filter(None, (self.path, environment.get("PYTHONPATH"))))
         return environment | {"PYTHONPATH": path} if path else environment
 

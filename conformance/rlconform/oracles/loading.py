@@ -1,5 +1,7 @@
 """What transformers itself loads from a checkpoint, and probes that tell tokenizers and processors apart."""
 
+import functools
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -62,11 +64,14 @@ def _observe_processor(processor: Any) -> dict[str, Any]:
     }
 
 
+_tokenizer_in = functools.lru_cache(1)(Tokenizer.from_str)
+
+
 def decode_by_the_file(path: str, ids: list[int]) -> str:
     """Without transformers' classes, which may put a pipeline of their own in place of the file's."""
     if not (file := cached_file(path, "tokenizer.json", _raise_exceptions_for_missing_entries=False)):
         raise Unsupported(f"{path} has no tokenizer.json")
-    return Tokenizer.from_file(file).decode(ids, skip_special_tokens=False)
+    return _tokenizer_in(Path(file).read_text("utf-8")).decode(ids, skip_special_tokens=False)
 
 
 def load(

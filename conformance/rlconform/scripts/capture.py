@@ -59,8 +59,7 @@ class Capture:
 def branches(script: Path) -> list[str]:
     """`default`, and each device that a variable of the script can choose."""
     with suppress(Unsupported):
-        code = code_of(script)
-        if SELECTOR.search(code):
+        if SELECTOR.search(read_text(script)) and SELECTOR.search(code := code_of(script)):
             return ["default", *(name for name, words in DEVICE_WORDS.items() if re.search(rf"\b({words})\b", code))]
     return ["default"]
 

@@ -7,7 +7,6 @@ original, which the sandbox keeps read-only.
 import os
 import re
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +24,11 @@ class Mirror:
         near = {each for root in roots for each in _near(root)}
         for each in folders | near:
             self.path(each).mkdir(parents=True, exist_ok=True)
+        text = os.fsdecode(self.script.read_bytes())
         for each in folders | near:
-            for entry in _entries(each):
+            entries = _entries(each)
+            crowded = len(entries) > MOST_ENTRIES and each not in near  # As /tmp may be.
+            for entry in (entry for entry in entries if not crowded or f"/{entry.name}" in text):
                 with suppress(OSError):
                     self._add(Path(entry.path), copied=each in near)
         if not self.path(self.script).exists():  # Its folder cannot be listed.
@@ -65,17 +67,17 @@ class Mirror:
         return re.sub(rf"{re.escape(str(self.folder))}([^\s,:'\"\]]*)", settled, text)
 
 
-def _entries(folder: Path) -> Iterable[os.DirEntry[str]]:
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with suppress(OSError):
         return sorted(os.scandir(folder), key=lambda entry: entry.name)
-    return ()
+    return []
 
 
 def _near(root: Path) -> list[Path]:
     """It and the folders nearest below it."""
     found, waiting, count = [], deque([root]), 0
     while waiting and count < MOST_ENTRIES:
-        entries = list(_entries(folder := waiting.popleft()))
+        entries = _entries(folder := waiting.popleft())
         if folder == root or len(entries) < MOST_ENTRIES:
             found.append(folder)
             count += len(entries)

@@ -73,7 +73,8 @@ _rlconform_plan() {
         [[ -e ${_words[1]} ]] || echo "$_words() { _rlconform_source \"\$@\"; }"
     elif [[ $_words =~ ^[[:alnum:]_.+@~-]*/[[:alnum:]_./+@~-]+$ ]]; then
         echo "function $_words { _rlconform_stand_in $_words \"\$@\"; }"
-    elif [[ $_words == */* && $_word != [\(\[]* ]]; then  # No function can have that name.
+    elif [[ $_words == */* && $_word != [\(\[]* ]] && (eval "_parses() { $_before :; }"); then
+        # No function can have that name.
         echo "${_before#exec } _rlconform_stand_in $_word $_rest"
         [[ $RLCONFORM_BUSY == exec\ * ]] && echo exit || echo _rlconform_skip=1
         return

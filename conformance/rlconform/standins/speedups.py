@@ -1,4 +1,4 @@
-"""Shortcuts in the libraries that read configs. Starting an entrypoint is mostly their time. None changes a value."""
+"""Shortcuts in the libraries that read configs and tokenizers. Starting an entrypoint is mostly their time."""
 
 import copy
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 from rlconform.standins import StandIn
 
 CACHES = StandIn("config caches", "in OmegaConf, which change no value")
+ONE_TOKENIZER = StandIn("one tokenizer", "the same files are loaded once")
 
 
 @functools.cache
@@ -36,3 +37,22 @@ def speed_up_configs() -> None:
     CACHES.install(base, parse=functools.cache(grammar_parser.parse))
     CACHES.install(base.Metadata, __deepcopy__=copy_metadata)
     CACHES.install(PretrainedConfig, __repr__=object.__repr__)  # It is formatted for a log line that is off.
+
+
+def loading_tokenizers_once() -> Any:
+    """A job loads its own a dozen times. Each caller gets a copy of all but the vocabulary."""
+    from transformers import AutoTokenizer
+
+    load, loaded = AutoTokenizer.from_pretrained, dict[str, Any]()
+
+    def load_once(path: Any, *args: Any, **options: Any) -> Any:
+        asked = {name: value for name, value in options.items() if value not in (None, "") and name[0] != "_"}
+        if (key := repr([Path(path, "tokenizer_config.json").resolve(), args, sorted(asked.items())])) not in loaded:
+            loaded[key] = load(path, *args, **options)
+        twin = object.__new__(type(loaded[key]))
+        vars(twin).update(
+            {name: copy.copy(v) if type(v) in (dict, list) else v for name, v in vars(loaded[key]).items()}
+        )
+        return twin
+
+    return ONE_TOKENIZER.patch(AutoTokenizer, from_pretrained=load_once)

@@ -11,6 +11,7 @@ from rlconform.backends.rehearsal.job import UserJob
 from rlconform.backends.verl_like.commands import Commands, Program, as_the_job
 from rlconform.protocol.rehearsal import Rehearse, Rehearsed
 from rlconform.protocol.request import Settings
+from rlconform.standins.speedups import loading_tokenizers_once
 
 
 class Rehearsing(Commands):
@@ -51,7 +52,7 @@ class Rehearsing(Commands):
     def rehearse(self, **fields: Any) -> Rehearsed:
         request, scratch = Rehearse(**fields), Path(tempfile.mkdtemp(dir=Path.cwd()))
         program = self.program(request.module, request.file)
-        with as_the_job(request.folder, request.environment, program):
+        with as_the_job(request.folder, request.environment, program), loading_tokenizers_once():
             job = UserJob(self, request, program, self.config_of(program, request.arguments)[0], scratch)
             Rehearsal(job).run()
         return job.answer

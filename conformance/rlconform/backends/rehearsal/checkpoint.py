@@ -16,7 +16,7 @@ CAPS = {
     r".*_heads|n_head": 2,
     r".*head_dim|kv_channels|\w+_lora_rank": 8,
     r"(num|n)_(local_|routed_)?experts": 4,
-    r"num_experts_per_tok|experts_per_token|depth": 2,
+    r"num_experts_per_tok|experts_per_token|depth|hidden_size_per_layer_input": 2,
     r"n_group|topk_group|first_k_dense_replace|n_shared_experts": 1,
     r".*(dropout|pdrop|jitter_noise)|num_nextn_predict_layers|mtp_num_hidden_layers": 0,
 }
@@ -120,36 +120,49 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in small.items() if key != "quantization_config"}
 
 
-def tiny_model(job: UserJob, folder: Path, tokenizer: Any) -> Path:
-    """With the checkpoint's vocabulary, its other files and its name, by which some projects go."""
+def _llama(tokenizer: Any) -> Any:
+    from transformers import LlamaConfig
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    ends = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "max_position_embeddings": 32768}
+    return _model(LlamaConfig(vocab_size=len(tokenizer), **sizes, **ends))
+
+
+def _likeness(job: UserJob, folder: Path, files: dict[str, Path]) -> Any:
+    """Raises if the architecture does not take the small sizes."""
     import torch
-    import transformers
+
+    (draft := job.scratch / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(_shrunk(_config(job, folder).to_dict()), default=str))
+    _link(files, draft)
+    config = _config(job, draft)
+    with torch.device("meta"):
+        size = _model(config).num_parameters()
+    if size > 32 * config.get_text_config().vocab_size + BESIDE_THE_VOCABULARY:
+        raise ValueError(f"it keeps {size:,} weights")
+    (model := _model(config).float())(torch.tensor([[1, 2, 3]]), use_cache=False)
+    return model
+
+
+def _link(files: dict[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to(file)
+
+
+def tiny_model(job: UserJob, folder: Path, tokenizer: Any, role: str = "actor") -> Path:
+    """With the checkpoint's vocabulary, other files and name, by which some projects go. A critic is a Llama."""
+    import torch
 
     (key,) = model_keys(job.entrypoint, {"tokenizer_path": None})
-    (tiny := job.scratch / "tiny" / Path(job[job.model_key]).name).mkdir(parents=True)
     sources = filter(None, (folder, folder_of(job[key]) if job.has(key) else None))
     files = {file.name: file for source in sources for file in source.iterdir() if not WEIGHTS.fullmatch(file.name)}
     torch.manual_seed(0)
     try:
-        (tiny / "config.json").write_text(json.dumps(_shrunk(_config(job, folder).to_dict()), default=str))
-        for name, file in files.items():
-            (tiny / name).symlink_to(file)
-        config = _config(job, tiny)
-        with torch.device("meta"):
-            size = _model(config).num_parameters()
-        if size > 32 * config.get_text_config().vocab_size + BESIDE_THE_VOCABULARY:
-            raise ValueError(f"it keeps {size:,} weights")
-        (model := _model(config).float())(torch.tensor([[1, 2, 3]]), use_cache=False)
+        model = _likeness(job, folder, files) if role == "actor" else _llama(tokenizer)
     except Exception as error:
         job.skip(f"Its architecture, for which a Llama stands in. It does not shrink: {type(error).__name__}: {error}")
-        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
-        ends = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "max_position_embeddings": 32768}
-        model = _model(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, **ends))
-        job.answer["facts"]["own_architecture"] = False
-    for link in [file for file in tiny.iterdir() if file.is_symlink()]:  # Saving would write through it.
-        link.unlink()
-    model.save_pretrained(tiny)
-    for name, file in files.items():
-        (tiny / name).unlink(missing_ok=True)
-        (tiny / name).symlink_to(file)
+        model = _llama(tokenizer)
+    model.save_pretrained(tiny := job.scratch / role / Path(job[job.model_key]).name)
+    _link(files, tiny)
     return tiny

@@ -66,10 +66,13 @@ class Rehearsal:
             reward.report(self._rows(self.surveys[0]))
         return None
 
+    def _has_a_critic(self) -> bool:
+        return self.job["algorithm.adv_estimator"] == "gae" or bool(self.job["critic.enable"])
+
     def _find_paths(self) -> None:
         job = self.job
         named = [job.model_key, *model_keys(job.entrypoint, dict.fromkeys(BESIDE_THE_MODEL)), *SPLITS, *OTHER_PATHS]
-        if job["algorithm.adv_estimator"] == "gae" or job["critic.enable"]:
+        if self._has_a_critic():
             named.append("critic.model.path")
         for key in named:
             paths = (path for path in job.paths(key) if not path.startswith("pkg://"))
@@ -159,6 +162,8 @@ class Rehearsal:
         job.answer["facts"]["one_batch"] = one_batch = 0 < total < steps.STEPS * job.size("data.train_batch_size")
         batch = len(rows) if one_batch else batch
         steps.shrink(job, model, batch, one_batch)
+        if self.folder and self._has_a_critic() and job["critic.model.path"] != job[job.model_key]:
+            job.set({"critic.model.path": str(checkpoint.tiny_model(job, self.folder, template.tokenizer, "critic"))})
         data.use_rows(job, self.splits, batch * (1 if one_batch else steps.STEPS), rows + others)
         if not job.is_sft and max(self.lengths[row] for row in rows + others) > job.size("data.max_prompt_length"):
             job.set({"data.max_prompt_length": max(self.lengths.values()) + 1024})  # That has its own finding.
@@ -256,7 +261,10 @@ class Rehearsal:
             return
         tools.check_tools(job, policy, list(questions), str(model))
         trained = [row for step in record["steps"] for row in step["rows"]]
-        if not (scoring and scoring.paid) and len({sum(row.get("scores", ())) for row in trained}) == 1:
+        if (
+            not (scoring and (scoring.paid or scoring.errors))
+            and len({sum(row.get("scores", ())) for row in trained}) == 1
+        ):
             title, effect = "Right and wrong answers get one score in the batch", "No sample is better than another."
             job.report(bool(job.request.answer), title, effect, rewards.NAME_THE_FORM)
         if best := max(trained, key=lambda row: (0 in row["mask"], sum(row.get("scores", ()))), default=None):

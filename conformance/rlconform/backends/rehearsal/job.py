@@ -45,7 +45,8 @@ class UserJob:
 
     @property
     def strategy(self) -> str:
-        return self["engine.strategy" if self.is_sft else f"{ACTOR}.strategy"] or "fsdp"
+        section = "engine" if self.is_sft else ACTOR
+        return self[f"{section}.strategy"] or ("megatron" if "Mcore" in str(self[f"{section}._target_"]) else "fsdp")
 
     @property
     def fsdp(self) -> bool:

@@ -44,7 +44,7 @@ class Sizes:
         elif job["trainer.n_gpus_per_node"] and not job.is_sft:  # The reference takes what is there.
             before = len(job.answer["mistakes"])
             self._check_devices(known)
-            if known and len(job.answer["mistakes"]) == before:
+            if known and job["data.train_batch_size"] and len(job.answer["mistakes"]) == before:
                 self._check_batches()
 
     def _must_divide(
@@ -96,8 +96,10 @@ class Sizes:
                 title = f"{expert_ranks}={job[expert_ranks]}, and the model has no experts"
                 job.report(False, title, AT_THE_START, f"Set {expert_ranks}=1.")
         if devices and job.size(expert_ranks) > 1:
-            split = self._megatron("expert_tensor" if job[self._megatron("expert_tensor")] else "tensor_model")
-            self._must_divide([expert_ranks, split, stages], self.devices, devices)
+            own = self._megatron("expert_tensor")
+            if self._must_divide([expert_ranks, own, stages], self.devices, devices) and not job[own]:
+                effect = f"Megatron splits an expert as it does the other layers, unless {own} is set. {AT_THE_START}"
+                self._must_divide([expert_ranks, self.sharing[0], stages], self.devices, devices, effect, sure=False)
 
     def _check_batches(self) -> None:
         job, replicas = self.job, self.replicas

@@ -45,7 +45,8 @@ def _onto_fsdp(job: UserJob) -> None:
         OmegaConf.update(job.config, section, OmegaConf.select(usual, section), merge=False)
         kept = (key for key in own if not re.search(r"_target_|strategy|optimizer|contents$|profiler", key))
         job.set({f"{section}.{key}": own[key] for key in kept if "${" not in str(own[key]) and own[key] != "???"})
-    job.skip(f"{job.strategy.title()} itself: FSDP takes the steps in its place.")
+    job.set(model_keys(job.entrypoint, {"lora.rank": 0}))
+    job.skip(f"{job.strategy.capitalize()} itself: FSDP takes the steps in its place.")
 
 
 def shrink(job: UserJob, model: Path, batch: int, one_batch: bool) -> None:
