@@ -70,6 +70,9 @@ def expect_answer(run, jobs, name):
     if said is None:
         assert (errors, warnings, skipped) == ([], [], [])
     elif said[0] in "?-":
-        assert (errors, said[1:] in str(warnings if said[0] == "?" else skipped)) == ([], True), (warnings, skipped)
+        assert (errors, said[1:] in " ".join(warnings if said[0] == "?" else skipped)) == ([], True), (
+            warnings,
+            skipped,
+        )
     else:
-        assert [said in error for error in errors] == [True], errors + warnings + skipped
+        assert [said in error for error in errors] == [True], [name, *errors, *warnings, *skipped]

@@ -6,12 +6,14 @@ import pytest
 from helpers import forbidding
 from launching import ACTOR, GRPO, MODEL, PPO, REWARD, ROLLOUT, SFT, chats, check, check_all, expect_answer, rows, write
 
+from rlconform.oracles.media import picture, png
 from rlconform.rules.data.mistakes import mislabelled_tokenizer
-from rlconform.rules.shared.checkpoints import doubled_prefix, update
+from rlconform.rules.shared.checkpoints import doubled_prefix, no_generation_config, update
 
 TURNS, OWN = f"{ROLLOUT}.multi_turn", f"{PPO} {REWARD}.path=reward.py {REWARD}.name"
 TOOLS = f"{PPO} {TURNS}.enable=true {TURNS}.tool_config_path=tools.yaml data.max_prompt_length=2048"
 LOOP = f"{TOOLS} {ROLLOUT}.agent.default_agent_loop=tool_agent"
+IMAGES = "data.train_files=images.parquet data.val_files=images.parquet ++data.image_patch_size=4"
 MEGATRON = f"python3 -m verl.trainer.main_ppo model_engine=megatron {GRPO}"
 JOBS = {
     "sound": (PPO, None),
@@ -19,6 +21,14 @@ JOBS = {
     "a mislabelled tokenizer": (f"{PPO} {MODEL}.path=mislabelled", "tokenizer_class"),
     "a doubled prefix": (f"{PPO} {MODEL}.path=doubled", "language_model.language_model."),
     "another shape": (f"{PPO} {MODEL}.path=wider", "another shape"),
+    "images": (
+        f"{PPO} {MODEL}.path=qwen {IMAGES}",
+        "-your images",
+    ),
+    "a loop that raises": (
+        f"{PPO} {ROLLOUT}.agent.agent_loop_config_path=loop.yaml {ROLLOUT}.agent.default_agent_loop=mine",
+        '?KeyError: \'my_column\'", "source": "tool.py:',
+    ),
     "tools": (LOOP, None),
     "Qwen3.5 with its format": (f"{LOOP} {MODEL}.path=qwen {TURNS}.format=qwen3_coder", None),
     "Qwen3.5 with hermes": (f"{LOOP} {MODEL}.path=qwen", "multi_turn.format=qwen3_coder"),
@@ -37,6 +47,14 @@ JOBS = {
     "a number for a ground truth": (f"{PPO} data.train_files=numbers.parquet", "pays a right answer no more"),
     "a reward of 0": (f"{OWN}=nothing", "?pays a right answer no more"),
     "a reward with a signal": (f"{OWN}=impatient", "on the main thread"),
+    "a reward for length": (f"{OWN}=long", "?pays a right answer no more"),
+    "a reward for any part": (f"{OWN}=lenient", "?pays an empty answer"),
+    "a reward for one line": (f"{OWN}=flat", "?re.DOTALL"),
+    "a prompt for another form": (
+        f"{PPO} data.train_files=boxed.parquet",
+        "?asks for boxed, and the reward pays for '####",
+    ),
+    "replies that do not stop": (f"{SFT} data.train_files=chats.parquet model.path=base", "?does not learn to stop"),
     "an asynchronous reward": (f"{OWN}=waiting", None),
     "a judge": (f"{OWN}=judged", "-the reward asks a service"),
     "a group of one": (f"{PPO} {ROLLOUT}.n=1 {ACTOR}.ppo_micro_batch_size_per_gpu=1", "No sample has a baseline"),
@@ -57,9 +75,13 @@ JOBS = {
     ),
 }
 REWARDS = """
-import signal, socket
+import re, signal, socket
 
 def nothing(**_): return 0.0
+def long(solution_str, **_): return len(solution_str) / 100
+def lenient(solution_str, ground_truth, **_): return float(solution_str in ground_truth)
+def flat(solution_str, ground_truth, **_):
+    return (ground_truth in solution_str) + bool(re.match("<t.*</t", solution_str))
 def told(solution_str, ground_truth, **_): return float(solution_str == f"So {ground_truth}!")
 async def waiting(solution_str, ground_truth, **_): return float(solution_str == ground_truth)
 
@@ -86,7 +108,16 @@ class Adder(BaseTool):
 
 class Old(BaseTool):
     async def execute(self, instance_id, parameters): ...
+
+class Loop:
+    def __init__(self, **_): ...
+    async def run(self, sampling_params, **row): return row["my_column"]
 """
+
+
+def with_an_image(row):
+    prompt = [{"role": "user", "content": f"<image>{row['prompt'][0]['content']}"}]
+    return row | {"prompt": prompt, "images": [{"bytes": png(picture(32, 16, 7)), "path": ""}]}
 
 
 def tools(name="Adder", more=None, **properties):
@@ -104,6 +135,12 @@ def folder(tmp_path_factory):
         "model": ("llama",),
         "mislabelled": ("llama", mislabelled_tokenizer),
         "wider": ("llama", lambda folder: update(folder / "config.json", intermediate_size=256)),
+        "base": (
+            "llama",
+            no_generation_config,
+            lambda f: update(f / "tokenizer_config.json", eos_token="<|endoftext|>"),
+        ),
+        "boxed.parquet": [row | {"prompt": [{"role": "user", "content": "Put it in \\boxed{}."}]} for row in rows()],
         "qwen": ("qwen3_5",),
         "moe": ("qwen3_5_moe",),
         "doubled": ("qwen3_5", doubled_prefix),
@@ -116,6 +153,8 @@ def folder(tmp_path_factory):
         "holes.parquet": rows(1000) + rows(5, truth=lambda _: None),
         "long.parquet": rows(1000) + [row | {"prompt": long} for row in rows(250)],
         "reward.py": REWARDS,
+        "images.parquet": [with_an_image(row) for row in rows()],
+        "loop.yaml": "- {name: mine, _target_: tool.Loop}",
         "tool.py": TOOL,
         "tools.yaml": tools(),
         "old.yaml": tools("Old"),

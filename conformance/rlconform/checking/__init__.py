@@ -34,8 +34,9 @@ MOST_LAUNCHES, PATIENCE = 50, 2
 class Sessions(ExitStack):
     """The stack's, and one for each module of the user's own whose shrunk job takes no step."""
 
-    def __init__(self, stock: Session, scratch: Path) -> None:
+    def __init__(self, stock: Session, scratch: Path, mirror: str) -> None:
         super().__init__()
+        self.mirror = mirror
         self.stock, self.scratch, self.own = stock, scratch, dict[str, Session]()
 
     def of(self, job: Job, entry: LaunchEntry) -> Session:
@@ -50,7 +51,9 @@ class Sessions(ExitStack):
             return self.stock
         try:
             if module not in self.own:
-                self.own[module] = self.enter_context(project_session(self.stock, job.launch, self.scratch))
+                self.own[module] = self.enter_context(
+                    project_session(self.stock, job.launch, self.scratch, self.mirror)
+                )
         except (NothingJudged, UsageError) as error:
             entry["skipped"].append(f"Its own trainer's steps: {error}")
         return self.own.get(module, self.stock)
@@ -63,7 +66,10 @@ def check(options: Options, script: Path, capture: Capture, scratch: Path, repor
         gaps.append(f"The script {capture.ending}, and may have had more to launch.")
     with closing(RehearsalClient(options, scratch)) as rehearser:
         rehearser.launch()
-        with open_session(options, start_oracles=False) as session, Sessions(session, scratch) as sessions:
+        with (
+            open_session(options, start_oracles=False) as session,
+            Sessions(session, scratch, capture.mirror) as sessions,
+        ):
             session.oracle_client.launch()  # It imports its libraries during the first rehearsal.
             describe_backend(session, report)
             for number, launch in enumerate(capture.launches, start=1):
@@ -116,6 +122,7 @@ def _check_launch(
     gaps += [f"it does not start: {each['error']}" for each in job.rehearsed["setbacks"] if each["stage"] == "start"]
     entry |= {"checked": not gaps, "entrypoint": job.entrypoint, "devices": job.fact("devices") or 1}
     entry["skipped"] += job.rehearsed["skipped"]
+    entry["data"] = job.rehearsed.get("data", {})
     if "episode" in job.rehearsed:
         entry["episode"] = job.rehearsed["episode"]
     results: list[Entry] = []

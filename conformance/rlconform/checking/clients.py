@@ -42,11 +42,15 @@ class RehearsalClient(SandboxedClient):
 
 
 @contextmanager
-def project_session(stock: Session, launch: Launch, private: Path) -> Iterator[Session]:
+def project_session(stock: Session, launch: Launch, private: Path, mirror: str) -> Iterator[Session]:
     """One whose cases go through the launch's own module, on the same verl as those of `stock`."""
     root = next((root for root in launch.roots if (root / launch.path).is_file()), launch.folder)
     as_a_module = launch.path == f"{launch.module.replace('.', '/')}.py"
-    options = replace(stock.client.options, source=str(root), entrypoint=launch.module if as_a_module else launch.path)
+    options = replace(
+        stock.client.options,
+        source=str(root).removeprefix(mirror),
+        entrypoint=launch.module if as_a_module else launch.path,
+    )
     verl = str(Path(stock.client.describe()["path"]).parent) if stock.client.options.source else ""
     client = functools.partial(SandboxedClient, private=private, path=verl)
     with open_session(options, inside=private, client=client) as session:

@@ -61,10 +61,10 @@ def of_the_rehearsal(job: Job) -> Iterator[Finding]:
         effect = f"Stand-ins took the place of {', '.join(absent)}. The job fails if its own hosts lack them too."
         title = f"{named} {'is' if len(paths) == 1 else 'are'} not on this machine"
         yield problem(False, title, effect, "Name a local copy after the script. A model needs no weights.")
-    for key in job.composed["unread"]:
-        if not any(f"'{key.rpartition('.')[2]}'" in each["error"] for each in rehearsed["setbacks"]):
-            effect = "It has no effect, or a worker refuses it. It may be misspelt, or from another release."
-            yield problem(False, f"Nothing reads {key}", effect)
+    errors = " ".join(each["error"] for each in rehearsed["setbacks"])
+    if unread := [key for key in job.composed["unread"] if f"'{key.rpartition('.')[2]}'" not in errors]:
+        effect = "Such a key has no effect, or a worker refuses it. It may be misspelt, or from another release."
+        yield problem(False, f"Nothing reads {', '.join(unread)}", effect)
 
 
 def _of_errors(job: Job, alike: list[PreflightError]) -> Finding:

@@ -54,6 +54,7 @@ class _Rehearsed(TypedDict):
 class Rehearsed(_Rehearsed, total=False):
     mistakes: list[Mistake]
     facts: Settings  # Such as its `devices`, whether it has `fsdp`, and whether a device has several `micro_batches`.
+    data: dict[str, str]  # What each split holds.
     record: Record  # Of the shrunk job.
     episode: ShownEpisode
 

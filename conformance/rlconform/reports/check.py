@@ -74,6 +74,7 @@ def show(report: Report, terminal: Terminal, episodes: bool = False) -> None:
     terminal.facts(fact for fact in describe_backend(report) if fact[0] in ("backend", "imported from", "python"))
     for number, launch in enumerate(report["launches"], start=1):
         terminal.facts([(f"launch {number}", _about(launch))])
+        terminal.facts((f"  {split}", one_line(about)) for split, about in launch.get("data", {}).items())
         terminal.facts(("  not checked", one_line(reason)[:400]) for reason in launch["skipped"])
         if episodes and "episode" in launch:
             _show_episode(launch["episode"], terminal)

@@ -80,6 +80,7 @@ class LaunchEntry(TypedDict, total=False):
     entrypoint: str
     devices: int
     cases: int
+    data: dict[str, str]
     steps: int
     laws: list[str]
     episode: ShownEpisode

@@ -52,6 +52,7 @@ class Rehearsing(Commands):
     def rehearse(self, **fields: Any) -> Rehearsed:
         request, scratch = Rehearse(**fields), Path(tempfile.mkdtemp(dir=Path.cwd()))
         program = self.program(request.module, request.file)
+        self.adapter.packages |= {program.module.partition(".")[0]} if program.own else set()
         with as_the_job(request.folder, request.environment, program), loading_tokenizers_once():
             job = UserJob(self, request, program, self.config_of(program, request.arguments)[0], scratch)
             Rehearsal(job).run()

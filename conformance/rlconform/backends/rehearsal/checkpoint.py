@@ -34,6 +34,14 @@ def folder_of(path: str) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
+def stop_ids(folder: Path, tokenizer: Any) -> list[int]:
+    from transformers import GenerationConfig
+
+    own = GenerationConfig.from_pretrained(folder).eos_token_id if (folder / "generation_config.json").exists() else []
+    ids = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
 def _config(job: UserJob, folder: Path) -> Any:
     from transformers import AutoConfig
 
@@ -161,7 +169,9 @@ def tiny_model(job: UserJob, folder: Path, tokenizer: Any, role: str = "actor") 
     try:
         model = _likeness(job, folder, files) if role == "actor" else _llama(tokenizer)
     except Exception as error:
-        job.skip(f"Its architecture, for which a Llama stands in. It does not shrink: {type(error).__name__}: {error}")
+        job.replace(
+            f"Its architecture, which does not shrink, so that a Llama stands in: {type(error).__name__}: {error}"
+        )
         model = _llama(tokenizer)
     model.save_pretrained(tiny := job.scratch / role / Path(job[job.model_key]).name)
     _link(files, tiny)

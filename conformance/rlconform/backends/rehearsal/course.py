@@ -1,28 +1,33 @@
 """The stages of a rehearsal, in their order."""
 
 import copy
+import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlconform.adapting.blame import stack_raised
 from rlconform.backends.journal import Journal
-from rlconform.backends.rehearsal import checkpoint, data, keys, rewards, steps, tools
+from rlconform.backends.rehearsal import checkpoint, data, keys, rewards, scores, steps, tools
 from rlconform.backends.rehearsal.job import DATASET_PATH, REWARD_PATH, SPLITS, UserJob, root_cause
-from rlconform.backends.rehearsal.policy import Policy
+from rlconform.backends.rehearsal.policy import MOST_LOGITS, Policy
+from rlconform.backends.rehearsal.replies import check_replies
 from rlconform.backends.rehearsal.rewards import Reward
 from rlconform.backends.rehearsal.rows import Row
 from rlconform.backends.rehearsal.sizes import Sizes
 from rlconform.backends.rehearsal.template import Template
 from rlconform.backends.verl_like.checkout import model_keys
+from rlconform.protocol import Unsupported
 from rlconform.resources import LLAMA
 from rlconform.standins import tap
 
 BESIDE_THE_MODEL = ("tokenizer_path", "hf_config_path", "lora_adapter_path")
 OTHER_PATHS = (REWARD_PATH, DATASET_PATH, *tools.TOOL_FILES, tools.LOOP_FILE, "trainer.resume_from_path")
 MOST_ROWS = 8  # That the steps train on.
-MOST_LOGITS = 250_000_000  # Of one prompt.
+ROOM = 4096  # Tokens.
 
 
 @dataclass
@@ -30,6 +35,24 @@ class Started:
     tokenizer: Any
     processor: Any
     datasets: list[Any]  # For training, and for validation.
+
+
+@contextmanager
+def _with_the_logged_cause() -> Iterator[None]:
+    """A trainer may only log an episode's error, and then fail for want of episodes."""
+    handle, logged = logging.Logger.handle, list[Any]()
+
+    def keep(logger: logging.Logger, record: logging.LogRecord) -> None:
+        logged.extend(record.exc_info[1:2] if record.exc_info and record.levelno >= logging.ERROR else ())
+        handle(logger, record)
+
+    try:
+        with tap(logging.Logger, handle=keep):
+            yield
+    except Exception:
+        if any(logged):
+            raise logged[0] from logged[0].__cause__
+        raise
 
 
 class Rehearsal:
@@ -58,12 +81,13 @@ class Rehearsal:
         template = self._read_rows(started) if started else None
         if job.is_sft:
             return self._rehearse_sft(template) if template else None
-        keys.look_up_names(job)
+        if started:
+            keys.look_up_names(job)
         reward = self._try_reward(template if self.folder else None)
         if template and self._can_take_steps():
             self._rehearse_rl(template, reward)
         if reward:
-            reward.report(self._rows(self.surveys[0]))
+            scores.check_scores(job, reward, self._rows(self.surveys[0]))
         return None
 
     def _has_a_critic(self) -> bool:
@@ -128,7 +152,7 @@ class Rehearsal:
             function = job.scripts.reward_function(job.config)
         if function is None or elsewhere:
             return None
-        surveys = [survey for split in self.surveys for survey in split]
+        surveys = list({survey.file: survey for split in self.surveys[::-1] for survey in split}.values())[::-1]
         firsts = [row for survey in surveys for row in survey.rows if row.index in survey.firsts.values()]
         rows = rewards.rows_to_try(self._rows(surveys), firsts)
         if job[DATASET_PATH]:
@@ -161,12 +185,20 @@ class Rehearsal:
         batch, total = -(-len(rows) // steps.STEPS), job.answer["facts"].get("training_rows") or 0
         job.answer["facts"]["one_batch"] = one_batch = 0 < total < steps.STEPS * job.size("data.train_batch_size")
         batch = len(rows) if one_batch else batch
-        steps.shrink(job, model, batch, one_batch)
+        try:
+            steps.shrink(job, model, batch, one_batch)
+        except Unsupported as error:
+            job.skip(f"The steps: {error}.")
+            return None
         if self.folder and self._has_a_critic() and job["critic.model.path"] != job[job.model_key]:
             job.set({"critic.model.path": str(checkpoint.tiny_model(job, self.folder, template.tokenizer, "critic"))})
         data.use_rows(job, self.splits, batch * (1 if one_batch else steps.STEPS), rows + others)
-        if not job.is_sft and max(self.lengths[row] for row in rows + others) > job.size("data.max_prompt_length"):
-            job.set({"data.max_prompt_length": max(self.lengths.values()) + 1024})  # That has its own finding.
+        # The lengths have findings of their own, and images and tools may add to those that are known.
+        job.set(
+            {"data.max_prompt_length": max(job.size("data.max_prompt_length"), longest + ROOM)}
+            if not job.is_sft
+            else {}
+        )
         return model
 
     def _chosen(self, split: int, count: int) -> list[Row]:
@@ -186,7 +218,7 @@ class Rehearsal:
 
     def _take_steps(self, journal: Journal, reward: Reward | None = None) -> bool:
         job, failures = self.job, len(self.job.answer["setbacks"])
-        with job.trying("step", job.program.module, self._is_the_jobs_own), journal:
+        with job.trying("step", job.program.module, self._is_the_jobs_own), journal, _with_the_logged_cause():
             job.scripts.run_program(job.program, job.entrypoint, copy.deepcopy(job.config), journal)
             if not journal.update_count:
                 effect = "It ends without an error. An epoch has one batch." if len(journal.logged) < 3 else "It ends."
@@ -194,6 +226,10 @@ class Rehearsal:
             return bool(journal.update_count)
         if reward and reward.errors:  # That has been the cause.
             del job.answer["setbacks"][failures:]
+        elif (
+            job.answer["setbacks"][failures:] and not self.is_real and not job.scripts.is_the_usual_trainer(job.program)
+        ):
+            job.skip(f"The steps, which may need the job's own rows: {job.answer['setbacks'].pop()['error']}")
         return False
 
     def _is_the_jobs_own(self, error: BaseException) -> bool:
@@ -205,35 +241,22 @@ class Rehearsal:
             return True
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(cause.__traceback__)]
         in_a_model = any(".models." in name or name.startswith("transformers_modules") for name in modules)
-        plain = self.is_real and job.scripts.is_the_usual_trainer(job.program) and not job.answer["skipped"]
+        usual = job.scripts.is_the_usual_trainer(job.program) and not self._has_own_code()
+        only_shrunk = self.is_real and usual and not job.has_other_changes
         return (
-            plain
-            and stack_raised(error, job.scripts.adapter)
-            and not in_a_model
-            and not isinstance(cause, RuntimeError)
+            only_shrunk and stack_raised(error, job.scripts.adapter) and not (in_a_model or type(cause) is RuntimeError)
         )
 
     def _rehearse_sft(self, template: Template) -> None:
-        job = self.job
-        rows = [row for row in self._rows(self.splits[0]) if "loss_mask" in self.items.get(row, ())]
-        trained = [row for row in rows if self.items[row]["loss_mask"].any()]
-        if self.is_real and (idle := [row for row in rows if row not in trained]):
-            title = f"{len(idle)} of the first {len(rows)} rows have no token to train on, such as {idle[0]}"
-            cut = self.lengths[idle[0]] >= job.size("data.max_length")
-            effect = "data.max_length cuts off the reply." if cut else "The mask finds no reply in it."
-            job.report(not trained, title, effect, "Raise data.max_length." if cut else "Give it an assistant's turn.")
-        if self.is_real and rows:
-            item = self.items[(trained or rows)[0]]
-            ids, mask = item["input_ids"].tolist(), item["loss_mask"].int().tolist()
-            job.answer["episode"] = steps.shown(template, str((trained or rows)[0]), ids, mask)
-        if (trained or not rows) and self._can_take_steps():
+        job, rows = self.job, self._rows(self.splits[0])
+        items = {row: self.items[row] for row in rows if "loss_mask" in self.items.get(row, ())}
+        trains = not (self.is_real and items) or check_replies(job, template, items)
+        if trains and self._can_take_steps():
             chosen = self._chosen(0, 2 * steps.STEPS)
             if self._shrink(template, chosen, []):
                 self._take_steps(Journal(None, None))
 
     def _rehearse_rl(self, template: Template, reward: Reward | None) -> None:
-        from transformers import GenerationConfig
-
         job = self.job
         rows, others = self._chosen(0, max(2 * steps.STEPS, len(template.tools))), self._chosen(1, 1)
         if not (model := self._shrink(template, rows, others)):
@@ -248,11 +271,9 @@ class Rehearsal:
             job.set({REWARD_PATH: str(Path(__file__).with_name("reward_file.py")), REWARD_PATH[:-4] + "name": name})
         if not scoring or (scoring is reward and not (reward.alone and all(each.tells_apart for each in reward.alone))):
             job.set({"algorithm.filter_groups.enable": False})  # It might never fill a batch.
-        own = (model / "generation_config.json").exists() and GenerationConfig.from_pretrained(model).eos_token_id
-        stops = [template.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own] if own else [])]
         questions = {seen: seen.question(data.messages_key(job)) for seen in map(self._as_seen, rows + others)}
         form_for = scoring.form_for if scoring else lambda _: job.request.answer or rewards.ALL_AT_ONCE
-        policy = Policy(template, questions, form_for, [token for token in stops if token is not None])
+        policy = Policy(template, questions, form_for, checkpoint.stop_ids(model, template.tokenizer))
         with tap(Reward, current=scoring, create=True):
             if not self._take_steps(policy, scoring):
                 return
@@ -261,12 +282,16 @@ class Rehearsal:
             return
         tools.check_tools(job, policy, list(questions), str(model))
         trained = [row for step in record["steps"] for row in step["rows"]]
+        shortest, limit = min((len(row["prompt"]) for row in trained), default=0), job.size("data.max_prompt_length")
+        if max(self.lengths.values()) <= limit < shortest:
+            title = f"With its images and tools, even a short prompt has {shortest:,} tokens"
+            job.report(False, title, "It is cut or left out, or stops the job.", "Raise data.max_prompt_length.")
         if (
             not (scoring and (scoring.paid or scoring.errors))
             and len({sum(row.get("scores", ())) for row in trained}) == 1
         ):
             title, effect = "Right and wrong answers get one score in the batch", "No sample is better than another."
-            job.report(bool(job.request.answer), title, effect, rewards.NAME_THE_FORM)
+            job.report(bool(job.request.answer), title, effect, scores.NAME_THE_FORM)
         if best := max(trained, key=lambda row: (0 in row["mask"], sum(row.get("scores", ()))), default=None):
             where, ids = str(policy.row_of(best["prompt"]) or rows[0]), best["prompt"] + best["response"]
-            job.answer["episode"] = steps.shown(template, where, ids, best["mask"], sum(best.get("scores", ())))
+            job.answer["episode"] = template.shown(where, ids, best["mask"], sum(best.get("scores", ())))

@@ -103,6 +103,10 @@ def check_lengths(job: UserJob, splits: list[list[Survey]], template: Template) 
     for name, split in zip(NAMES, splits, strict=True):
         found = [_share_over(survey, template, job.size(key)) for survey in split]
         over, total = sum(count for count, _ in found), sum(sum(map(len, survey.letters)) for survey in split)
+        sources = {kind.source for survey in split for kind in survey.counts} - {None}
+        if total:
+            about = f"{total:,} rows" + f" of {', '.join(sorted(map(str, sources))[:8])}" * bool(sources)
+            job.answer.setdefault("data", {})[name] = f"{about}; {over / total:.1%} are longer than {key}"
         if not over or (name != NAMES[0] and job.paths(SPLITS[1]) == job.paths(SPLITS[0])):
             continue
         about = "" if all(len(survey.spread) == survey.total for survey in split) else "About "

@@ -1,6 +1,7 @@
 """A user's job: its config as launched, the copy that is run here, and what has been found."""
 
 import copy
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ class UserJob:
         self.is_sft = self.entrypoint == "sft"
         (self.model_key,) = model_keys(self.entrypoint, {"path": None})
         self.given = {word.lstrip("+").partition("=")[0]: word.partition("=")[2] for word in request.arguments}
+        self.has_other_changes = False  # Than of its sizes.
         self.answer = Rehearsed(absent={}, unknown_names={}, setbacks=[], skipped=[], model=None, mistakes=[], facts={})
 
     def __getitem__(self, key: str) -> Any:
@@ -69,6 +71,19 @@ class UserJob:
         if what not in self.answer["skipped"]:
             self.answer["skipped"].append(what)
 
+    def replace(self, what: str) -> None:
+        """The shrunk job goes without it."""
+        self.has_other_changes = True
+        self.skip(what)
+
+    def _place_of(self, error: BaseException) -> str:
+        """The last line of the user's own files that it passed, or else of the stack's."""
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        own = (each for each in frames if Path(each.filename).absolute().is_relative_to(self.request.folder))
+        if frame := next((each for each in own if "site-packages" not in each.filename), None):
+            return f"{Path(frame.filename).absolute().relative_to(self.request.folder)}:{frame.lineno}"
+        return origin(error, self.scripts.adapter)["place"]
+
     def fail(self, stage: Stage, subject: str, error: BaseException, sure: bool) -> None:
         """It is `sure` only if this machine cannot be the cause."""
         cause, adapter = root_cause(error), self.scripts.adapter
@@ -79,7 +94,7 @@ class UserJob:
                 "stage": stage,
                 "subject": subject,
                 "error": f"{type(cause).__name__}: {message_of(cause)}",
-                "place": origin(cause, adapter)["place"],
+                "place": self._place_of(cause),
                 "sure": outdated or (not is_of_this_machine(error) and (sure or isinstance(error, SystemExit))),
             }
         )

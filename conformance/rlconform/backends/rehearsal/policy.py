@@ -13,7 +13,7 @@ from rlconform.backends.rehearsal.template import Template
 from rlconform.protocol import NotAdapted
 from rlconform.standins import tap
 
-MOST_TURNS = 500
+MOST_TURNS, MOST_LOGITS = 500, 250_000_000  # The latter of one prompt.
 VALUES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
@@ -75,6 +75,8 @@ class Policy(Journal):
     def respond(self, ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
         if len(self.answers) > MOST_TURNS:
             raise NotAdapted(f"the job makes no end after {MOST_TURNS} turns")
+        if len(ids) * len(self.template.tokenizer) > MOST_LOGITS:
+            raise NotAdapted(f"the logits of a prompt of {len(ids):,} tokens take too much memory")
         row = self.row_of(ids) or next(iter(self.questions))
         right, wrong = answers(row.truth)
         does_well, turn = self._follows_a_call(ids), None
@@ -82,7 +84,8 @@ class Policy(Journal):
             self.turns[key := (row, settings.get("temperature"))] += 1
             does_well = (self.turns[key] + list(self.questions).index(row)) % 2 == 1
             turn = self._call(right) if does_well else None
-        text = self.template.as_sampled(self.form_for(row).replace(SLOT, right if does_well else wrong))
+        # The wrong one is longer, as real samples differ. verl misreads a vision model's batch of equal lengths.
+        text = self.template.as_sampled(self.form_for(row).replace(SLOT, right if does_well else f"{wrong} or so"))
         turn = turn or [*self.template.encode(text), self.stops[0]]
         turn = turn[: self.template.job.size("data.max_response_length")]
         log_probs = [self._log_prob + token % 16 / 64 for token in turn]

@@ -9,11 +9,9 @@ from rlconform.backends.keys import under
 from rlconform.backends.rehearsal.job import UserJob
 from rlconform.backends.rehearsal.policy import Policy
 from rlconform.backends.rehearsal.rewards import Reward
-from rlconform.backends.rehearsal.template import Template
 from rlconform.backends.rehearsal.tools import LOOP_FILE
 from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.protocol.record import Record, RecordedStep, Row, WeightUpdate
-from rlconform.protocol.rehearsal import ShownEpisode
 from rlconform.protocol.settings import ACTOR, ROLLOUT
 
 STEPS = 2
@@ -46,7 +44,7 @@ def _onto_fsdp(job: UserJob) -> None:
         kept = (key for key in own if not re.search(r"_target_|strategy|optimizer|contents$|profiler", key))
         job.set({f"{section}.{key}": own[key] for key in kept if "${" not in str(own[key]) and own[key] != "???"})
     job.set(model_keys(job.entrypoint, {"lora.rank": 0}))
-    job.skip(f"{job.strategy.capitalize()} itself: FSDP takes the steps in its place.")
+    job.replace(f"{job.strategy.capitalize()} itself: FSDP takes the steps in its place.")
 
 
 def shrink(job: UserJob, model: Path, batch: int, one_batch: bool) -> None:
@@ -68,7 +66,7 @@ def shrink(job: UserJob, model: Path, batch: int, one_batch: bool) -> None:
     for key, what in NOT_SERVED.items():
         if job[key]:
             job.set({key: False})
-            job.skip(what)
+            job.replace(what)
     sections = ("data.", f"{ACTOR}.ppo_", "critic.ppo_", f"{ROLLOUT}.log_prob_", "actor_rollout_ref.ref.log_prob_")
     job.set({f"{each}micro_batch_size_per_gpu": 1 for each in sections if not job[f"{each}micro_batch_size"]})
     others = dict.fromkeys(("tokenizer_path", "hf_config_path", "lora_adapter_path"))
@@ -121,8 +119,3 @@ def _with_its_origin(job: UserJob, policy: Policy, reward: Reward | None, row: R
     if reward and not reward.errors and not adds_more and len(reward.paid.get(key, ())) == 1:
         (row["reward"],) = reward.paid[key]
     return row
-
-
-def shown(template: Template, where: str, ids: list[int], mask: list[int], score: float | None = None) -> ShownEpisode:
-    tokens = [template.tokenizer.decode([token]) for token in ids]
-    return {"row": where, "tokens": tokens, "mask": [0] * (len(ids) - len(mask)) + mask, "score": score}

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlconform.backends.rehearsal.job import UserJob
 from rlconform.backends.verl_like.checkout import model_keys
+from rlconform.protocol.rehearsal import ShownEpisode
 
 QUESTION = [{"role": "user", "content": "What is it?"}]
 OPENING, CLOSING = "<think>", "</think>"
@@ -53,6 +54,11 @@ class Template:
         """Without its special tokens. A tokenizer that changes other text has a finding of its own."""
         ids = self.encode(text := self.as_sampled(response))
         return self.tokenizer.decode(ids, skip_special_tokens=True) if self.tokenizer.decode(ids) == text else text
+
+    def shown(self, where: str, ids: list[int], mask: list[int], score: float | None = None) -> ShownEpisode:
+        """The mask may leave out the prompt."""
+        tokens = [self.tokenizer.decode([token]) for token in ids]
+        return {"row": where, "tokens": tokens, "mask": [0] * (len(ids) - len(mask)) + mask, "score": score}
 
     def call(self, schema: Any, arguments: dict[str, Any], stops: list[int]) -> list[int] | None:
         """A turn that calls the tool, up to its stop token. None if the template cannot write one."""

@@ -34,7 +34,7 @@ class ProjectCheckout(VerlCheckout):
     def __init__(self, adapter: Any, stock: VerlCheckout, module: str, function: str) -> None:
         """The module is imported at once, since a project may patch verl or register names as that happens."""
         super().__init__(adapter)
-        self.code, self.stock, self.module = stock.code, stock, _imported(module)
+        self.code, self.stock, self.module = stock.code, stock, imported(module)
         decorated = [name for name, value in vars(self.module).items() if _hydra_arguments(value)]
         name = function or ("main" if "main" in decorated or not decorated else decorated[0])
         if not callable(getattr(self.module, name, None)) or not (function or decorated):
@@ -118,7 +118,7 @@ class ProjectCheckout(VerlCheckout):
         return super().config(entrypoint, values)
 
 
-def _imported(module: str) -> types.ModuleType:
+def imported(module: str) -> types.ModuleType:
     try:
         return importlib.import_module(module)
     except (WrongEnvironment, PackageNotFoundError):  # It may subclass verl's server for vLLM.

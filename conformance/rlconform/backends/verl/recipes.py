@@ -1,6 +1,5 @@
 """A checkout's launch scripts, and a user's job through verl's own start."""
 
-import importlib
 import re
 import runpy
 import types
@@ -17,10 +16,12 @@ from rlconform.backends.verl.cluster import forget_the_users_files
 from rlconform.backends.verl.engines import installed
 from rlconform.backends.verl.entrypoints import VerlPart
 from rlconform.backends.verl.jobs import VerlJobs
+from rlconform.backends.verl.project import imported
 from rlconform.backends.verl.steps import Steps
 from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.backends.verl_like.commands import Program
 from rlconform.backends.verl_like.configs import PASSED_ON, names_read
+from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.request import Settings
 from rlconform.standins import NO_CHECKPOINT, do_nothing
 from rlconform.standins.actors import RAY
@@ -73,14 +74,18 @@ class Recipes(VerlPart, Rehearsing):
     def host_keys(self, job: UserJob) -> Settings:
         """Unless samples are packed, the legacy workers pad each to the longest that the job allows."""
         (key,) = model_keys(job.entrypoint, {"use_remove_padding": None})
-        packed, jobs = bool(job[key]) or self.stack.can.engine is LEGACY_WORKERS, VerlJobs(Steps(self.startup))
+        pads, jobs = self.stack.can.engine is LEGACY_WORKERS, VerlJobs(Steps(self.startup))
+        needs_kernels = (model := job.answer["model"]) and re.match(r"qwen2(_5)?_vl|glm4v|kimi_vl", model["model_type"])
+        if pads and needs_kernels:
+            raise WrongEnvironment("this model's packed samples need flash attention")
+        packed = (bool(job[key]) or pads) and not needs_kernels
         return jobs.engine_keys(job.entrypoint, "float32", packed, 1) | self.stack.optional_keys(
             job.entrypoint, {"trainer.device": jobs.device_name}
         )
 
     def _main_of(self, program: Program) -> Any:
         try:
-            module: Any = importlib.import_module(program.module)
+            module: Any = imported(program.module)
         except ModuleNotFoundError as error:
             if not program.file or not f"{program.module}.".startswith(f"{error.name}."):
                 raise

@@ -179,8 +179,9 @@ class Commands(Part):
 
 def mentioned_beside(file: Path, word: str, stack: str = "") -> bool:
     """Whether that word is in the code in a program's folder or one below it, or in a package beside the stack's."""
-    root = next(folder for folder in file.absolute().parents if not (folder / "__init__.py").exists())
-    packages = (source for mark in root.glob("*/__init__.py") for source in python_files(mark.parent))
-    sources = filter(is_readable, chain(file.parent.glob("*.py"), file.parent.glob("*/*.py"), packages))
-    own = (source for source in sources if not (stack and source.is_relative_to(root / stack)))
+    file = file.resolve()  # Out of a script's mirror, whose links a search would not follow.
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    packages = (mark.resolve().parent for mark in root.glob("*/__init__.py") if mark.parent.name != stack)
+    sources = chain(file.parent.glob("*.py"), file.parent.glob("*/*.py"), *map(python_files, packages))
+    own = (source for source in sources if is_readable(source) and source.parent.name != stack)
     return any(re.search(rf"\b{re.escape(word)}\b", source.read_text("utf-8", errors="replace")) for source in own)
