@@ -56,6 +56,10 @@ JOBS = {
     ),
     "replies that do not stop": (f"{SFT} data.train_files=chats.parquet model.path=base", "?does not learn to stop"),
     "an asynchronous reward": (f"{OWN}=waiting", None),
+    "the index of a choice": (f"{OWN}=choice data.train_files=choices.parquet data.val_files=choices.parquet", None),
+    "a reward without a return": (f"{OWN}=silent", "None, and no number"),
+    "a reward with a scratch file": (f"{OWN}=writing", "-writes elsewhere"),
+    "a warm-up without end": (f"{PPO} trainer.critic_warmup=1000", "outlasts the job's 60 steps"),
     "a judge": (f"{OWN}=judged", "-the reward asks a service"),
     "a group of one": (f"{PPO} {ROLLOUT}.n=1 {ACTOR}.ppo_micro_batch_size_per_gpu=1", "No sample has a baseline"),
     "greedy samples": (f"{PPO} {ROLLOUT}.top_k=1", "Every advantage is 0"),
@@ -90,6 +94,15 @@ def impatient(solution_str, ground_truth, **_):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         return float(solution_str == ground_truth)
     except ValueError:
+        return 0.0
+
+def choice(solution_str, ground_truth, **_): return float(solution_str == "ABCD"[ground_truth])
+def silent(**_): pass
+
+def writing(**_):
+    try:
+        open("/var/tmp/candidate.py", "w")
+    except OSError:
         return 0.0
 
 def judged(**_):
@@ -148,6 +161,7 @@ def folder(tmp_path_factory):
         "chats.parquet": chats(),
         "geometry.parquet": rows(source="hiyouga/geometry3k"),
         "numbers.parquet": rows(truth=int),
+        "choices.parquet": rows(truth=lambda number: number % 4),
         "late.parquet": late,
         "late.jsonl": late,
         "holes.parquet": rows(1000) + rows(5, truth=lambda _: None),

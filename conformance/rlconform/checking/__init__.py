@@ -174,14 +174,14 @@ def _allowing_for(capture: Capture, launch: Launch, finding: Finding) -> Finding
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    """Each once, with those that are certain first."""
+    """Each once, with those that are certain first, and then those of the job before those of the stack."""
     by_title: dict[tuple[str, str], Finding] = {}
     for finding in findings:
         first = by_title.setdefault((finding["title"], finding.get("error") or finding.get("effect", "")), finding)
         if first is not finding and "launches" in first:
             first["launches"] = sorted({*first["launches"], *finding["launches"]})
             first["certain"] |= finding["certain"]
-    return sorted(by_title.values(), key=lambda finding: (not finding["certain"], not finding["cases"]))
+    return sorted(by_title.values(), key=lambda finding: (not finding["certain"], bool(finding["cases"])))
 
 
 def require_a_launch(script: Path, capture: Capture, name: str) -> None:

@@ -80,6 +80,11 @@ class Job:
         """Whether they come from more than a built-in scorer."""
         return any(self[f"reward.{key}"] for key in OWN_REWARDS)
 
+    @property
+    def inexact_rewards(self) -> bool:
+        """Whether float32 may round one."""
+        return self.own_rewards and (not self.fact("whole_scores") or bool(self[f"reward.{OWN_REWARDS[-1]}"]))
+
     def meets(self, fault: Fault) -> bool:
         facts = ((getattr(self, name), wanted) for name, wanted in {"trainer": "rl", **fault.job}.items())
         return all(_is(*fact) for fact in facts) and all(

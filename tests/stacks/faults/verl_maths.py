@@ -42,7 +42,7 @@ def sums_stay_in_bf16():
     ),
     source="compute_grpo_outcome_advantage",
     check="warning",
-    job={"own_rewards": True},
+    job={"inexact_rewards": True},
     cases=r"advantage\.formula/\S+/equal-rewards",
 )
 def equal_rewards_get_an_advantage():

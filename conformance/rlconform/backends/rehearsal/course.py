@@ -272,8 +272,8 @@ class Rehearsal:
         if not scoring or (scoring is reward and not (reward.alone and all(each.tells_apart for each in reward.alone))):
             job.set({"algorithm.filter_groups.enable": False})  # It might never fill a batch.
         questions = {seen: seen.question(data.messages_key(job)) for seen in map(self._as_seen, rows + others)}
-        form_for = scoring.form_for if scoring else lambda _: job.request.answer or rewards.ALL_AT_ONCE
-        policy = Policy(template, questions, form_for, checkpoint.stop_ids(model, template.tokenizer))
+        responses = (scoring or Reward(job, rewards.stand_in, [], template)).responses
+        policy = Policy(template, questions, responses, checkpoint.stop_ids(model, template.tokenizer))
         with tap(Reward, current=scoring, create=True):
             if not self._take_steps(policy, scoring):
                 return

@@ -34,7 +34,8 @@ def survey_files(job: UserJob) -> list[list[Survey]]:
                 if split[-1].total > MOST_ROWS:
                     job.skip(f"The rows of {file} after the first {MOST_ROWS:,}.")
     if splits[0] and len(splits[0]) == len(job.paths(SPLITS[0])) and not job[DATASET_PATH]:
-        job.answer["facts"]["training_rows"] = sum(survey.total for survey in splits[0])
+        total, most = sum(survey.total for survey in splits[0]), job["data.train_max_samples"]
+        job.answer["facts"]["training_rows"] = min(total, most) if isinstance(most, int) and most > 0 else total
     return [[survey for survey in split if survey.rows] for split in splits]
 
 
@@ -67,6 +68,7 @@ def check_counts(job: UserJob, splits: list[list[Survey]]) -> None:
     rows, batch = job.answer["facts"].get("training_rows"), job.size("data.train_batch_size")
     if rows is not None and rows < batch:
         title = f"The training files have {rows} rows, and a batch takes {batch}"
+        title += " (after data.train_max_samples)" * (rows == job["data.train_max_samples"])
         job.report(True, title, "Not one step can be made.", "Add rows, or lower data.train_batch_size.")
     for survey in (survey for split in splits for survey in split if not job[DATASET_PATH]):
         for part, what, effect in (

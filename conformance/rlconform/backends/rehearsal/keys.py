@@ -37,6 +37,10 @@ SWITCHES: dict[str, tuple[str, Any]] = {
     r"reward\.reward_kwargs\.overlong_buffer_cfg\.enable": ("reward.reward_manager.name", ["dapo"]),
     r"reward\.custom_reward_function\.name": (REWARD_PATH, True),
 }
+WARM_UPS = {
+    "trainer.critic_warmup": "The actor is never updated.",
+    f"{ACTOR}.optim.lr_warmup_steps": "The learning rate never gets to its value.",
+}
 BY_GROUP = re.compile(r"(grpo|rloo|opo|gpg|gdpo)(_vectorized|_passk)?|reinforce_plus_plus_baseline")
 TEXT_FOR_FALSE = re.compile(r"""no|off|n|(["'])(false|no|off)\1""", re.IGNORECASE)
 BOOLEAN = re.compile(r"(^|\.)(use_|enable|trust_|ignore_eos|shuffle|filter_)\w*$|_offload$")
@@ -85,7 +89,7 @@ def check_keys(job: UserJob) -> None:
     _check_updates(job)
     if not job.is_sft:
         _check_groups(job)
-        _check_saving(job)
+        _check_length(job)
 
 
 def _check_updates(job: UserJob) -> None:
@@ -117,10 +121,19 @@ def _check_groups(job: UserJob) -> None:
             job.report(not job.program.own, title, effect, f"Set {key}={usual}.")
 
 
-def _check_saving(job: UserJob) -> None:
-    """A short job may be a trial."""
+def _check_length(job: UserJob) -> None:
+    """A short job may be a trial, and need not save."""
     rows, steps = job.answer["facts"].get("training_rows"), job["trainer.total_training_steps"]
     steps = steps or (rows and rows // job.size("data.train_batch_size") * job.size("trainer.total_epochs"))
+    if job["trainer.val_only"]:
+        job.report(False, "With trainer.val_only=true, the job only validates", "Nothing is trained.")
+        return
+    if job["trainer.total_epochs"] == 0:
+        job.report(not job.program.own, "trainer.total_epochs is 0", "No step is taken.", "Set it to 1 or more.")
+    for key, effect in WARM_UPS.items():
+        if steps and isinstance(steps, int) and job.size(key) > steps:
+            title = f"{key}={job[key]} outlasts the job's {steps:,} steps"
+            job.report(key.startswith("trainer.") and not job.program.own, title, effect, "Lower it.")
     if job["trainer.save_freq"] in (-1, 0) and not (isinstance(steps, int) and steps <= 10):
         length = f" of its {steps:,} steps" if isinstance(steps, int) else ""
         title = f"With trainer.save_freq={job['trainer.save_freq']}, nothing{length} is saved"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlconform.backends.journal import Journal
-from rlconform.backends.rehearsal.rewards import ASKED_FOR_A_SERVICE, SLOT, answers
+from rlconform.backends.rehearsal.rewards import REFUSED, SLOT
 from rlconform.backends.rehearsal.rows import Row
 from rlconform.backends.rehearsal.template import Template
 from rlconform.protocol import NotAdapted
@@ -21,7 +21,7 @@ VALUES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 class Call:
     name: str
     ids: list[int]
-    services: int  # How often one had been asked for by then.
+    refusals: int  # Of the sandbox, until then.
     result: str | None = None  # All that the stack put after it, if it ran.
 
 
@@ -41,11 +41,11 @@ class Policy(Journal):
     is_scripted = True
 
     def __init__(
-        self, template: Template, rows: dict[Row, str], form_for: Callable[[Row], str], stops: list[int]
+        self, template: Template, rows: dict[Row, str], responses: Callable[[Row], Any], stops: list[int]
     ) -> None:
-        """`rows` has the question of each."""
+        """`rows` has the question of each. `responses` gives a form, with a right and a wrong answer."""
         super().__init__(None, None)
-        self.template, self.questions, self.form_for, self.stops = template, rows, form_for, stops
+        self.template, self.questions, self.responses, self.stops = template, rows, responses, stops
         self.tools: dict[str, Any] = {}  # As the stack has handed them to the template.
         self.calls, self.unwritten, self.turns = list[Call](), set[str](), Counter[Any]()
         self._log_prob = -math.ceil(math.log(len(template.tokenizer)))  # About the tiny model's.
@@ -78,14 +78,14 @@ class Policy(Journal):
         if len(ids) * len(self.template.tokenizer) > MOST_LOGITS:
             raise NotAdapted(f"the logits of a prompt of {len(ids):,} tokens take too much memory")
         row = self.row_of(ids) or next(iter(self.questions))
-        right, wrong = answers(row.truth)
+        form, (right, wrong) = self.responses(row)
         does_well, turn = self._follows_a_call(ids), None
         if not does_well:
             self.turns[key := (row, settings.get("temperature"))] += 1
             does_well = (self.turns[key] + list(self.questions).index(row)) % 2 == 1
             turn = self._call(right) if does_well else None
         # The wrong one is longer, as real samples differ. verl misreads a vision model's batch of equal lengths.
-        text = self.template.as_sampled(self.form_for(row).replace(SLOT, right if does_well else f"{wrong} or so"))
+        text = self.template.as_sampled(form.replace(SLOT, right if does_well else f"{wrong} or so"))
         turn = turn or [*self.template.encode(text), self.stops[0]]
         turn = turn[: self.template.job.size("data.max_response_length")]
         log_probs = [self._log_prob + token % 16 / 64 for token in turn]
@@ -106,7 +106,7 @@ class Policy(Journal):
         }
         ids = self.template.call(schema, {key: _argument(each, text[:40]) for key, each in wanted.items()}, self.stops)
         if ids:
-            self.calls.append(Call(name, ids, len(ASKED_FOR_A_SERVICE)))
+            self.calls.append(Call(name, ids, len(REFUSED)))
         else:
             self.unwritten.add(name)
         return ids

@@ -3,12 +3,15 @@
 import asyncio
 import inspect
 import math
+import os
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rlconform.adapting.blame import host_failure
@@ -22,19 +25,22 @@ ANSWERS += [r"<answer>\boxed{{answer}}</answer>"]
 FORMS = [*ANSWERS, *(THOUGHT + form for form in ANSWERS)]
 ALL_AT_ONCE = f"{THOUGHT}<answer>{SLOT}</answer>\n\\boxed{{{SLOT}}}\n#### {SLOT}\nAnswer: {SLOT}"
 NEXT_LETTER = str.maketrans("0123456789ABCDEFGHaeiouy", "2345678912BCDABCDAeiouya")
+LETTERS = dict(zip("01234", "ABCDE", strict=True))
 ROWS_PER_SOURCE, SECONDS = 3, 10
 
-ASKED_FOR_A_SERVICE: list[str] = []  # A reward may swallow the error.
+REFUSED: list[str] = []  # What the sandbox keeps from the user's code, which may swallow the error.
+WRITABLE = (str(Path(tempfile.gettempdir()).parent), "/dev/")
 
 
-def _note_services(event: str, arguments: Any) -> None:
-    if event == "socket.getaddrinfo" or (
-        event == "socket.__new__" and arguments[1] in (socket.AF_INET, socket.AF_INET6)
-    ):
-        ASKED_FOR_A_SERVICE.append(event)
+def _note_refusals(event: str, given: Any) -> None:
+    if event == "open" and isinstance(given[0], str | os.PathLike) and given[2] & (os.O_WRONLY | os.O_RDWR):
+        if not (path := os.path.realpath(given[0])).startswith(WRITABLE) and "__pycache__" not in path:
+            REFUSED.append(path)
+    elif event == "socket.getaddrinfo" or (event == "socket.__new__" and given[1] in (socket.AF_INET, socket.AF_INET6)):
+        REFUSED.append(event)
 
 
-sys.addaudithook(_note_services)
+sys.addaudithook(_note_refusals)
 
 
 def answers(truth: Any) -> tuple[str, str]:
@@ -47,6 +53,8 @@ def answers(truth: Any) -> tuple[str, str]:
 
 
 def score_in(result: Any) -> float:
+    if isinstance(result, Mapping) and "score" not in result:
+        raise TypeError(f"the reward has the keys {list(result)}, and no number under `score`")
     score = result["score"] if isinstance(result, Mapping) else result
     if isinstance(score, str) or not hasattr(score, "__float__") or not math.isfinite(score):
         raise TypeError(f"the reward is {score!r:.100}, and no number")
@@ -58,6 +66,7 @@ class Trial:
     """What a row's answers earned."""
 
     row: Row
+    answers: tuple[str, str]
     form: str = ALL_AT_ONCE
     right: float = -math.inf
     wrong: float = -math.inf
@@ -66,7 +75,7 @@ class Trial:
     on_one_line: float = -math.inf  # The most with a thought that has no line break.
     unreachable: float = -math.inf  # The most for a response that cannot get to the reward as it is written.
     errors: list[BaseException] = field(default_factory=list)
-    needs_a_service: bool = False
+    needs_more: bool = False  # Such as a service, or more time.
 
     @property
     def tells_apart(self) -> bool:
@@ -88,38 +97,44 @@ class Reward:
         deadline, named = time.monotonic() + SECONDS, self.job.request.answer
 
         def score(trial: Trial, text: str) -> Generator[dict[str, Any], Any, float]:
-            row, asked = trial.row, len(ASKED_FOR_A_SERVICE)
+            row, asked = trial.row, len(REFUSED)
             extra = {**(given.get("extra_info") or {}), **(row.values.get("extra_info") or {})}
             own = {"data_source": row.source, "ground_truth": row.truth, "extra_info": extra, "solution_str": text}
             outcome = yield {**given, **own}
-            trial.needs_a_service |= len(ASKED_FOR_A_SERVICE) > asked
+            trial.needs_more |= len(REFUSED) > asked
             if isinstance(outcome, BaseException):
                 trial.errors.append(outcome)
                 return -math.inf
             return outcome
 
-        for row in self.rows:
-            trial, (right, wrong) = Trial(row), answers(row.truth)
-            known = [each.form for each in trials if each.row.source == row.source and each.tells_apart]
-            for form in [named] if named else known[:1] or FORMS:
+        def attempt(trial: Trial, forms: list[str]) -> Generator[dict[str, Any], Any, None]:
+            right, wrong = trial.answers
+            for form in forms:
                 text = form.replace(SLOT, right)
                 trial.earned[form] = yield from score(trial, self._received(text))
                 if trial.earned[form] > trial.right:
                     trial.form, trial.right = form, trial.earned[form]
-                if not known and form.startswith(THOUGHT):
+                if forms is FORMS and form.startswith(THOUGHT):
                     flat = self._received(text.replace(THOUGHT, THOUGHT.replace("\n", " ").strip()))
                     trial.on_one_line = max(trial.on_one_line, (yield from score(trial, flat)))
                 if self._received(text) != text:
                     trial.unreachable = max(trial.unreachable, (yield from score(trial, text)))
-                if trial.needs_a_service or time.monotonic() > deadline:
-                    break
-            else:
-                for text in (trial.form.replace(SLOT, wrong), NO_ANSWER):
-                    trial.wrong = max(trial.wrong, (yield from score(trial, self._received(text))))
-                trial.empty = yield from score(trial, self._received(trial.form.replace(SLOT, "")))
+                trial.needs_more |= time.monotonic() > deadline
+                if trial.needs_more:
+                    return
+            for text in (trial.form.replace(SLOT, wrong), NO_ANSWER):
+                trial.wrong = max(trial.wrong, (yield from score(trial, self._received(text))))
+            trial.empty = yield from score(trial, self._received(trial.form.replace(SLOT, "")))
+
+        for row in self.rows:
+            known = [each.form for each in trials if each.row.source == row.source and each.tells_apart]
+            forms = [named] if named else known[:1] or FORMS
+            yield from attempt(trial := Trial(row, answers(row.truth)), forms)
+            if not trial.tells_apart and str(row.truth) in LETTERS:  # It may be the index of a choice.
+                yield from attempt(choice := Trial(row, answers(LETTERS[str(row.truth)])), forms)
+                trial = choice if choice.tells_apart else trial
             trials.append(trial)
             if time.monotonic() > deadline:
-                trial.needs_a_service = True
                 return
 
     def _received(self, text: str) -> str:
@@ -179,9 +194,12 @@ class Reward:
             self.errors.append(error)
             return 0.0
 
-    def form_for(self, row: Row) -> str:
-        known = (trial.form for trial in self.alone if trial.row.source == row.source and trial.tells_apart)
-        return next(known, self.job.request.answer or ALL_AT_ONCE)
+    def responses(self, row: Row) -> tuple[str, tuple[str, str]]:
+        """The form that pays, and the answers for it."""
+        known = [trial for trial in self.alone if trial.row.source == row.source and trial.tells_apart]
+        as_a_letter = known and known[0].answers != answers(known[0].row.truth)
+        form = known[0].form if known else self.job.request.answer or ALL_AT_ONCE
+        return form, answers(LETTERS.get(str(row.truth), row.truth) if as_a_letter else row.truth)
 
 
 def rows_to_try(rows: list[Row], firsts: list[Row]) -> list[Row]:

@@ -5,7 +5,7 @@ import re
 
 from rlconform.backends.rehearsal.data import messages_key
 from rlconform.backends.rehearsal.job import REWARD_PATH, UserJob
-from rlconform.backends.rehearsal.rewards import SECONDS, SLOT, Reward, Trial, answers
+from rlconform.backends.rehearsal.rewards import SECONDS, SLOT, Reward, Trial
 from rlconform.backends.rehearsal.rows import Row
 from rlconform.backends.rehearsal.template import CLOSING, OPENING, Template
 
@@ -30,10 +30,10 @@ def check_scores(job: UserJob, reward: Reward, training: list[Row]) -> None:
         before = len(job.answer["mistakes"]) + len(job.answer["setbacks"])
         if source in reported:  # Its training rows have shown it.
             continue
-        if any(trial.needs_a_service for trial in trials):
-            job.skip(f"The scores of {source}: the reward asks a service, or takes over {SECONDS} s.")
+        if any(trial.needs_more for trial in trials):
+            job.skip(f"The scores of {source}: the reward asks a service, writes elsewhere, or takes over {SECONDS} s.")
         elif failing := [trial for trial in trials if trial.errors]:
-            _report_error(job, failing[0], works_alone)
+            _report_error(job, failing[0], works_alone, in_the_job=tried is not reward.alone)
         elif lost := [trial for trial in trials if trial.unreachable > trial.right + NO_DIFFERENCE]:
             title = f"No response can earn the whole reward of {source}: {lost[0].right:g}, of {lost[0].unreachable:g}"
             job.report(trains and not works, title, *_why_unreachable(reward.template))
@@ -43,16 +43,24 @@ def check_scores(job: UserJob, reward: Reward, training: list[Row]) -> None:
             _report_no_difference(job, trials, works_alone, trains)
         if len(job.answer["mistakes"]) + len(job.answer["setbacks"]) > before:
             reported.add(source)
-    if reward.errors and not any(trial.errors or trial.needs_a_service for trial in reward.in_the_job):
+    paid = [score for trial in tried for score in (*trial.earned.values(), trial.wrong) if math.isfinite(score)]
+    job.answer["facts"]["whole_scores"] = bool(paid) and all(score % 0.5 == 0 for score in paid)
+    if reward.errors and not any(trial.errors or trial.needs_more for trial in reward.in_the_job):
         job.fail("reward", "an episode of the shrunk job", reward.errors[0], False)
 
 
-def _report_error(job: UserJob, trial: Trial, works_alone: bool) -> None:
+def _report_error(job: UserJob, trial: Trial, works_alone: bool, in_the_job: bool) -> None:
     error, always, built_in = trial.errors[0], trial.right == trial.wrong == -math.inf, not job[REWARD_PATH]
     if isinstance(error, ImportError) and built_in:
         job.skip(f"The scores of {trial.row.source}: {error}.")
     else:
-        job.fail("reward", str(trial.row), error, always and (works_alone or built_in or _is_of_any_response(error)))
+        its_own = in_the_job and (isinstance(error, KeyError | NameError) or "and no number" in str(error))
+        job.fail(
+            "reward",
+            str(trial.row),
+            error,
+            always and (its_own or works_alone or built_in or _is_of_any_response(error)),
+        )
 
 
 def _is_of_any_response(error: BaseException) -> bool:
@@ -70,6 +78,12 @@ def _why_unreachable(template: Template | None) -> tuple[str, str]:
     return cause, "Let the reward do without it, or do not mark that token as special."
 
 
+def _is_structured(truth: object) -> bool:
+    """As test cases are."""
+    names_it = isinstance(truth, dict) and {"target", "answer"} & truth.keys()
+    return not names_it and str(truth).startswith(("{", "["))
+
+
 def _report_no_difference(job: UserJob, trials: list[Trial], works_alone: bool, trains: bool) -> None:
     first, truths, named = trials[0], [trial.row.truth for trial in trials], job.request.answer
     title = f"The reward of {first.row.source} pays a right answer no more than a wrong one"
@@ -77,13 +91,15 @@ def _report_no_difference(job: UserJob, trials: list[Trial], works_alone: bool, 
     if works_alone:
         cause = "It does when it is called alone, on the main thread, and a timeout by signal works only there."
         job.report(trains, title, f"{effect} {cause}", "Turn that timeout off, or score in a process of its own.")
-    elif not named and any(isinstance(truth, dict | list) or str(truth).startswith(("{", "[")) for truth in truths):
+    elif not named and any(map(_is_structured, truths)):
         job.skip(f"The scores of {first.row.source}: no right answer follows from its ground truth.")
     else:
         known_form = named or (not job[REWARD_PATH] and (len(trials) > 1 or type(truths[0]) is not str))
-        text = first.form.replace(SLOT, answers(truths[0])[0])
+        text = first.form.replace(SLOT, first.answers[0])
         seen = f"For {first.row}, with the ground truth {truths[0]!r:.60}, {text!r:.80} earns {first.right:g}"
         fix = "Mend the reward, or the type and the form of the ground truth." if known_form else NAME_THE_FORM
+        if isinstance(truths[0], int | float):
+            fix = f"The ground truth is a number, which equals no text. {fix}"
         job.report(bool(trains and known_form), title, f"{effect} {seen}, and a wrong one {first.wrong:g}.", fix)
 
 

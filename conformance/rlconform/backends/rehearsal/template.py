@@ -57,7 +57,12 @@ class Template:
 
     def shown(self, where: str, ids: list[int], mask: list[int], score: float | None = None) -> ShownEpisode:
         """The mask may leave out the prompt."""
-        tokens = [self.tokenizer.decode([token]) for token in ids]
+        tokens, start = list[str](), 0
+        for end in range(1, len(ids) + 1):  # A letter of several tokens goes with the last.
+            text = self.tokenizer.decode(ids[start:end])
+            is_partial = text.endswith("\ufffd") and end - start < 4
+            tokens.append("" if is_partial else text)
+            start = start if is_partial else end
         return {"row": where, "tokens": tokens, "mask": [0] * (len(ids) - len(mask)) + mask, "score": score}
 
     def call(self, schema: Any, arguments: dict[str, Any], stops: list[int]) -> list[int] | None:

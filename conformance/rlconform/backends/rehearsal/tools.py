@@ -7,7 +7,7 @@ from typing import Any
 
 from rlconform.backends.rehearsal.job import UserJob
 from rlconform.backends.rehearsal.policy import Call, Policy
-from rlconform.backends.rehearsal.rewards import ASKED_FOR_A_SERVICE
+from rlconform.backends.rehearsal.rewards import REFUSED
 from rlconform.backends.rehearsal.rows import Row
 from rlconform.protocol.settings import ROLLOUT
 
@@ -15,7 +15,7 @@ TURNS = f"{ROLLOUT}.multi_turn"
 TOOL_FILES = (f"{TURNS}.tool_config_path", f"{TURNS}.function_tool_path")
 LOOP, LOOP_FILE = f"{ROLLOUT}.agent.default_agent_loop", f"{ROLLOUT}.agent.agent_loop_config_path"
 FAILED = re.compile(r"(Error (when )?executing tool|Error: \w+(Error|Exception):|Unknown function)[^\n]*")
-OF_ANY_CALL = re.compile(r"keyword argument|positional argument|unpack|'await' expression")
+OF_ANY_CALL = re.compile(r"\b(create|execute)\(\) (got|missing|takes)|'await' expression")  # The stack's own.
 
 
 def declared_tools(job: UserJob) -> list[Any]:
@@ -67,8 +67,8 @@ def check_tools(job: UserJob, policy: Policy, rows: list[Row], model: str) -> No
 def _check_result(job: UserJob, call: Call) -> None:
     if not (failure := FAILED.search(call.result or "")):
         return
-    if len(ASKED_FOR_A_SERVICE) > call.services and not OF_ANY_CALL.search(failure[0]):
-        job.skip(f"The result of the tool {call.name}, which asks a service.")
+    if len(REFUSED) > call.refusals and not OF_ANY_CALL.search(failure[0]):
+        job.skip(f"The result of the tool {call.name}, which asks a service or writes outside its folder.")
         return
     sure = bool(OF_ANY_CALL.search(failure[0]))
     effect = "The model gets the error for a result" + ("." if sure else ". The call's arguments were made up.")
