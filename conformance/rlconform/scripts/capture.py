@@ -3,6 +3,7 @@
 `sandbox` keeps the script from changing any file. That guards against accidents, and is no security boundary.
 """
 
+import functools
 import os
 import re
 import shutil
@@ -58,8 +59,13 @@ class Capture:
 
 def branches(script: Path) -> list[str]:
     """`default`, and each device that a variable of the script can choose."""
+    return _branches(script, script.stat().st_ctime_ns if script.exists() else 0)
+
+
+@functools.cache
+def _branches(script: Path, version: int) -> list[str]:
     with suppress(Unsupported):
-        if SELECTOR.search(read_text(script)) and SELECTOR.search(code := code_of(script)):
+        if SELECTOR.search(code := code_of(script)):
             return ["default", *(name for name, words in DEVICE_WORDS.items() if re.search(rf"\b({words})\b", code))]
     return ["default"]
 

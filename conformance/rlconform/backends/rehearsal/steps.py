@@ -25,6 +25,7 @@ NOT_SERVED = {
     "distillation.enabled": "The teacher, and the distillation loss.",
     "actor_rollout_ref.model.mtp.enable": "Multi-token prediction.",
 }
+METHOD = re.compile(r"(loss_mode|loss_agg_mode|loss_type|rollout_is)$")
 ENGINE_SECTIONS = (ACTOR, "actor_rollout_ref.ref", "critic")
 
 
@@ -41,8 +42,9 @@ def _onto_fsdp(job: UserJob) -> None:
     for section in ("engine", "optim") if job.is_sft else ENGINE_SECTIONS:
         own = dict(_leaves(OmegaConf.to_container(OmegaConf.select(job.config, section))))
         OmegaConf.update(job.config, section, OmegaConf.select(usual, section), merge=False)
-        kept = (key for key in own if not re.search(r"_target_|strategy|optimizer|contents$|profiler", key))
-        job.set({f"{section}.{key}": own[key] for key in kept if "${" not in str(own[key]) and own[key] != "???"})
+        for key, value in own.items():  # Of its texts, only the names of a method are not the engine's own.
+            if (not isinstance(value, str) or METHOD.search(key)) and not re.search("optimizer|contents|profiler", key):
+                job.set({f"{section}.{key}": value})
     job.set(model_keys(job.entrypoint, {"lora.rank": 0}))
     job.replace(f"{job.strategy.capitalize()} itself: FSDP takes the steps in its place.")
 
