@@ -1,5 +1,6 @@
 """Launch scripts run among stand-ins."""
 
+import functools
 import os
 import select
 import socket
@@ -184,12 +185,28 @@ def test_python_code_changes_no_file_and_reaches_no_server(tmp_path, host, code)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
-def test_root_reads_and_writes_in_a_folder_of_another_user(tmp_path, host):
-    (folder := tmp_path / "theirs").mkdir(mode=0o750)
-    (folder / "run.sh").write_text("set -e\necho x > log\npython3 -m a $(cat log)")
-    for path in (folder, folder / "run.sh"):
-        os.chown(path, 1234, 1234)
-    assert launched(scripts.capture(folder / "run.sh", [], {}, tmp_path, folder)) == [("a", "x")]
+@pytest.mark.parametrize(("user", "mode"), [(0, 0o750), (1235, 0o770)], ids=["root", "a teammate"])
+def test_a_script_reads_and_writes_in_a_folder_of_another_user(monkeypatch, user, mode):
+    monkeypatch.setattr(subprocess, "Popen", functools.partial(subprocess.Popen, user=user, group=1234))
+    if user:  # The guard needs only the standard library, and a user's interpreter may lie in root's home.
+        monkeypatch.setattr(sys, "executable", "/usr/bin/python3")
+    if subprocess.call(["sh", "-c", f"{sys.executable} -I -S -c pass && test -r {scripts.__file__}"]):
+        pytest.skip("only root can run this interpreter")
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "theirs")).mkdir()
+        (folder / "run.sh").write_text("set -e\necho x > log\npython3 -m a $(cat log)")
+        for path in (Path(name), folder, folder / "run.sh"):
+            os.chown(path, 1234, 1234)
+            path.chmod(mode)
+        os.setegid(1234)
+        os.seteuid(user)
+        try:
+            monkeypatch.setattr(Path, "home", lambda: folder)
+            assert launched(scripts.capture(folder / "run.sh", [], {}, Path(name), folder)) == [("a", "x")]
+        finally:
+            os.seteuid(0)
+            os.setegid(0)
+        assert not (folder / "log").exists()
 
 
 @pytest.mark.parametrize("rules", [[], ["--rule=recipe.composes"], ["--rule=recipe", "--rule=family.upgrade"]])
