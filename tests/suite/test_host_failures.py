@@ -213,7 +213,7 @@ def test_a_script_does_not_outlive_a_check_that_is_killed(tmp_path):
 
     def shells():
         processes = psutil.process_iter(["cmdline"])
-        return [each for each in processes if str(tmp_path / "run.sh") in (each.info["cmdline"] or ())]
+        return [each for each in processes if f"{tmp_path}/run.sh" in " ".join(each.info["cmdline"] or ())]
 
     command = [sys.executable, "-m", "rlconform", "check", "run.sh"]
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}) as check:

@@ -84,7 +84,8 @@ def test_an_oracle_that_crashes_is_an_error_and_one_without_its_libraries_lacks_
         (case,) = cli("run", "--backend", ADAPTERS / "toy.py", *selection).cases.values()
         return case["outcome"], case.get("cause")
 
-    assert outcome("def __getattr__(name): return None") == ("error", None)
+    hollow = "import sys\nsys.modules['transformers.utils'] = sys.modules[__name__]\n__getattr__ = lambda name: None"
+    assert outcome(hollow) == ("error", None)
     assert outcome("import no_such_library") == ("unsupported", "environment")
 
 

@@ -155,14 +155,14 @@ class Dispatcher:
         if probes and self.adapter.folders:
             record_calls(self.adapter.folders)
         description = self.adapter.describe()
-        if "entrypoint" not in description.get("offers", {}) and not (is_base and entrypoint):
-            _require_the_source(self.adapter, description)
-        if self.adapter.own:
-            description.setdefault("offers", {})["own"] = list(self.adapter.own)
         try:
             offers = checked(json.loads(json.dumps(description.get("offers", {}))), Offers, "offers")
         except (Malformed, TypeError) as problem:
             raise Unsupported(f"the adapter's `offers` is malformed: {problem}") from None
+        if "entrypoint" not in offers and not (is_base and entrypoint):
+            _require_the_source(self.adapter, description)
+        if self.adapter.own:
+            offers["own"] = list(self.adapter.own)
         if unknown := set(description.get("offers", {}).get("conventions", ())) - set(USUAL):
             raise Unsupported(f"the adapter declares `{min(unknown)}`. The conventions are {', '.join(USUAL)}.")
         description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
