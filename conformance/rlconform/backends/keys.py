@@ -1,6 +1,6 @@
 """Requests are in verl's terms. This is for an adapter whose stack has others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,12 @@ from rlconform.protocol.request import Rows, Settings
 
 def under(section: str, values: Mapping[str, Any]) -> Settings:
     return {f"{section}.{key}": value for key, value in values.items()}
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested mappings, by dotted key."""
+    for name, value in section.items():
+        yield from leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def translated(settings: Mapping[str, Any], names: Mapping[str, str | None]) -> Settings:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from rlconform.protocol.record import JobSettings, Row, SamplerAnswer
+from rlconform.protocol.record import JobSettings, Row, SamplerAnswer, WeightUpdate
 from rlconform.protocol.request import Request, Settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
 from rlconform.protocol.training import Move
@@ -23,6 +23,14 @@ class Logged(_Logged, total=False):
     """One call of the stack's logger, with what happened since the last."""
 
     projections: list[float]  # Of the actor's first gradient.
+
+
+def updates_of(entry: Logged) -> list[WeightUpdate]:
+    """The actor's, as a record has them."""
+    updates = [WeightUpdate(**update) for update in entry["actor"]]
+    if "projections" in entry:
+        updates[0]["projections"] = entry["projections"]
+    return updates
 
 
 class Sampling(TypedDict):

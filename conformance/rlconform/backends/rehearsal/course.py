@@ -194,11 +194,8 @@ class Rehearsal:
             job.set({"critic.model.path": str(checkpoint.tiny_model(job, self.folder, template.tokenizer, "critic"))})
         data.use_rows(job, self.splits, batch * (1 if one_batch else steps.STEPS), rows + others)
         # The lengths have findings of their own, and images and tools may add to those that are known.
-        job.set(
-            {"data.max_prompt_length": max(job.size("data.max_prompt_length"), longest + ROOM)}
-            if not job.is_sft
-            else {}
-        )
+        if not job.is_sft:
+            job.set({"data.max_prompt_length": max(job.size("data.max_prompt_length"), longest + ROOM)})
         return model
 
     def _chosen(self, split: int, count: int) -> list[Row]:
@@ -265,7 +262,8 @@ class Rehearsal:
         scoring = reward if self.is_real and has_scorer else None
         if not self.is_real or not has_scorer:
             scoring = Reward(job, rewards.stand_in, [], template)
-            job.set({"reward.reward_manager.name": "naive"} if not has_scorer else {})
+        if not has_scorer:
+            job.set({"reward.reward_manager.name": "naive"})
         if scoring:
             name = "compute_score_async" if scoring.is_async else "compute_score"
             job.set({REWARD_PATH: str(Path(__file__).with_name("reward_file.py")), REWARD_PATH[:-4] + "name": name})

@@ -3,11 +3,11 @@
 import math
 
 from rlconform.backends.rehearsal.job import UserJob
+from rlconform.devices.machine import VISIBLE
 from rlconform.protocol.settings import ACTOR, ROLLOUT
 
 AT_THE_START, AT_THE_UPDATE = "The job fails as it builds its workers.", "The job fails after its first rollout."
 ROLLOUT_SIZES = [f"{ROLLOUT}.{kind}_parallel_size" for kind in ("tensor_model", "data", "pipeline_model")]
-VISIBLE = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 UNEVEN_STAGES = ("num_layers_in_", "account_for_", "pipeline_model_parallel_layout", "'num_layers'")
 
 
@@ -62,7 +62,7 @@ class Sizes:
     def _check_devices(self, known: bool) -> None:
         job, variables = self.job, self.job.request.environment
         wanted, devices = job.size("trainer.n_gpus_per_node"), f"the job's {self.devices} devices"
-        counts = {name: len(set(variables[name].split(","))) for name in VISIBLE if variables.get(name)}
+        counts = {name: len(set(variables[name].split(","))) for name in VISIBLE.values() if variables.get(name)}
         if counts and max(counts.values()) < wanted:
             name = max(counts, key=lambda name: counts[name])
             title = f"The job asks for {wanted} devices on a node, and {name} shows {counts[name]}"

@@ -1,17 +1,16 @@
 """The user's job at the smallest size, and the record of its two steps."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from rlconform.backends.keys import under
+from rlconform.backends.keys import leaves, under
 from rlconform.backends.rehearsal.job import UserJob
 from rlconform.backends.rehearsal.policy import Policy
 from rlconform.backends.rehearsal.rewards import Reward
 from rlconform.backends.rehearsal.tools import LOOP_FILE
 from rlconform.backends.verl_like.checkout import model_keys
-from rlconform.protocol.record import Record, RecordedStep, Row, WeightUpdate
+from rlconform.protocol.jobs import updates_of
+from rlconform.protocol.record import Record, RecordedStep, Row
 from rlconform.protocol.settings import ACTOR, ROLLOUT
 
 STEPS = 2
@@ -29,18 +28,13 @@ METHOD = re.compile(r"(loss_mode|loss_agg_mode|loss_type|rollout_is)$")
 ENGINE_SECTIONS = (ACTOR, "actor_rollout_ref.ref", "critic")
 
 
-def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in node.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
-
-
 def _onto_fsdp(job: UserJob) -> None:
     """The sections of another engine give way to FSDP's, with the values that both have."""
     from omegaconf import OmegaConf
 
     usual = job.scripts.stack.unset(job.entrypoint)
     for section in ("engine", "optim") if job.is_sft else ENGINE_SECTIONS:
-        own = dict(_leaves(OmegaConf.to_container(OmegaConf.select(job.config, section))))
+        own = dict(leaves(OmegaConf.to_container(OmegaConf.select(job.config, section))))
         OmegaConf.update(job.config, section, OmegaConf.select(usual, section), merge=False)
         for key, value in own.items():  # Of its texts, only the names of a method are not the engine's own.
             if (not isinstance(value, str) or METHOD.search(key)) and not re.search("optimizer|contents|profiler", key):
@@ -55,7 +49,7 @@ def shrink(job: UserJob, model: Path, batch: int, one_batch: bool) -> None:
 
     if not job.fsdp:
         _onto_fsdp(job)
-    for key, value in _leaves(OmegaConf.to_container(job.config)):
+    for key, value in leaves(OmegaConf.to_container(job.config)):
         name, is_count = key.rpartition(".")[2], type(value) is int and value > 0
         if is_count and (ONE.fullmatch(name) or BATCH.fullmatch(name)):
             job.set({key: batch if BATCH.fullmatch(name) else 1})
@@ -95,11 +89,8 @@ def record_of(job: UserJob, policy: Policy, reward: Reward | None, model: Path) 
     logged = policy.job(lambda key: OmegaConf.select(job.config, job.scripts.stack.spelling(key)))
     steps = list[RecordedStep]()
     for entry in (entry for entry in logged["logged"] if entry["rows"]):
-        updates = [WeightUpdate(**update) for update in entry["actor"]]
-        if "projections" in entry:
-            updates[0]["projections"] = entry["projections"]
         rows = [_with_its_origin(job, policy, reward, row) for row in entry["rows"]]
-        steps.append({"number": entry["step"], "rows": rows, "updates": updates, "metrics": entry["metrics"]})
+        steps.append({"number": entry["step"], "rows": rows, "updates": updates_of(entry), "metrics": entry["metrics"]})
     record = Record(settings=logged["settings"], samples=logged["samples"], steps=steps, model=str(model))
     has_media = any(row.values.get(key) for row in policy.questions for key in ("images", "videos", "audios"))
     if has_media or any(file.suffix == ".py" for file in model.iterdir()):

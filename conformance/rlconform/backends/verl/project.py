@@ -8,11 +8,12 @@ import re
 import sys
 import tempfile
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 from typing import Any
 
+from rlconform.backends.keys import leaves
 from rlconform.backends.verl.capabilities import Capabilities
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.engines import installed
@@ -90,7 +91,7 @@ class ProjectCheckout(VerlCheckout):
         """The project's names and switches choose its code. Its numbers are for a cluster, and give way to verl's."""
         if entrypoint == "sft":
             return {}
-        own, usual = (dict(_leaves(stack.keys("v0").defaults)) for stack in (self, self.stock))
+        own, usual = (dict(leaves(stack.keys("v0").defaults)) for stack in (self, self.stock))
         sizes = {key: usual[key] for key in own.keys() & usual.keys() if _gives_way(key, own[key], usual[key])}
         if self.own_prompts:
             sizes.pop("trainer.total_training_steps", None)  # It has no epochs.
@@ -104,7 +105,7 @@ class ProjectCheckout(VerlCheckout):
     def required_keys(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         """A key that only repeats one at the top of the project's config is set there too."""
         keys, aliases = super().required_keys(entrypoint, values), Settings()
-        defaults = dict(_leaves(self.keys(entrypoint).defaults))
+        defaults = dict(leaves(self.keys(entrypoint).defaults))
         for key, value in keys.items():
             if alias := ALIAS.fullmatch(str(defaults.get(key))):
                 aliases.setdefault(alias[1], value)
@@ -126,11 +127,6 @@ def imported(module: str) -> types.ModuleType:
             del sys.modules[name]
         with installed("vllm"):
             return importlib.import_module(module)
-
-
-def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def _gives_way(key: str, own: Any, usual: Any) -> bool:

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlconform.protocol.jobs import MARK, Job, Logged, RunJob
-from rlconform.protocol.record import JobSettings, Record, RecordedStep, Row, WeightUpdate
+from rlconform.protocol.jobs import MARK, Job, Logged, RunJob, updates_of
+from rlconform.protocol.record import JobSettings, Record, RecordedStep, Row
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT, job_settings
 from rlconform.protocol.tokens import Sampled, ToolSchema
@@ -210,11 +210,8 @@ class FinishedJob:
         return record
 
     def _step(self, entry: Logged) -> RecordedStep:
-        updates = [WeightUpdate(**update) for update in entry["actor"]]
-        if "projections" in entry:
-            updates[0]["projections"] = entry["projections"]
         rows, metrics = list(map(self._row, entry["rows"])), self.metrics(entry["step"])
-        return {"number": entry["step"], "rows": rows, "updates": updates, "metrics": metrics}
+        return {"number": entry["step"], "rows": rows, "updates": updates_of(entry), "metrics": metrics}
 
     def _row(self, trained: Row) -> Row:
         made_up = not any(trained["mask"]) or "sampling" in self.settings["own"]  # It may only fill the batch.
