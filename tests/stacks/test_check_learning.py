@@ -212,3 +212,8 @@ def test_a_named_form_decides_and_a_container_needs_no_namespaces(folder):
     for name in jobs:
         expect_answer(run, jobs, name)
     assert not (folder / "train.log").exists()
+
+
+def test_a_job_that_takes_no_step_is_no_pass(folder):
+    run = check(folder, f"{PPO} {ROLLOUT}.agent.agent_loop_config_path=/no/loops.yaml")
+    assert (run.status, "takes no step here: The steps: its agent loops are not here" in run.out) == (125, True)

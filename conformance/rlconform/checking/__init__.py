@@ -129,8 +129,9 @@ def _check_launch(
     of_the_cases = list(_of_the_cases(sessions.of(job, entry), job, entry, gaps, report, results))
     named = {case.get("raised_at") for case in results for finding in of_the_cases if case["id"] in finding["cases"]}
     setbacks = [each for each in job.rehearsed["setbacks"] if each["stage"] != "step" or each["place"] not in named]
-    if not job.own_module and not any(finding["certain"] for finding in of_the_cases):
-        gaps += [f"it takes no step here: {each['error']}" for each in setbacks if each["stage"] == "step"]
+    if job.fact("stepped") is False and not job.own_module and not any(each["certain"] for each in of_the_cases):
+        causes = [each["error"] for each in job.rehearsed["setbacks"]] or job.rehearsed["skipped"]
+        gaps.append(f"it takes no step here: {causes[-1] if causes else 'see its findings'}")
     yield from of_the_rehearsal(replace(job, rehearsed=job.rehearsed | {"setbacks": setbacks}))
     yield from of_the_cases
     try:

@@ -68,6 +68,7 @@ class Rehearsal:
 
     def run(self) -> None:
         job, started = self.job, None
+        job.answer["facts"]["stepped"] = False
         self._stand_in()
         if self.folder:
             with job.trying("file", job[job.model_key], lambda _: True):
@@ -220,6 +221,7 @@ class Rehearsal:
             if not journal.update_count:
                 effect = "It ends without an error. An epoch has one batch." if len(journal.logged) < 3 else "It ends."
                 job.report(False, "The shrunk job makes no update", effect)
+            job.answer["facts"]["stepped"] = bool(journal.update_count)
             return bool(journal.update_count)
         if reward and reward.errors:  # That has been the cause.
             del job.answer["setbacks"][failures:]
