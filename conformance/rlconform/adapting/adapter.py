@@ -11,6 +11,7 @@ from typing import Any
 from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Description, Method, Offers
 from rlconform.protocol.unsupported import WrongUsage
+from rlconform.standins import trials
 
 
 class StackRaised(Exception):
@@ -42,6 +43,7 @@ class Adapter:
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
         self.greeting: dict[str, Any] = {}  # The arguments of `start`, for starting more workers like this one.
+        self.engines: list[str] = []  # The real ones that this worker runs the stack on.
         self.cache: dict[str, Any] = {}
         self.folders: list[Path] = []  # That of `package`, and then those of a project's own code.
         self.packages = {self.package}  # The top-level names of the modules in them.
@@ -86,3 +88,7 @@ class Adapter:
     def offers(self) -> Offers:
         """Above all the names that the stack registers. Each gets the general rules."""
         return {}
+
+    def try_engines(self, engines: list[str], model: str) -> None:
+        for engine in engines:
+            getattr(trials, engine)(model, self.device)

@@ -1,4 +1,4 @@
-"""An operation on two ranks: two more workers of the same adapter, which meet through a file."""
+"""An operation on several ranks, or on a real engine: in more workers of the adapter, which meet through a file."""
 
 import json
 import os
@@ -22,47 +22,64 @@ from rlconform.standins.probes import RAN
 RELAYED = "relayed"  # In an adapter's cache: the devices of the first rank's results, and its precision.
 
 
-def _environment_of(rank: int, device: str, store: Path) -> dict[str, str]:
+def is_a_rank() -> bool:
+    return "RLCONFORM_RANK" in os.environ
+
+
+def variables_of(rank: int, count: int, store: Path) -> dict[str, str]:
+    return {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": str(count), "RLCONFORM_STORE": str(store)}
+
+
+def _start(rank: int, count: int, device: str, store: Path) -> Any:
     """As under Ray, a rank sees only its own accelerator."""
-    environment = {"RLCONFORM_RANK": str(rank), "RLCONFORM_WORLD_SIZE": "2", "RLCONFORM_STORE": str(store)}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = {**os.environ, **variables_of(rank, count, store), "NCCL_SOCKET_IFNAME": "lo"}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if device in VISIBLE:
-        environment[VISIBLE[device]] = os.environ.get(VISIBLE[device], "0,1").split(",")[rank].strip()
-    return {**os.environ, **environment}
+        environment[VISIBLE[device]] = os.environ.get(VISIBLE[device], "0,1,2,3").split(",")[rank].strip()
+    command = [sys.executable, str(PACKAGE / "worker/main.py")]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
 
 
-def on_two_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
-    """Have two workers of this adapter perform `op` as one process group, and return the first one's result."""
-    if adapter.device != "cpu" and len(open_device(adapter.device)) < 2:
-        raise WrongEnvironment(f"two ranks need two {adapter.device} devices, and one is visible")
+def _dismiss(adapter: Adapter) -> None:
+    for worker in adapter.cache.pop("ranks", ((), []))[1]:
+        worker.kill()
+        worker.wait()
 
-    def start() -> list[Any]:
-        store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
-        command = [sys.executable, str(PACKAGE / "worker/main.py")]
-        environments = [_environment_of(rank, adapter.device, store) for rank in (0, 1)]
-        workers = [
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
-            for environment in environments
-        ]
-        _raise_unless_answered(ask(workers, {"op": "start", "args": adapter.greeting}))
-        return workers
 
-    def ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
-        for worker in workers:
-            print(json.dumps({"id": 0, **request}), file=worker.stdin, flush=True)
-        with ThreadPoolExecutor(len(workers)) as readers:
-            answers = [readers.submit(_answer_of, worker) for worker in workers]
-            for answer in as_completed(answers):
-                if "result" not in answer.result():
-                    for other in adapter.cache.pop("ranks", workers):  # One may be waiting in a collective.
-                        other.kill()
-                        other.wait()
-                    return answer.result()
-        return answers[0].result()
-
-    answer = ask(adapter.once("ranks", start), {"op": op, "args": args})
+def _ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
+    """The first worker's answer, or that of the first to fail."""
+    for worker in workers:
+        print(json.dumps({"id": 0, **request}), file=worker.stdin, flush=True)
+    readers = ThreadPoolExecutor(len(workers))
+    answers = [readers.submit(_answer_of, worker) for worker in workers]
+    readers.shutdown(wait=False)
+    answer = next((each for each in as_completed(answers) if "result" not in each.result()), answers[0]).result()
     RAN.update(answer.get("ran", ()))
     USED.update(answer.get("stand_ins", ()))
+    return answer
+
+
+def on_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
+    """Have `args["ranks"]` workers perform `op` as one process group, and return the first one's result.
+
+    With `args["engines"]`, they see those. On a CPU, one worker then imports them and forks the ranks of each request.
+    """
+    count, engines = args.get("ranks", 1), args.get("engines", [])
+    if adapter.device != "cpu" and (visible := len(open_device(adapter.device))) < count:
+        raise WrongEnvironment(f"{count} ranks need {count} {adapter.device} devices, and {visible} can be seen")
+    forks = bool(engines) and adapter.device == "cpu"
+    greeting = adapter.greeting | ({"engines": engines, "forks": forks} if engines else {})
+    kind, answer = (engines, size := 1 if forks else count), {"result": None}
+    if adapter.cache.get("ranks", [None])[0] != kind:
+        _dismiss(adapter)
+        store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
+        adapter.cache["ranks"] = kind, [_start(rank, size, adapter.device, store) for rank in range(size)]
+        answer = _ask(adapter.cache["ranks"][1], {"op": "start", "args": greeting})
+    if started := "result" in answer:
+        answer = _ask(adapter.cache["ranks"][1], {"op": op, "args": args})
+    # After a failure, another rank may be waiting in a collective. An engine leaves its state in a process.
+    if not (forks and started and "id" in answer) and (engines or "result" not in answer):
+        _dismiss(adapter)
     _raise_unless_answered(answer)
     adapter.cache[RELAYED] = {key: answer[key] for key in ("devices", "precision")}
     return answer["result"]

@@ -28,6 +28,7 @@ ROW_FIELDS = {
     "ref_log_probs": ("ref_log_prob",),
     "rollout_log_probs": ("rollout_log_probs",),
 }
+PEFT_PREFIX = "base_model.model."  # An engine takes an adapter's names with and without it.
 LORA_SETTINGS = ("r", "lora_alpha", "target_modules", "exclude_modules", "peft_type")
 
 
@@ -50,7 +51,7 @@ class HeldWeights:
 
     def load_adapter(self, tensors: Iterable[tuple[str, Any]], settings: Any) -> None:
         given = settings if isinstance(settings, Mapping) else vars(settings)
-        self.adapter = {name: _copied(tensor) for name, tensor in tensors}
+        self.adapter = {PEFT_PREFIX + name.removeprefix(PEFT_PREFIX): _copied(tensor) for name, tensor in tensors}
         self.lora, self._saved = {key: given[key] for key in LORA_SETTINGS if key in given}, None
 
     def checkpoint(self) -> str | None:
@@ -82,7 +83,7 @@ class Journal(Watch):
         super().__init__()
         self.any_prompt, self.is_scripted = any_prompt, self.is_scripted or bool(samples)
         self.samples, self.held, self.started = samples or [], held, Counter[int]()
-        self.answers = list[SamplerAnswer]()
+        self.answers, self.sent_types = list[SamplerAnswer](), set[str]()  # Those of a real sampler's weights.
         self.logged, self.samplings, self.rows = list[Logged](), list[Sampling](), list[Any]()
 
     def respond(self, ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
@@ -99,6 +100,10 @@ class Journal(Watch):
         self.answers.append({"context": list(ids), **turn})
         return list(turn["ids"]), list(turn["log_probs"])
 
+    def answered(self, context: list[int], ids: list[int], log_probs: list[float]) -> None:
+        """By a real sampler."""
+        self.answers.append({"context": context, "ids": ids, "log_probs": log_probs})
+
     def _next_turn(self, prompt: int, said: str) -> Sampled:
         episodes = self.samples[prompt]
         for turns in episodes:
@@ -110,7 +115,11 @@ class Journal(Watch):
     def job(self, value_of: Callable[[str], Any]) -> Job:
         """`value_of` gives the job's value for a key of verl's config, or None."""
         job: Job = {"logged": self.logged, "samplings": self.samplings, "settings": job_settings(value_of)}
-        return job | {"samples": self.answers} if self.is_scripted else job
+        if self.dtype == "bfloat16":
+            job["settings"]["dtype"] = "bfloat16"
+        if "torch.bfloat16" in self.sent_types:
+            job["settings"]["sync_dtype"] = "bfloat16"
+        return job | {"samples": self.answers} if self.is_scripted or self.answers else job
 
     def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any], start: int = 0) -> None:
         """`columns` are the row's tensors over its response, which begins at `start` among their padding."""

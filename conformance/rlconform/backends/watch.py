@@ -31,6 +31,7 @@ class Watch(ExitStack):
         self.metrics: dict[str, Any] = {}
         self.gradients: dict[str, list[float]] = {}
         self.projections: dict[str, list[float]] = {}  # Of each role's first gradient in this step.
+        self.dtype = "float32"  # In which a job computes.
         self.largest_pass, self.update_count, self.weight = 0, 0, None
         self.current: dict[str, Any] = {"actor": [], "critic": []}
         self.prompts: set[str] = set()
@@ -40,8 +41,9 @@ class Watch(ExitStack):
         import torch
         from torch.optim import optimizer
 
-        self.enter_context(optimizer.register_optimizer_step_pre_hook(self._before_update))
-        self.enter_context(optimizer.register_optimizer_step_post_hook(self._after_update))
+        self.optimizer_hooks = self.enter_context(ExitStack())  # An adapter that notes updates itself closes them.
+        self.optimizer_hooks.enter_context(optimizer.register_optimizer_step_pre_hook(self._before_update))
+        self.optimizer_hooks.enter_context(optimizer.register_optimizer_step_post_hook(self._after_update))
         self.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward))
         save = torch.save
 
@@ -64,13 +66,16 @@ class Watch(ExitStack):
         if type(module).__name__.endswith("Embedding") and getattr(module, "num_embeddings", 0) > 256 and inputs:
             self.largest_pass = max(self.largest_pass, inputs[0].numel())
 
+    def stop_if_killed(self) -> None:
+        if self.killed_after is not None and len(self.steps) >= self.killed_after:
+            raise Stop
+
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         import torch
 
         from rlconform.oracles.probes import on_host, summarise_gradient
 
-        if self.killed_after is not None and len(self.steps) >= self.killed_after:
-            raise Stop
+        self.stop_if_killed()
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.role = "critic" if _has_value_head(self.parameters) else "actor"
         self.gradients[self.role] = summarise_gradient(self.parameters)
@@ -84,8 +89,12 @@ class Watch(ExitStack):
         from rlconform.oracles.probes import on_host
 
         move = (torch.cat([on_host(parameter) for parameter in self.parameters]) - self.before).norm().item()
-        self.current[self.role].append({"gradient": self.gradients[self.role][0], "move": move})
-        self.projections.setdefault(self.role, self.gradients[self.role][1:])
+        self.note_update(self.role, self.gradients[self.role], move)
+
+    def note_update(self, role: str, gradient: list[float], move: float) -> None:
+        self.gradients[role] = gradient
+        self.current[role].append({"gradient": gradient[0], "move": move})
+        self.projections.setdefault(role, gradient[1:])
         self.current.setdefault("prompts", sorted(self.prompts))
         self.update_count += 1
         print("[an update was made]")

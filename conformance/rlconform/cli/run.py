@@ -9,6 +9,7 @@ from rlconform.engine.judging import judge
 from rlconform.engine.selection import check_skips, select_cases
 from rlconform.engine.session import open_session
 from rlconform.errors import UsageError
+from rlconform.protocol.engines import ENGINES
 from rlconform.reports import report as reports
 from rlconform.reports.html import add_job_summary, as_html
 from rlconform.reports.junit import as_junit
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tier", choices=["quick", "full"], help="full adds two ranks, longer runs, and every crossing"
     )
+    parser.add_argument("--engine", action="append", choices=ENGINES, help="only the cases on this real engine")
     parser.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
     parser.add_argument("--case", action="append", metavar="ID", help="only this case")
     parser.add_argument("--skip", action="append", metavar="GLOB", help="leave out these rules or cases")

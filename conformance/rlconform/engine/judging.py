@@ -12,7 +12,14 @@ from rlconform.engine.jobs import run_shared, start_helpers
 from rlconform.engine.known import KnownList
 from rlconform.engine.plugin import Result
 from rlconform.engine.reach import not_judged, plainest_jobs, worth_reporting
-from rlconform.engine.selection import all_cases, cases_before_skipping, check_skips, only_the_project, select_cases
+from rlconform.engine.selection import (
+    all_cases,
+    cases_before_skipping,
+    check_engines,
+    check_skips,
+    only_the_project,
+    select_cases,
+)
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import failures, findings_in
 from rlconform.reports.schema import Entry, Report
@@ -127,6 +134,7 @@ def _choose_cases(session: Session, listed: KnownList, report: Report) -> list[C
     """The report is told what was skipped, and which entries of the list match no case."""
     scope, options = session.scope, session.scope.options
     check_skips(scope)
+    check_engines(scope)
     cases = select_cases(scope)
     if options.skip:
         report["skipped"] = {"globs": list(options.skip), "cases": len(cases_before_skipping(scope)) - len(cases)}

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rlconform.errors import NothingJudged, UsageError
+from rlconform.protocol.engines import ENGINES
 from rlconform.rules import all_rules, import_ours
 from rlconform.testing.catalog import RULES, Case, Rule, Scope
 from rlconform.testing.laws import LAWS
@@ -111,17 +112,36 @@ def cases_before_skipping(scope: Scope) -> list[Case]:
     selected = [
         case
         for case, case_id in zip(everything, ids, strict=True)
-        if case_id in options.case or (case.rule.id in chosen and case.tier in ("quick", options.tier))
+        if case_id in options.case
+        or (case.rule.id in chosen and case.tier in ("quick", options.tier) and _suits_the_engines(case, scope))
     ]
     for glob in options.rule if options.tier == "quick" else ():
         ids_of_glob = {rule.id for rule in matching_rules([glob])}
         if {case.tier for case in everything if case.rule.id in ids_of_glob} == {"full"} and not selected:
             raise NothingJudged(f"--rule {glob} has cases only in the full tier. Add --tier full.")
-    if options.rule or options.case:
+    if options.rule or options.case or options.engine:
         return selected
     if own := [case for case in selected if case.own]:
         return own
     return [case for case in selected if not only_the_project(scope) or _goes_through_the_project(case, scope)]
+
+
+def _suits_the_engines(case: Case, scope: Scope) -> bool:
+    """Unless it is asked for, an engine is judged in the full tier, where it is installed."""
+    options, needed = scope.options, set(case.rule.engines)
+    at_hand = needed <= {*scope.offers.get("installed", ()), *options.engine}
+    if options.engine:
+        return at_hand and not needed.isdisjoint(options.engine)
+    is_named = any(glob.partition(".")[0] == case.rule.area for glob in options.rule)
+    return not needed or is_named or (at_hand and options.tier == "full" and options.device != "sim")
+
+
+def check_engines(scope: Scope) -> None:
+    for name in scope.options.engine:
+        if name not in scope.offers.get("engines", ()):
+            raise NothingJudged(f"--engine {name}: the stack has no code for it that the adapter can reach.")
+        if name not in scope.offers["installed"]:
+            raise NothingJudged(f"--engine {name}: {ENGINES[name].absent_from(scope.options.python)}")
 
 
 def only_the_project(scope: Scope) -> bool:

@@ -126,7 +126,7 @@ def sampler_log_probs(record: Record, oracle: Oracle) -> None:
     They are those of the whole distribution at the temperature. After top-p, every importance weight is below 1.
     """
     for step in record["steps"]:
-        rows, tolerance = _rows(step), _tolerance(record)
+        rows, tolerance = _rows(step), HANDED_ON if "sync_dtype" in record["settings"] else _tolerance(record)
         seen, right = [live(row, "rollout_log_probs") for row in rows], _trainers(record, rows)
         with explained(
             "The sampler", "sampler", causes(record, oracle, step.get("weights"), rows, seen, right, tolerance)

@@ -49,3 +49,28 @@ def companions(folder: str) -> dict[str, Any]:
         "stop ids": generation.eos_token_id,
         **observe(tokenizer, processor),
     }
+
+
+def _distributions(folder: str, ids: list[int], temperature: float) -> torch.Tensor:
+    """The log-probabilities of what follows each token but the last."""
+    return (Model(folder).model(torch.tensor([ids])).logits[0, :-1].double() / temperature).log_softmax(-1)
+
+
+@torch.no_grad()
+def likelier(folder: str, samples: list[dict[str, Any]], temperature: float) -> dict[str, list[float]]:
+    """For each token of each response, the `count` and the `mass` of the tokens that are likelier beyond rounding."""
+    found: dict[str, list[float]] = {"count": [], "mass": []}
+    for sample in samples:
+        log_p = _distributions(folder, sample["prompt"] + sample["response"], temperature)[len(sample["prompt"]) - 1 :]
+        above = log_p > log_p.gather(1, torch.tensor(sample["response"])[:, None]) + 1e-3
+        found["count"] += above.sum(-1).tolist()
+        found["mass"] += (log_p.exp() * above).sum(-1).tolist()
+    return found
+
+
+@torch.no_grad()
+def likeliest(folder: str, ids: list[int], count: int) -> dict[str, Any]:
+    """After each token but the last: the `count` likeliest tokens, or with 0, the one that follows."""
+    log_p = _distributions(folder, ids, 1.0)
+    tokens = log_p.topk(count).indices if count else torch.tensor(ids[1:])[:, None]
+    return {"ids": tokens, "log_probs": log_p.gather(1, tokens)}

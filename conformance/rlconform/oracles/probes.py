@@ -13,8 +13,16 @@ def on_host(tensor: Any) -> torch.Tensor:
     return whole.detach().cpu().double().flatten()
 
 
+def additive_summary(parameters: Iterable[Any]) -> torch.Tensor:
+    """The square of its norm, and its projections on pseudo-random directions that the weights' own values define."""
+    total = torch.zeros(1 + len(FREQUENCIES), dtype=torch.float64)
+    for parameter in (parameter for parameter in parameters if parameter.grad is not None):
+        weights, gradient = on_host(parameter), on_host(parameter.grad)
+        total += torch.stack([gradient, *((weights * frequency).sin() for frequency in FREQUENCIES)]) @ gradient
+    return total
+
+
 def summarise_gradient(parameters: Iterable[Any]) -> list[float]:
-    """Its norm, and its projections on pseudo-random directions that the weights' own values define."""
-    pairs = [(on_host(parameter), on_host(parameter.grad)) for parameter in parameters if parameter.grad is not None]
-    weights, gradient = (torch.cat(column) for column in zip(*pairs, strict=True))
-    return [gradient.norm().item(), *((weights * frequency).sin().dot(gradient).item() for frequency in FREQUENCIES)]
+    """Its norm, and those projections."""
+    square, *projections = additive_summary(parameters).tolist()
+    return [square**0.5, *projections]

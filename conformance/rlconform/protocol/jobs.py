@@ -76,6 +76,8 @@ class RunJob(Request[Job]):
     agent_loop: str | None = None
     sync: str | None = None
     exporter: str | None = None
+    engines: list[str] | None = None
+    ranks: int = 1
 
 
 class EngineCalls(TypedDict):

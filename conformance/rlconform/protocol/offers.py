@@ -24,18 +24,22 @@ Names = Literal[
     "tool_formats",
     "sync_routes",
     "inference_engines",
+    "engines",
     "exporters",
     "batch_operations",
 ]
 # What only some stacks have. One that has none of it gets no case for it.
 Feature = Literal[
     "own sampler",
+    "inference server",
     "resumes rollouts",
     "expert routing",
     "distillation",
     "reward model",
     "agent loops",
     "asynchronous trainer",
+    "sequence parallelism",
+    "NPU patches",
     "synced reference",
     "sampling in parts",
 ]
@@ -52,6 +56,8 @@ class Offers(TypedDict, total=False):
     tool_formats: list[str]
     sync_routes: list[str]  # `colocated`, and `apart` for a sampler on devices of its own.
     inference_engines: list[str]
+    engines: list[str]  # The real ones on which the adapter can run the stack: `vllm` and `megatron`.
+    installed: dict[str, str]  # The version of each of those that the interpreter has. The worker fills it in.
     exporters: list[str]  # `saver`, and `merger` for a tool that is run on a checkpoint.
     batch_operations: list[str]  # Each is a batch type, a dot and an operation.
     features: list[Feature]

@@ -20,6 +20,7 @@ class JobSettings(TypedDict, total=False):
     conventions: Conventions
     own: list[Method]  # Those that need not follow the usual formula.
     real_sampler: bool  # Present if no script gave the samples.
+    sync_dtype: Literal["bfloat16"]  # Present if the sampler's weights are rounded to it on their way.
     old_policy: Literal["trainer", "sampler"]  # Whose log-probabilities `old_log_probs` are.
     rejects_tokens: bool  # Whether a correction may take sampled tokens out of the mask.
     group_size: int

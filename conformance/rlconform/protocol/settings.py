@@ -22,7 +22,7 @@ def job_settings(value_of: Callable[[str], Any]) -> JobSettings:
     loss = present(ROLLOUT, "temperature") | present(ACTOR, *LOSS_KEYS)
     size = value_of(f"{ROLLOUT}.n") or 1
     settings: Any = present(ROLLOUT, "temperature") | {
-        "lora": bool(value_of(f"{MODEL}.lora_rank")),
+        "lora": bool(value_of(f"{MODEL}.lora_rank") or value_of(f"{MODEL}.lora.rank")),
         "old_policy": "sampler" if correction.get("bypass_mode") else "trainer",
         "rejects_tokens": bool(correction.get("rollout_rs")),
         "group_size": size,

@@ -55,6 +55,7 @@ class Update(Request[Updated]):
     `scores` has the `log_probs` and `entropy`, or the `values`, from before it. `gradient` is a norm and four
     projections, and `largest_pass` counts tokens. `config` has further keys, by their whole names. A split may also
     say how many samples are `sampled` at once, and a setting `top_entropy_quantile` which share of tokens is trained.
+    `engines` are real ones that it runs on, or `flash_attn` or `torch_npu`, for which a CPU has stand-ins.
     """
 
     role: str
@@ -67,6 +68,7 @@ class Update(Request[Updated]):
     dtype: str
     ranks: int
     config: Settings | None = None
+    engines: list[str] | None = None
 
     def check(self, answer: Updated) -> None:
         if len(answer["gradient"]) != 1 + PROJECTIONS:
@@ -117,3 +119,5 @@ class Train(Request[Trained]):
     validation: bool
     killed_after: int | None = None
     disk_full_after: int | None = None
+    engines: list[str] | None = None
+    ranks: int = 1

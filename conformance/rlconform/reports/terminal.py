@@ -69,7 +69,7 @@ class Terminal:
         """A run is `narrowed` if it has only the cases that go through a project's entrypoint."""
         self.line((f"rlconform {report['rlconform']}", "bold"), f": {len(cases)} cases, {report['tier']} tier")
         self.facts(fact for fact in describe_backend(report) if fact[0] != "stand-ins")  # The cases add to those.
-        if not (options.selects_all or options.rule or options.case):
+        if not (options.selects_all or options.rule or options.case or options.engine):
             self.line((f"  {'selection':<14}", "dim"), "the cases on your own files. Add --rule '*' for all.")
         elif narrowed:
             self.facts(

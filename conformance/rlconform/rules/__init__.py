@@ -24,6 +24,8 @@ AREAS = (
     "metrics",
     "run",
     "law",
+    "vllm",
+    "megatron",
     "recipe",
     "device",
 )

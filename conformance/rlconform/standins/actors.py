@@ -5,21 +5,25 @@ import concurrent.futures
 import copy
 import functools
 import inspect
+import os
 import pprint
 import socket
+import sys
 import threading
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
+from rlconform.devices.machine import VISIBLE
 from rlconform.protocol import NotAdapted
 from rlconform.standins import StandIn, do_nothing, tap
 
 PASSES_BLAME = True
 
 RAY = StandIn("Ray", "its actors and tasks run in this process, and reach no service")
+NAMED: dict[str, "Actor"] = {}
 NODE = {"NodeID": "0" * 54 + "01", "Alive": True, "Resources": {"CPU": 1}}
 
 
@@ -36,15 +40,16 @@ class Result(concurrent.futures.Future):
 
 
 @functools.cache
-def _actors_loop() -> asyncio.AbstractEventLoop:
+def _loop(name: str) -> asyncio.AbstractEventLoop:
     from rlconform.standins.hardware import redirected
 
     def serve() -> None:
-        with redirected():
+        asyncio.set_event_loop(loop)
+        with redirected() if name == "actors" else nullcontext():
             loop.run_forever()
 
     loop = asyncio.new_event_loop()
-    threading.Thread(target=serve, name="actors", daemon=True).start()
+    threading.Thread(target=serve, name=name, daemon=True).start()
     return loop
 
 
@@ -67,7 +72,22 @@ def submit(function: Any, /, *args: Any, **kwargs: Any) -> Result:
         except BaseException as error:
             result.set_exception(error)
 
-    asyncio.run_coroutine_threadsafe(run(), _actors_loop())
+    asyncio.run_coroutine_threadsafe(run(), _loop("actors"))
+    return result
+
+
+def _serve(function: Any, /, *args: Any, **kwargs: Any) -> Result:
+    """An inference server has an event loop of its own, and answers while a worker waits for it in a socket."""
+    result = Result()
+
+    async def run() -> None:
+        try:
+            value = function(*args, **kwargs)
+            result.set_result(await value if inspect.isawaitable(value) else value)
+        except BaseException as error:
+            result.set_exception(error)
+
+    asyncio.run_coroutine_threadsafe(run(), _loop("servers"))
     return result
 
 
@@ -92,6 +112,10 @@ class Actor:
         plain = in_process(actor_class)
         self._run = submit if inspect.getmembers(plain, inspect.iscoroutinefunction) else _call
         create = _call if _among_the_actors() else self._run
+        if hasattr(plain, "launch_server"):
+            create, self._run, kwargs = _serve, _serve, {**kwargs, **copy.deepcopy({"config": kwargs["config"]})}
+        if options.get("name"):
+            NAMED[options["name"]] = self
         self._instance = create(plain, *args, **kwargs or {}).result()
 
     def __getattr__(self, name: str) -> Any:
@@ -99,6 +123,7 @@ class Actor:
 
         def remote(*args: Any, **kwargs: Any) -> Result:
             args = tuple(arg.result() if isinstance(arg, Result) else arg for arg in args)
+            kwargs = {name: copy.copy(arg) if type(arg) in (dict, list) else arg for name, arg in kwargs.items()}
             return self._run(method, *(copy_of(arg) if hasattr(arg, "meta_info") else arg for arg in args), **kwargs)
 
         return types.SimpleNamespace(remote=remote)
@@ -117,10 +142,15 @@ def _get(references: Any, **_: Any) -> Any:
 
 
 def _connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
-    """A fork's tools and judges may cost money to call."""
-    if endpoint.family != socket.AF_UNIX:
+    """A fork's tools and judges may cost money to call. A real engine's processes meet on the loopback address."""
+    if endpoint.family != socket.AF_UNIX and not (address[0] == "127.0.0.1" and "vllm" in sys.modules):
         raise NotAdapted(f"the stack needs a service at {address}, and the adapter lets it reach none")
     super(socket.socket, endpoint).connect(address)
+
+
+def _unless_vllm_asks() -> bool:
+    """Inside a cluster, it would ask for a placement group."""
+    return not sys._getframe(1).f_globals["__name__"].startswith("vllm.")
 
 
 @functools.cache
@@ -132,13 +162,17 @@ def _callers_loop() -> asyncio.AbstractEventLoop:
 def ray_in_process() -> Iterator[None]:
     import ray
 
-    context = mock.Mock(get_node_id=lambda: NODE["NodeID"])
+    devices = {kind: [os.environ.get(VISIBLE[name]) or "0"] for kind, name in (("GPU", "cuda"), ("NPU", "npu"))}
+    known = {"node_id": NODE["NodeID"], "job_id": f"rlconform{os.getpid()}", "actor_id": None}
+    context = mock.Mock(**{f"get_{name}.return_value": known[name] for name in known})
+    context.get_accelerator_ids.return_value = devices
     asyncio.set_event_loop(_callers_loop())  # A fresh process would have one.
     with (
         RAY.patch(ray.actor.ActorClass, _remote=lambda *args, **kwargs: Actor(*args, **kwargs)),
         RAY.patch(ray.remote_function.RemoteFunction, _remote=_task),
-        RAY.patch(ray, get=_get, put=_put, nodes=lambda: [NODE]),
-        RAY.patch(ray, is_initialized=lambda: True, get_runtime_context=lambda: context),
+        RAY.patch(ray, get=_get, put=_put, nodes=lambda: [NODE], get_actor=lambda name, **_: NAMED[name]),
+        RAY.patch(ray.util, get_node_ip_address=lambda: "127.0.0.1"),
+        RAY.patch(ray, is_initialized=_unless_vllm_asks, get_runtime_context=lambda: context),
         RAY.patch(socket.socket, connect=_connect_within_the_host),
         tap(pprint.PrettyPrinter, pprint=do_nothing),  # It would print the whole config.
     ):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from rlconform.standins import StandIn, do_nothing, tap
+from rlconform.standins.imports import MODULES
 
 PASSES_BLAME = True
 
@@ -162,9 +163,12 @@ def training_hardware(dtype: str, kernels: bool = False) -> Iterator[None]:
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
         asked = kwargs.get("attn_implementation") or getattr(kwargs.get("config"), "_attn_implementation", None)
         if str(asked).startswith("flash_attention") and not has_flash_attention:
-            SDPA.use()
             kwargs["attn_implementation"] = "sdpa"
         loaded = load(cls, *args, **kwargs)
+        if str(asked).startswith("flash_attention") and "flash_attn" in MODULES:  # A stand-in, which loading refuses.
+            loaded.config._attn_implementation = asked
+        elif str(asked).startswith("flash_attention") and not has_flash_attention:
+            SDPA.use()
         # The stack patches the model's classes, and in its own process no later run would meet that.
         for kind in {type(module) for module in loaded.modules()} if isinstance(loaded, PreTrainedModel) else ():
             if kind.__module__.startswith("transformers.models."):

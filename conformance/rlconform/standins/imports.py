@@ -19,7 +19,8 @@ from rlconform.standins.isolation import HIDDEN, hide_packages
 
 PASSES_BLAME = True
 
-# The adapter never starts these, and importing them takes a device and many seconds.
+# Importing these takes a device and many seconds. Only a worker that runs an engine sees it, and its port to the NPU.
+PORTS = {"vllm_ascend": "vllm", "mindspeed": "megatron"}
 ENGINES = ("cupy", "flag_gems", "megatron", "mindspeed", "sglang", "tensorrt_llm", "vllm", "vllm_ascend")
 MODULES: dict[str, Any] = {}  # What the stack gets for a package, such as an engine that records what is asked of it.
 INERT_MODULES = StandIn("inert modules", "for imports of packages that are absent or hidden")
@@ -43,7 +44,7 @@ class Absent(type):
         raise WrongEnvironment(f"the stack calls {package}: install it in {sys.executable}")
 
 
-def _padding_helpers() -> Any:
+def padding_helpers() -> Any:
     """`flash_attn.bert_padding`, which only moves tokens between a padded and a packed layout."""
     import einops
     import torch
@@ -96,14 +97,18 @@ def _is_installed(name: str) -> bool:
     return name in sys.modules or importlib.util.find_spec(name) is not None
 
 
-def stand_in_for_packages(package: str, packages: Collection[str]) -> None:
+def stand_in_for_packages(package: str, packages: Collection[str], engines: Collection[str] = ()) -> None:
     """For the imports of `packages`, which has the stack's own `package`."""
-    hide_packages(ENGINES)
+    hide_packages(name for name in ENGINES if PORTS.get(name, name) not in engines)
     original = builtins.__import__
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         # Older generations wrap vLLM in a package of their own.
-        top = "vllm" if name.startswith(f"{package}.third_party.vllm") and not MODULES else name.partition(".")[0]
+        top = (
+            "vllm"
+            if name.startswith(f"{package}.third_party.vllm") and "vllm" not in MODULES and "vllm" in HIDDEN
+            else name.partition(".")[0]
+        )
         if level or _package_of(globals) not in packages or (top not in HIDDEN and _is_installed(top)):
             return original(name, globals, locals, fromlist, level)
         if top in MODULES:
@@ -111,7 +116,7 @@ def stand_in_for_packages(package: str, packages: Collection[str]) -> None:
         importers = list(_importers(sys._getframe(1), packages))
         if name == "flash_attn.bert_padding" and fromlist and not _is_guarded(importers[0]):
             PADDING.use()
-            return _padding_helpers()
+            return padding_helpers()
         # What the package itself cannot be imported without has to be there.
         essential = top not in HIDDEN and any(frame.f_globals["__name__"] == package for frame in importers)
         if essential or any(map(_is_guarded, importers)):

@@ -5,6 +5,7 @@ The stack's modules are compiled with a probe at the start of each function, whi
 
 import ast
 import builtins
+import functools
 import hashlib
 import marshal
 import os
@@ -38,6 +39,12 @@ def record_calls(folders: Sequence[Path]) -> None:
 
     vars(builtins)[PROBE] = RAN.add
     PROBES.install(SourceFileLoader, get_code=get_probed_code)
+
+
+def write_calls_to(file: Path) -> None:
+    """From here on, in this process and in its forks, a line for each function."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    vars(builtins)[PROBE] = functools.cache(lambda name: os.write(descriptor, f"{name}\n".encode()))
 
 
 def _cached(file: Path, label: str) -> CodeType:

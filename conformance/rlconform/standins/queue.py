@@ -1,5 +1,6 @@
 """TransferQueue's key-value interface over a dict. The real one needs Ray and sockets."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ class Queue:
         from transfer_queue import KVBatchMeta
 
         return KVBatchMeta(
-            partition_id=partition_id, keys=list(keys), tags=[self.tags[partition_id][key] for key in keys]
+            partition_id=partition_id, keys=list(keys), tags=[dict(self.tags[partition_id][key]) for key in keys]
         )
 
     def kv_batch_put(self, keys: list[str], partition_id: str, fields: Any = None, tags: Any = None, **_: Any) -> Any:
@@ -29,21 +30,24 @@ class Queue:
         for name, column in () if fields is None else fields.items():
             values = column.unbind(0) if isinstance(column, torch.Tensor) else column.tolist()
             for key, value in zip(keys, values, strict=True):
-                self.rows.setdefault((partition_id, key), {})[name] = value
+                self.rows.setdefault((partition_id, key), {})[name] = _copied(value)
         for key, tag in zip(keys, tags or [{}] * len(keys), strict=True):
-            self.tags.setdefault(partition_id, {}).setdefault(key, {}).update(tag)
+            self.tags.setdefault(partition_id, {}).setdefault(key, {}).update(copy.deepcopy(tag))
             self.after_put(self.rows.get((partition_id, key), {}))
         return self.meta(keys, partition_id)
 
     def kv_put(self, key: str, partition_id: str, fields: Any = None, tag: Any = None, **_: Any) -> Any:
-        self.rows.setdefault((partition_id, key), {}).update(fields or {})
+        self.rows.setdefault((partition_id, key), {}).update(
+            {name: _copied(value) for name, value in (fields or {}).items()}
+        )
         return self.kv_batch_put([key], partition_id, tags=[tag or {}])
 
-    def kv_batch_get(self, keys: list[str], partition_id: str, select_fields: Any = None) -> Any:
+    def kv_batch_get(self, keys: list[str] | str, partition_id: str, select_fields: Any = None) -> Any:
         """As the real one, it leaves out a field that is not there, and nests tensors."""
         import torch
         from tensordict import NonTensorStack, TensorDict
 
+        keys, select_fields = _listed(keys), _listed(select_fields)
         rows, columns = [self.rows[partition_id, key] for key in keys], {}
         for name in (name for name in select_fields or rows[0] if all(name in row for row in rows)):
             values = [row[name] for row in rows]
@@ -65,15 +69,24 @@ class Queue:
         }
 
     def kv_clear(self, keys: list[str] | str, partition_id: str) -> None:
-        for key in [keys] if isinstance(keys, str) else keys:
+        for key in _listed(keys):
             self.rows.pop((partition_id, key), None)
             self.tags.get(partition_id, {}).pop(key, None)
+
+
+def _listed(names: Any) -> Any:
+    return [names] if isinstance(names, str) else names
+
+
+def _copied(value: Any) -> Any:
+    """The real one keeps its values in another process."""
+    return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
 
 
 def _wrapped(value: Any) -> Any:
     from tensordict import NonTensorData
 
-    return NonTensorData(value)
+    return NonTensorData(_copied(value))
 
 
 @contextmanager

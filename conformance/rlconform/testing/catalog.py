@@ -90,6 +90,7 @@ class Rule:
     keys: Keys = field(default_factory=dict, compare=False)
     methods: tuple[Method, ...] = ()
     given: Settings = field(default_factory=dict, compare=False)
+    engines: tuple[str, ...] = ()
 
     @property
     def area(self) -> str:
@@ -120,6 +121,8 @@ class Rule:
     def cases(self, scope: Scope) -> list[Case]:
         """Of both tiers. A case that both have belongs to the quick one."""
         found: dict[str, Case] = {}
+        if scope.offers and not set(self.engines) <= set(scope.offers.get("engines", ())):
+            return []
         grids, added = (
             getattr(self.check, "grids", [("quick", None, "", lambda _: [{}])]),
             scope.offers.get("added", ()),
@@ -158,16 +161,17 @@ def rule(
     keys: Keys | None = None,
     given: Settings | None = None,
     methods: tuple[Method, ...] = (),
+    engines: tuple[str, ...] = (),
 ) -> Callable[[Check], Check]:
     """`source` is where its truth comes from. `keys` are the config's that the parameters of its cases stand for.
 
-    All of its cases have the `given` settings.
+    All of its cases have the `given` settings, and run on the real `engines`.
     It holds a stack to the usual formula of its `methods`, which a project may have changed on purpose.
     """
     check_declaration(id, level, harm)
 
     def register(check: Check) -> Check:
-        RULES[id] = Rule(id, level, source, check, harm, keys or {}, methods, given or {})
+        RULES[id] = Rule(id, level, source, check, harm, keys or {}, methods, given or {}, engines)
         return check
 
     return register

@@ -20,6 +20,7 @@ class Options:
     set: tuple[str, ...] = ()
     device: str = "cpu"
     tier: str = "quick"
+    engine: tuple[str, ...] = ()
     model: str | None = None
     templates: str | None = None
     recipe: tuple[str, ...] = ()
@@ -45,7 +46,7 @@ class Options:
     @property
     def selects_all(self) -> bool:
         own = self.model or self.templates or self.recipe or self.external_lib
-        return "*" in self.rule or not (self.rule or self.case or own)
+        return "*" in self.rule or not (self.rule or self.case or self.engine or own)
 
     @property
     def needs_network(self) -> bool:
@@ -57,7 +58,7 @@ class Options:
         words = ["rlconform", "run"]
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.name in ("rule", "case", "skip", "jobs", "coverage", "verbose"):
+            if field.name in ("rule", "case", "engine", "skip", "jobs", "coverage", "verbose"):
                 continue
             flag = f"--{field.name.replace('_', '-')}"
             if value is True:

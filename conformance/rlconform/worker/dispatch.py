@@ -17,7 +17,7 @@ from typing import Any
 
 from rlconform.adapting.adapter import Adapter
 from rlconform.adapting.blame import blame, host_failure
-from rlconform.adapting.ranks import RELAYED
+from rlconform.adapting.ranks import RELAYED, is_a_rank, on_ranks
 from rlconform.devices import precision
 from rlconform.devices.accelerator import fault_of, open_device
 from rlconform.protocol import VERSION, NotAdapted, Unsupported
@@ -29,7 +29,8 @@ from rlconform.resources import FIXTURES
 from rlconform.standins import USED
 from rlconform.standins.isolation import KERNELS, isolate
 from rlconform.standins.probes import RAN, record_calls
-from rlconform.worker.examination import library_versions
+from rlconform.worker.examination import engine_versions, library_versions
+from rlconform.worker.forks import in_forks
 from rlconform.worker.network import leave_the_network
 
 
@@ -41,8 +42,15 @@ class Dispatcher:
         self.package = "rlconform.oracles"  # Whose modules answer without an adapter.
         self.switches: precision.Switches | None = None
         self.imported: set[str] = set()
+        self.forks = False  # Whether each request is answered by forks of this process.
 
     def answer(self, request: dict[str, Any]) -> str:
+        if self.forks:
+            answer = in_forks(request["args"].get("ranks", 1), lambda: self._answer(request))
+            return json.dumps({"id": request["id"], **answer})
+        return self._answer(request)
+
+    def _answer(self, request: dict[str, Any]) -> str:
         devices: set[str] = set()
 
         def plain(value: Any) -> Any:
@@ -103,7 +111,7 @@ class Dispatcher:
             raise NotAdapted(f"the adapter has no `{op}` operation")
         if unknown := _not_taken(operation, args):  # The adapter is older than the field.
             raise NotAdapted(f"the adapter's `{op}` takes no `{unknown[0]}`")
-        return operation(**args)
+        return on_ranks(self.adapter, op, args) if args.get("engines") and not is_a_rank() else operation(**args)
 
     def _start(
         self,
@@ -120,12 +128,15 @@ class Dispatcher:
         entrypoint: str | None = None,
         own: Sequence[Method] = (),
         settings: Sequence[str] = (),
+        engines: Sequence[str] = (),
+        forks: bool = False,
     ) -> Any:
         if protocol != VERSION:
             raise Unsupported(f"the worker speaks protocol {VERSION}, not {protocol}")
         network = network or not leave_the_network()
         libraries, installed = library_versions(device), list(filter(importlib.util.find_spec, KERNELS))
-        isolate(device, kernels or examine)
+        versions, self.forks = engine_versions(), forks
+        isolate(device, kernels or examine or bool(engines))
         if examine:
             self.package = "rlconform.worker"
             return {"name": "examination", "offers": {}}
@@ -141,7 +152,9 @@ class Dispatcher:
         devices = open_device(device)
         if devices:
             self.switches = precision.Switches(device)
-        if device == "npu" and not kernels:  # torch-npu cannot be hidden, and stacks take this wherever they find it.
+        if device == "npu" and not (
+            kernels or engines
+        ):  # torch-npu cannot be hidden, and stacks take this wherever they find it.
             vars(sys.modules["torch_npu"]).pop("npu_cross_entropy_loss", None)
         adapter_class = _adapter_class(adapter)
         if source and adapter_class.package:
@@ -150,6 +163,7 @@ class Dispatcher:
         self.adapter.greeting = {"protocol": protocol, "adapter": adapter, "source": source, "device": device}
         self.adapter.greeting |= {"kernels": kernels, "is_base": is_base, "external_libs": external_libs}
         self.adapter.greeting |= {"entrypoint": entrypoint, "settings": settings}
+        self.adapter.engines = list(engines)
         self.adapter.own = (*self.adapter.own, *own)
         self.adapter.find_code()
         if probes and self.adapter.folders:
@@ -167,6 +181,8 @@ class Dispatcher:
             raise Unsupported(f"the adapter declares `{min(unknown)}`. The conventions are {', '.join(USUAL)}.")
         description["offers"] = {**offers, "lacks": [*offers.get("lacks", ()), *_missing_architectures()]}
         description["offers"]["whole_runs"] = hasattr(self.adapter, "train")
+        if "engines" in offers:
+            description["offers"]["installed"] = versions
         python = {"python": sys.executable, "python_version": platform.python_version()}
         if self.switches:
             description["offers"]["devices"] = len(devices)

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlconform.devices import machine, precision
 from rlconform.devices.accelerator import open_device
+from rlconform.protocol.engines import ENGINES
 from rlconform.standins.isolation import KERNELS
 
 LIBRARIES = ("torch", "transformers", "ray")
@@ -22,6 +23,15 @@ def library_versions(device: str) -> dict[str, str]:
     for name in (*LIBRARIES, *kernels):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def engine_versions() -> dict[str, str]:
+    """Of those that are installed."""
+    versions = {}
+    for name, engine in ENGINES.items():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(engine.distribution)
     return versions
 
 

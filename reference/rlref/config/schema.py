@@ -215,6 +215,11 @@ class RolloutConfig(SamplingConfig):
     response_length: Count | None = None  # Unset, it is `data.max_response_length`.
     max_model_len: Count | None = None  # Of a prompt and its response together.
     calculate_log_probs: bool = True
+    name: str | None = None  # With `vllm`, an accelerator samples on that, if it is installed.
+    vllm_on_cpu: bool = False
+    gpu_memory_utilization: Annotated[float, Between(1e-3, 1)] = 0.5  # This and the next two are vLLM's.
+    enforce_eager: bool = False
+    free_cache_engine: bool = True
 
 
 @dataclass

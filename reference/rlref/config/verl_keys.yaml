@@ -70,8 +70,8 @@ no_effect:
     keys: log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz
       log_prob_max_token_len_per_gpu
   - in: ~.rollout
-    keys: name mode dtype nnodes n_gpus_per_node gpu_memory_utilization enforce_eager cudagraph_capture_sizes
-      free_cache_engine tensor_model_parallel_size data_parallel_size expert_parallel_size pipeline_model_parallel_size
+    keys: mode dtype nnodes n_gpus_per_node cudagraph_capture_sizes
+      tensor_model_parallel_size data_parallel_size expert_parallel_size pipeline_model_parallel_size
       max_num_batched_tokens enable_chunked_prefill enable_prefix_caching load_format scheduling_policy layered_summon
       disable_log_stats multi_stage_wake_up skip_tokenizer_init full_determinism limit_images agent.num_workers
       update_weights_bucket_megabytes moe_load_balance_metrics_interval multi_turn.tokenization_sanity_check_mode

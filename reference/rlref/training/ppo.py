@@ -76,6 +76,7 @@ class PPOLoop(Loop):
         with_ref = config.algorithm.use_kl_in_reward or self.actor_config.use_kl_loss or "ref_log_prob" in self.inputs
         self.worker = ActorRolloutRefWorker(raw.actor_rollout_ref, self.ranks, with_ref)
         self.worker.init_model()
+        self.worker.init_sampler(self.sampling, config.data.max_prompt_length + config.response_length)
         self.rollout = Rollout(config, self.worker.model_config, self.worker.generate)
         if self.rollout.tools and self.sampling.agent.default_agent_loop != "single_turn_agent":
             check_format(self.rollout.builder, self.rollout.tools, self.sampling.multi_turn.format)
@@ -157,6 +158,7 @@ class PPOLoop(Loop):
             if "reward_baselines" in self.inputs:
                 greedy = [trial.reward for trial in self._try(self.train_set, indices, GREEDY, "")]
                 batch["reward_baselines"] = torch.tensor(greedy).repeat_interleave(n).to(device)
+        self.worker.release_sampler()
         self._dump(self.config.trainer.rollout_data_dir, step, trials)
         metrics = self.learn(step, batch)
         if self.config.algorithm.filter_groups.enable:

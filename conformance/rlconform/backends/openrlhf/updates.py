@@ -4,7 +4,7 @@ import os
 from types import SimpleNamespace
 from typing import Any
 
-from rlconform.adapting.ranks import on_two_ranks
+from rlconform.adapting.ranks import is_a_rank, on_ranks
 from rlconform.backends.keys import chosen, has_vision, require_first_trainer, translated
 from rlconform.backends.openrlhf.maths import KL
 from rlconform.backends.openrlhf.stack import Configs, experience_of, loss_flags
@@ -78,8 +78,8 @@ class Updates(Configs):
             raise NotAdapted("the openrlhf adapter updates the actor and the critic")
         if role == "critic" and has_vision(request["model"]):
             raise Unsupported("OpenRLHF has no critic for a vision model")
-        if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
-            return on_two_ranks(self, "update", request)
+        if ranks > 1 and not is_a_rank():
+            return on_ranks(self, "update", request)
         names = {"lora_rank": "ds.lora.rank", "enable_gradient_checkpointing": "actor.gradient_checkpointing_enable"}
         flags = _role_flags(role, request["model"], request["settings"]) | {
             "actor.gradient_checkpointing_enable": True,

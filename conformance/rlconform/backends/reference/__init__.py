@@ -12,8 +12,10 @@ from rlconform.backends.reference.tokens import Tokens
 from rlconform.backends.verl_like import VerlLike, answered_by
 from rlconform.backends.verl_like.configs import Configs
 from rlconform.protocol.conventions import USUAL
-from rlconform.protocol.offers import Offers
+from rlconform.protocol.offers import Description, Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
+from rlconform.standins import vllm
+from rlconform.standins.isolation import hide_packages
 
 
 class ReferenceAdapter(VerlLike):
@@ -24,6 +26,14 @@ class ReferenceAdapter(VerlLike):
         recipes = self._scripts.recipes()
         own: Offers = {"recipes": recipes, "pinned_recipes": list(recipes), "conventions": USUAL}
         return self._maths.offers() | self._training.job_offers() | own | {"traits": ["suppresses placeholders"]}
+
+    def describe(self) -> Description:
+        if "vllm" in self.engines:
+            vllm.prepare(self.device)
+            importlib.import_module("vllm.entrypoints.llm")
+        else:
+            hide_packages(["vllm"])
+        return super().describe()
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         super().__init__(device, source)

@@ -11,6 +11,7 @@ from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol.jobs import Rearranged
 from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.tokens import ToolSchema
 from rlconform.standins import SAMPLER, tap
 
@@ -26,19 +27,33 @@ class ReferenceJobs(ReferenceTraining, Jobs):
             "tool_formats": list(TOOL_PARSERS),
             "sync_routes": ["colocated"],
             "inference_engines": [],
+            "engines": ["vllm"],
             "exporters": ["saver"],
             "batch_operations": ["Batch.select"],
             "features": ["own sampler"],
         }
+
+    def job_keys(self, entrypoint: str, model: str, sync: str | None, exporter: str | None) -> Settings:
+        if "vllm" not in self.adapter.engines:
+            return {}
+        if self.stack.device == "cpu":
+            return {f"{ROLLOUT}.vllm_on_cpu": True}
+        return {f"{ROLLOUT}.name": "vllm", f"{ACTOR}.fsdp_config.dtype": "bfloat16"}
 
     def tool_keys(self, entrypoint: str, tools: list[ToolSchema]) -> Settings:
         file = tool_config("rlconform.backends.reference.tools.ScriptedTool", tools)
         return {"actor_rollout_ref.rollout.multi_turn.tool_config_path": file}
 
     def journaled_run(self, entrypoint: str, config: Any, journal: Journal, sync: str | None) -> None:
-        from rlref.training import ppo, worker
+        from rlref.training import ppo, vllm_sampler, worker
 
-        update = ppo.PPOLoop._update
+        update, ask_vllm = ppo.PPOLoop._update, vllm_sampler.VllmSampler.__call__
+
+        def ask_and_note(sampler: Any, requests: Any, *others: Any) -> Any:
+            journal.dtype = str(sampler.actor.dtype).removeprefix("torch.")
+            for request, answer in zip(requests, answers := ask_vllm(sampler, requests, *others), strict=True):
+                journal.answered(list(request.ids), list(answer[0]), list(answer[1]))
+            return answers
 
         def sample(model: Any, requests: Any, sampling: Any, stop_ids: Any) -> Any:
             if journal.held:
@@ -57,6 +72,7 @@ class ReferenceJobs(ReferenceTraining, Jobs):
         with (
             SAMPLER.patch(worker, sample=sample) if journal.is_scripted else nullcontext(),
             tap(ppo.PPOLoop, _update=record_and_update),
+            tap(vllm_sampler.VllmSampler, __call__=ask_and_note),
         ):
             self._run(entrypoint, config, journal)
 

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from rlconform.adapting.ranks import on_two_ranks
+from rlconform.adapting.ranks import is_a_rank, on_ranks
 from rlconform.backends.keys import chosen, has_vision, require_first_trainer, translated, under
 from rlconform.backends.skyrl.stack import KL, Configs, aligned_right, batch_of, loss_keys, of_algorithm
 from rlconform.backends.tensors import live_values, over_response
@@ -73,8 +73,8 @@ class Updates(Configs):
             raise Unsupported("SkyRL does not pack a vision model's samples, and has no critic for one")
         if any(sample["images"] for sample in samples):
             raise NotAdapted("SkyRL has vLLM make the features of its images")
-        if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
-            return on_two_ranks(self, "update", request)
+        if ranks > 1 and not is_a_rank():
+            return on_ranks(self, "update", request)
         worker, dtype = WORKERS[role], {"float32": "fp32", "bfloat16": "bf16"}[request["dtype"]]
         names = {"lora_rank": f"{worker}.model.lora.rank", "enable_gradient_checkpointing": "gradient_checkpointing"}
         keys = translated(request.get("config") or {}, {f"{SECTIONS[role]}.{key}": names[key] for key in names}) | {

@@ -1,11 +1,10 @@
 """One update through TRL's real `train`."""
 
 import math
-import os
 from itertools import count
 from typing import Any
 
-from rlconform.adapting.ranks import on_two_ranks
+from rlconform.adapting.ranks import is_a_rank, on_ranks
 from rlconform.backends.keys import translated
 from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.trl.settings import LORA, lora_config, loss_arguments, section
@@ -33,8 +32,8 @@ class Updates(Trainers):
         role, samples, split, ranks = (request[key] for key in ("role", "samples", "split", "ranks"))
         if role == "critic" or "tokens" in split or (request["packed"] and role == "actor"):
             raise Unsupported("TRL has no critic and no token budget, and its RL trainers do not pack")
-        if ranks > 1 and "RLCONFORM_RANK" not in os.environ:
-            return on_two_ranks(self, "update", request)
+        if ranks > 1 and not is_a_rank():
+            return on_ranks(self, "update", request)
         if ranks > 1:
             self.once("rank", lambda: take_rank(self.device))
         keys, prefix = dict(request.get("config") or {}), "model" if role == "sft" else MODEL

@@ -14,11 +14,13 @@ from rlconform.backends.verl.engines import Engines
 from rlconform.backends.verl.entrypoints import Entrypoints, VerlConfigs
 from rlconform.backends.verl.jobs import VerlJobs
 from rlconform.backends.verl.maths import NEEDS, VerlMaths
-from rlconform.backends.verl.offers import Survey
+from rlconform.backends.verl.megatron import import_megatron_engine
+from rlconform.backends.verl.offers import NPU_PATCHES, Survey
 from rlconform.backends.verl.project import ProjectCheckout
 from rlconform.backends.verl.recipes import Recipes
 from rlconform.backends.verl.steps import Steps
 from rlconform.backends.verl.tokens import Tokens
+from rlconform.backends.verl.vllm import Servers, import_vllm_rollout
 from rlconform.backends.verl_like import VerlLike, answered_by
 from rlconform.protocol.offers import Description, Offers
 from rlconform.protocol.request import Settings
@@ -26,7 +28,6 @@ from rlconform.protocol.unsupported import WrongUsage
 from rlconform.standins import StandIn, do_nothing
 from rlconform.standins.host import stand_in_for_the_host
 
-NPU_PATCHES = "verl.models.transformers.npu_patch"
 NEED_VERLS_TRAINER = ("distillation", "reward model", "asynchronous trainer")
 NO_NPU_PATCHES = StandIn("no NPU patches", "verl puts no fused kernels into the models, except in kernel cases")
 
@@ -39,6 +40,7 @@ class VerlAdapter(VerlLike):
     config_file = ""  # Its Hydra config, from the project's root, if its function has no `@hydra.main` that names one.
 
     call_engine = answered_by("_engines.call_engine")
+    serve = answered_by("_servers.serve")
     rearrange = answered_by("_containers.rearrange")
     unread_schema_keys = answered_by("_own_configs.unread_schema_keys")
 
@@ -48,6 +50,7 @@ class VerlAdapter(VerlLike):
         stock = Entrypoints(self._stack)
         self._configs, self._scripts = VerlConfigs(stock), Recipes(stock)
         self._tokens, self._engines, self._containers = Tokens(stock), Engines(stock), Containers(self._stack)
+        self._servers = Servers(stock)
         self._train_through(stock)
 
     def _train_through(self, startup: Entrypoints) -> None:
@@ -85,7 +88,13 @@ class VerlAdapter(VerlLike):
 
     def describe(self) -> Description:
         self._stack.require_verls_config()
-        stand_in_for_the_host(self.device, self.package, self.packages)
+        stand_in_for_the_host(self.device, self.package, self.packages, self.engines)
+        if "vllm" in self.engines:
+            import_vllm_rollout(self._stack)
+        if "megatron" in self.engines:
+            import_megatron_engine(self._stack)
+        if "torch_npu" in self.engines:  # Older generations patch the models as the module is imported.
+            getattr(self._stack.public(NPU_PATCHES), "apply_npu_patches", do_nothing)()
         if self.device == "npu" and not self._stack.sees_kernels:
             sys.modules[NPU_PATCHES] = types.ModuleType(NPU_PATCHES)
             NO_NPU_PATCHES.install(sys.modules[NPU_PATCHES], apply_npu_patches=do_nothing)

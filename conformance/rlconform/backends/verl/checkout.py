@@ -91,7 +91,7 @@ class VerlCheckout(Checkout):
 
     @property
     def sees_kernels(self) -> bool:
-        return self.adapter.greeting.get("kernels", False)
+        return self.adapter.greeting.get("kernels", False) or (self.device != "cpu" and bool(self.adapter.engines))
 
     def defines(self, name: str) -> bool:
         """A class, a function, a constant or a module."""
@@ -149,6 +149,15 @@ class VerlCheckout(Checkout):
         with hydra.initialize_config_dir(folder or str(own), version_base=None):
             return hydra.compose(name, [*search, *command])
 
+    def composed(self, entrypoint: str, command: Sequence[str] = ()) -> Any:
+        if "megatron" not in self.adapter.engines:
+            return super().composed(entrypoint, command)
+        if entrypoint == "sft":
+            return super().composed(entrypoint, ["engine=megatron", "optim=megatron", *command])
+        if (self.folder / "trainer/config/ppo_megatron_trainer.yaml").is_file():
+            return self.adapter.compose("ppo_megatron_trainer", command)
+        return super().composed(entrypoint, ["model_engine=megatron", *command])
+
     def _search_path(self, folder: Path, name: str) -> Iterator[str]:
         """That of a user's config. Its folders are relative to the project's root."""
         from omegaconf import OmegaConf
@@ -185,7 +194,8 @@ class VerlCheckout(Checkout):
 
     def launch_config(self, entrypoint: str, values: Settings) -> Any:
         """With LoRA, verl's validation asks vLLM which ranks it serves. It asks SGLang nothing."""
-        if values.get("actor_rollout_ref.model.lora_rank"):
+        has_lora = any(values.get(f"actor_rollout_ref.model.{key}") for key in ("lora_rank", "lora.rank"))
+        if has_lora and "vllm" not in self.adapter.engines:
             values = values | {"actor_rollout_ref.rollout.name": "sglang"}
         if values.get("distillation.enabled"):
             if not self.can.distillation_at_any_temperature:
@@ -227,6 +237,8 @@ class VerlCheckout(Checkout):
 
     def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> Unsupported | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
+        if self.adapter.engines:  # It serves one request in a process, and its rules have their own controls.
+            return None
 
         def attempt() -> Unsupported | None:
             self.cache[f"obstacle {route}"] = None  # The plain request takes the same route.

@@ -34,7 +34,7 @@ class Cluster:
 
 
 class WorkerGroup:
-    """The workers of one role. With two ranks, each process runs the same trainer and its own share of each call."""
+    """The workers of one role. Of several ranks, each runs the same trainer and its own share of each call."""
 
     def __init__(self, cluster: Cluster, role: str, worker: Any) -> None:
         self._cluster, self._role, self._worker = cluster, role, worker
@@ -46,8 +46,25 @@ class WorkerGroup:
         """For a trainer that asks what it has."""
         return self._cluster.stack.public("RayWorkerGroup")
 
-    def _query_dispatch_info(self, mesh: str) -> list[int]:
-        return list(range(self.world_size))
+    @property
+    def workers(self) -> list[Any]:
+        """Their handles, through which a real inference server learns of their devices."""
+        on_it = types.SimpleNamespace(remote=lambda function: submit(function, self._worker))
+        return [types.SimpleNamespace(__ray_call__=on_it)] * self.world_size
+
+    def _of_all_ranks(self, value: Any) -> list[Any]:
+        import torch.distributed as dist
+
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def _query_dispatch_info(self, mesh: str | None) -> list[int]:
+        """Each rank's share of a batch. Without a mesh, each has its own."""
+        if self.world_size == 1 or not mesh:
+            return list(range(self.world_size))
+        return self._of_all_ranks(self._worker._query_dispatch_info(mesh))
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._worker, name, None)
@@ -78,22 +95,26 @@ class WorkerGroup:
             role = "critic" if "critic" in self._role else "actor"
             self._cluster.before_update(role, data.batch if hasattr(data, "meta_info") else data)
         method = getattr(self._worker, name)
-        output = self._on_all_ranks(lambda part: method(part, *others, **options), data if queue else copy_of(data))
+        mode = getattr(method, self._cluster.stack.public("MAGIC_ATTR"))["dispatch_mode"]
+        mesh = next(iter(getattr(mode["dispatch_fn"], "args", ())), None) if isinstance(mode, dict) else None
+        data = data if queue else copy_of(data)
+        output = self._on_all_ranks(lambda part: method(part, *others, **options), data, mesh)
         if queue and output.batch_size:
             queue.kv_batch_put(batch.keys, batch.partition_id, output.exclude("metrics"))
             return batch
         return output
 
-    def _on_all_ranks(self, method: Any, data: Any) -> Any:
-        import torch.distributed as dist
-
+    def _on_all_ranks(self, method: Any, data: Any, mesh: str | None) -> Any:
+        """Of the ranks that have one share, the mesh says whose answer counts."""
         if self.world_size == 1:
             return method(data)
-        public, outputs = self._cluster.stack.public, list[Any]([None] * self.world_size)
+        public, shares = self._cluster.stack.public, self._query_dispatch_info(mesh)
+        chunk = type(data).chunk if hasattr(data, "meta_info") else public("chunk_tensordict")
+        output = method(chunk(data, max(shares) + 1)[shares[self._rank]])
+        counts = not mesh or self._worker._query_collect_info(mesh)
+        outputs = [each for each in self._of_all_ranks(output if counts else None) if each is not None]
         if hasattr(data, "meta_info"):
-            dist.all_gather_object(outputs, method(data.chunk(self.world_size)[self._rank]))
             return type(data).concat(outputs)
-        dist.all_gather_object(outputs, method(public("chunk_tensordict")(data, self.world_size)[self._rank]))
         return public("concat_tensordict")(outputs) if outputs[0].batch_size else outputs[0]
 
 
@@ -143,6 +164,8 @@ def emptied(stand_in: StandIn, manager: type) -> Any:
 
 
 def _inference(stack: VerlCheckout, syncs: bool) -> Iterator[Any]:
+    if "vllm" in stack.adapter.engines:
+        return
     if stack.has("_ROLLOUT_REGISTRY"):
         engines = stack.public("_ROLLOUT_REGISTRY")
         yield SAMPLER.patch_items(engines, dict.fromkeys(engines, f"{samplers.__name__}.Engine"))

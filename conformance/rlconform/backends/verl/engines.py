@@ -117,8 +117,6 @@ class Engines(VerlPart):
         }
 
     def _server(self, engine: str, values: Settings) -> Any:
-        import ray
-
         server_class = self.stack.once(SERVERS[engine], lambda: self._import_server(engine))
         config = self.stack.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
         place: Settings = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
@@ -126,11 +124,7 @@ class Engines(VerlPart):
         arguments = arguments_for(
             server_class, {"config": config.rollout, "model_config": config.model, **place}, "call_engine"
         )
-        with (
-            RAY.patch(ray.util, get_node_ip_address=lambda: "127.0.0.1"),
-            RAY.patch(ray, get_runtime_context=lambda: mock.Mock(get_job_id=lambda: "0")),
-            RAY.patch_items(server_class.__init__.__globals__, {"get_free_port": lambda *_, **__: (0, None)}),
-        ):
+        with RAY.patch_items(server_class.__init__.__globals__, {"get_free_port": lambda *_, **__: (0, None)}):
             return server_class(**arguments)
 
     def _import_server(self, engine: str) -> Any:

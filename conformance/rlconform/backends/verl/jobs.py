@@ -1,5 +1,7 @@
 """verl's whole jobs, its model merger and its scorers."""
 
+import json
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -12,6 +14,7 @@ from rlconform.backends.verl.cluster import emptied
 from rlconform.backends.verl.samplers import Episode
 from rlconform.backends.verl.tokens import media_keys, tool_keys
 from rlconform.backends.verl.training import VerlTraining, require_a_log
+from rlconform.backends.verl.vllm import vllm_keys, watching_vllm
 from rlconform.backends.verl_like.jobs import Jobs
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.jobs import Job
@@ -39,6 +42,8 @@ class VerlJobs(VerlTraining, Jobs):
             keys |= media_keys(self.stack, model)
         if sync and not self.stack.can.weight_sync:
             raise NotAdapted("the stack has no `rollout_mode` in its workers, where the adapter follows its weights")
+        if "vllm" in self.adapter.engines:
+            keys |= vllm_keys(self.stack, entrypoint)
         if sync == "apart":
             from rlconform.backends.verl.sync import WIRE
 
@@ -60,7 +65,7 @@ class VerlJobs(VerlTraining, Jobs):
         return under("actor_rollout_ref.rollout", keys | {"calculate_log_probs": name != "smallest"})
 
     def run_job(self, entrypoint: str, **request: Any) -> Job:
-        if "samples" not in request:
+        if "samples" not in request and "vllm" not in self.adapter.engines:
             raise Unsupported("the stack has no sampler of its own")
         if not self.stack.can.reward_mappings:
             raise Unsupported("the stack has no reward that returns a mapping, as a job's does")
@@ -98,10 +103,11 @@ class VerlJobs(VerlTraining, Jobs):
             if role == "actor":
                 _record_rows(journal, tensors)
 
-        manager = "RewardModelManager"
+        manager, real = "RewardModelManager", "vllm" in self.adapter.engines
         with (
-            self.steps.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync)) as cluster,
+            self.steps.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync) or real) as cluster,
             syncing(self.stack, sync, journal.held) if sync and journal.held else nullcontext(),
+            watching_vllm(self.stack, journal) if real else nullcontext(),
             emptied(NO_REWARD_MODEL, self.stack.public(manager)) if self.stack.has(manager) else nullcontext(),
         ):
             cluster.before_update = record
@@ -112,7 +118,7 @@ class VerlJobs(VerlTraining, Jobs):
         if exporter == "saver":
             if not self.stack.can.saves_hf_model:  # The first releases save nothing else.
                 return checkpoint.parent / "actor" / checkpoint.name
-            return super().export(exporter, checkpoint, trusted)
+            return _with_its_base(next(checkpoint.glob("actor/*/huggingface"), checkpoint / "actor/huggingface"))
         target = checkpoint.with_name("merged")
         command = ["merge", "--backend", "fsdp", "--local_dir", str(checkpoint / "actor"), "--target_dir", str(target)]
         if trusted:
@@ -128,6 +134,15 @@ class VerlJobs(VerlTraining, Jobs):
         else:
             result = self.stack.public("_select_rm_score_fn")(data_source)(response, ground_truth)
         return float(result["score"] if isinstance(result, dict) else result)
+
+
+def _with_its_base(export: Path) -> Path:
+    """With LoRA, Megatron's is the adapter alone, which names the checkpoint that it goes on."""
+    if not (config := export / "adapter/adapter_config.json").exists():
+        return export
+    both = shutil.copytree(json.loads(config.read_bytes())["base_model_name_or_path"], export.with_name("with-its-base"))
+    (both / "lora_adapter").symlink_to(config.parent)
+    return both
 
 
 def _record_rows(journal: Journal, tensors: Any) -> None:

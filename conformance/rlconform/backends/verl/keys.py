@@ -37,7 +37,8 @@ WITHOUT_THE_KEY: dict[str, Any] = {
     "ppo_epochs": 1,
     "apply_chat_template_kwargs": {},
 }
-FREE_MAPPINGS = ("override_config", "apply_chat_template_kwargs", "reward_kwargs", "engine_kwargs")
+FREE_MAPPINGS = ["override_config", "apply_chat_template_kwargs", "reward_kwargs", "engine_kwargs"]
+FREE_MAPPINGS += ["override_transformer_config", "override_ddp_config"]
 
 
 class Keys:

@@ -4,6 +4,7 @@ import re
 from typing import Any, get_args
 
 from rlconform.adapting.blame import host_failure, located
+from rlconform.backends.verl.capabilities import MODEL_ENGINE
 from rlconform.backends.verl.containers import batch_operations
 from rlconform.backends.verl.engines import SERVERS
 from rlconform.backends.verl.jobs import MERGER
@@ -14,6 +15,8 @@ from rlconform.protocol.offers import Feature, Names, Offers, Trait
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR
 
+NPU_PATCHES = "verl.models.transformers.npu_patch"
+REAL_ENGINES = {"vllm": "vLLMHttpServer", "megatron": "MegatronEngine"}
 OPTIONS = {
     ACTOR: ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg"),
     "algorithm": ("gamma", "lam", "norm_adv_by_std_in_grpo"),
@@ -63,11 +66,14 @@ class Survey:
 
     def features(self) -> list[Feature]:
         found: dict[Feature, bool] = {
+            "inference server": self.stack.has("vLLMReplica"),
             "resumes rollouts": self.stack.has("LLMServerClient") and self.stack.has(RESUMING_CLIENT),
             "expert routing": self.stack.has("AgentLoopOutput") and self.stack.code.uses("routed_experts"),
             "distillation": self.stack.has("MultiTeacherModelManager"),
             "reward model": self.stack.has("RewardModelManager") and self.stack.keys("v0").has("reward.reward_model"),
             "agent loops": self.stack.has("TokenOutput") and self.stack.can.agent_loop,
+            "sequence parallelism": self.stack.can.engine is MODEL_ENGINE and self.stack.has("verl.utils.ulysses"),
+            "NPU patches": self.stack.has(NPU_PATCHES),
             "asynchronous trainer": self.stack.has("PPOTrainerColocateAsync"),
         }
         return [feature for feature in found if found[feature]]
@@ -92,6 +98,10 @@ class Survey:
 
     def inference_engines(self) -> list[str]:
         return [engine for engine, server in SERVERS.items() if self.stack.has(server)]
+
+    def engines(self) -> list[str]:
+        """Those that it drives through a server, and through its model engine."""
+        return [name for name, part in REAL_ENGINES.items() if self.stack.has(part)]
 
     def batch_operations(self) -> list[str]:
         return batch_operations(self.stack.code)

@@ -9,6 +9,7 @@ from rlconform.backends.intercept import Stop
 from rlconform.backends.keys import under
 from rlconform.backends.verl.cluster import Cluster, local_cluster
 from rlconform.backends.verl.entrypoints import VerlPart
+from rlconform.backends.verl.megatron import megatron_keys
 from rlconform.backends.verl.samplers import Episode, Script
 from rlconform.protocol import NotAdapted, WrongEnvironment
 from rlconform.protocol.request import Settings
@@ -29,17 +30,26 @@ class Runs(VerlPart):
             raise WrongEnvironment("packed samples need flash attention before transformers 4.54")
         if ranks > 1 and not self.stack.can.fsdp2:
             raise NotAdapted("the stack has no FSDP2, which the adapter needs for two ranks")
-        strategy = {"strategy": "fsdp2"} if ranks > 1 else {}
+        on_megatron = "megatron" in self.adapter.engines
+        strategy = {"strategy": "fsdp2"} if ranks > 1 and not on_megatron else {}
         engine = {"mixed_precision": {"param_dtype": PRECISIONS[dtype], "reduce_dtype": "fp32"}, **strategy}
         layout = {"use_remove_padding": packed}
+        if on_megatron:
+            engine = megatron_keys(self.stack, entrypoint, dtype, packed)
+        elif entrypoint == "sft":
+            engine = under("engine", engine)
+        else:
+            engine = {
+                **under("actor_rollout_ref.actor.fsdp_config", engine),
+                **under("actor_rollout_ref.ref.fsdp_config", engine | {"model_dtype": "fp32"}),
+                **under("critic.fsdp", engine),
+            }
         if entrypoint == "sft":
-            return self.stack.optional_keys(entrypoint, under("engine", engine)) | self.stack.required_keys(
+            return self.stack.optional_keys(entrypoint, engine) | self.stack.required_keys(
                 entrypoint, under("model", layout)
             )
         values = {
-            **under("actor_rollout_ref.actor.fsdp_config", engine),
-            **under("actor_rollout_ref.ref.fsdp_config", engine | {"model_dtype": "fp32"}),
-            **under("critic.fsdp", engine),
+            **engine,
             **under("actor_rollout_ref.actor", strategy),
             **under("critic", strategy),
             **under("critic.model", layout),

@@ -12,6 +12,7 @@ from rlconform.backends.keys import under
 from rlconform.backends.tensors import live_values, over_response
 from rlconform.backends.verl.checkout import IF_RENAMED
 from rlconform.backends.verl.entrypoints import OWN_PROMPTS, VerlPart
+from rlconform.backends.verl.megatron import watching_megatron
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
 from rlconform.backends.verl.samplers import NEEDS_A_LOOP, Episode, padded
 from rlconform.backends.verl.steps import Steps
@@ -53,6 +54,9 @@ class VerlTraining(VerlPart, Training):
     def engine_keys(self, entrypoint: str, dtype: str, packed: bool, ranks: int) -> Settings:
         return self.steps.engine_keys(entrypoint, dtype, packed, ranks)
 
+    def watching(self, watch: Watch) -> AbstractContextManager[object]:
+        return watching_megatron(self.stack, watch) if "megatron" in self.adapter.engines else nullcontext()
+
     def _goes_through_fit(self, entrypoint: str) -> bool:
         if entrypoint != "v0" or (self.stack.can.agent_loop and not self.adapter.entrypoint):
             return True
@@ -92,6 +96,8 @@ class VerlTraining(VerlPart, Training):
             name
         ):  # Each needs code for its positions.
             raise Unsupported(f"the stack has no {name} architecture")
+        if "megatron" in self.adapter.engines:
+            return
         if role == "critic" and not self.stack.can.critic_head_from_checkpoint:
             raise Unsupported("the stack has no critic that loads its value head from the checkpoint")
         if role == "critic" and type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:

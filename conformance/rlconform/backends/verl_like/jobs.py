@@ -1,6 +1,7 @@
 """Whole jobs on stored rows, for any stack with verl's config."""
 
 import copy
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,9 @@ class Jobs(Training):
         request = RunJob(entrypoint=entrypoint, **fields)
         model, rows = request.model, request.rows
         (file,) = self.stack.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
-        keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(
+            entrypoint, "float32", False, request.ranks
+        )
         keys |= under("data", {"train_files": file, "val_files": file})
         keys |= self.job_keys(entrypoint, model, request.sync, request.exporter)
         keys |= self.stack.optional_keys(entrypoint, self.size_keys(request))
@@ -70,10 +73,10 @@ class Jobs(Training):
         journal = Journal(request.samples, HeldWeights(model) if request.sync else None, self.takes_any_prompt)
         composed = self.stack.launch_config(entrypoint, keys | request.config)
         as_launched = copy.deepcopy(composed)  # A trainer may write to it.
-        with journal:
+        with journal, self.watching(journal):
             self.journaled_run(entrypoint, composed, journal, request.sync)
         job = journal.job(lambda key: OmegaConf.select(as_launched, self.stack.spelling(key)))
-        if request.exporter:
+        if request.exporter and os.environ.get("RLCONFORM_RANK", "0") == "0":
             trusted = request.config.get("actor_rollout_ref.model.trust_remote_code", False)
             job["export"] = str(self.export(request.exporter, Path(request.folder, "global_step_1"), trusted))
         return job

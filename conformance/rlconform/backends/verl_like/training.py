@@ -5,10 +5,11 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from rlconform.adapting.ranks import on_two_ranks
+from rlconform.adapting.ranks import is_a_rank, on_ranks
 from rlconform.backends.keys import under
 from rlconform.backends.scripted import write_files
 from rlconform.backends.verl_like.checkout import Part, model_keys
@@ -31,6 +32,10 @@ class Training(Part):
     def whole_run(self, entrypoint: str, config: Any, respond: Any, watch: Watch) -> None:
         """`respond` takes a prompt's ids and the sampler's settings, and gives a sample's ids and log-probabilities."""
         raise NotImplementedError
+
+    def watching(self, watch: Watch) -> AbstractContextManager[object]:
+        """For an engine whose updates torch's own hooks do not show."""
+        return nullcontext()
 
     @property
     def device_name(self) -> str:
@@ -64,8 +69,8 @@ class Training(Part):
 
     def update(self, role: str, entrypoint: str, **fields: Any) -> Updated:
         request = Update(role=role, entrypoint=entrypoint, **fields)
-        if request.ranks > 1 and "RLCONFORM_RANK" not in os.environ:
-            return on_two_ranks(self.adapter, "update", request.fields_to_send())
+        if request.ranks > 1 and not is_a_rank():
+            return on_ranks(self.adapter, "update", request.fields_to_send())
         keys = self.run_keys(entrypoint, request.model, "update") | self.sample_keys(request)
         keys |= self.engine_keys(entrypoint, request.dtype, request.packed, request.ranks)
         split, settings = request.split, dict(request.settings)
@@ -83,9 +88,9 @@ class Training(Part):
             keys |= self.adapter.needs_of(settings.get("policy_loss.loss_mode", "vanilla"))
         compose = self.stack.launch_config if request.config else self.stack.config
         config = compose(entrypoint, keys | (request.config or {}))
-        with Watch() as watch:
+        with Watch() as watch, self.watching(watch):
             scores = self.one_update(request, config, watch)
-        if os.environ.get("RLCONFORM_RANK") == "1":  # Only the first rank's answer is read.
+        if os.environ.get("RLCONFORM_RANK", "0") != "0":  # Only the first rank's answer is read.
             return {"gradient": []}
         return watch.update_result(role, scores)
 
@@ -99,9 +104,10 @@ class Training(Part):
             about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
             rows.append({"prompt": question, "messages": messages, **about})
         (file,) = write_files([{"format": "parquet", "rows": rows}])
-        keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(entrypoint, "float32", False, 1)
+        keys = self.run_keys(entrypoint, model, request.folder)
+        keys |= self.engine_keys(entrypoint, "float32", False, request.ranks)
         keys |= {"data.train_files": file, "data.val_files": file if request.validation else None}
-        with Watch(request.killed_after, request.disk_full_after) as watch:
+        with Watch(request.killed_after, request.disk_full_after) as watch, self.watching(watch):
 
             def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:
                 watch.sampling[tuple(sampling.get(key) for key in SAMPLING)] += 1

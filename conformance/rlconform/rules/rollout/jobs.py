@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from rlconform.laws.policies import old_policy
 from rlconform.rules.shared.checkpoints import small_weights, update
@@ -25,7 +26,11 @@ def stops(backend: Backend, files: Workspace, entrypoint: str) -> None:
 
     A chat model has several. A sampler that knows only one writes on into the user's turn.
     """
-    plan = Plan(entrypoint, texts=None, model=files.checkpoint("llama", small_weights, many_stop_ids))
+    check_stops(backend, files, entrypoint)
+
+
+def check_stops(backend: Backend, files: Workspace, entrypoint: str, engines: list[str] | None = None) -> None:
+    plan = Plan(entrypoint, texts=None, model=files.checkpoint("llama", small_weights, many_stop_ids), engines=engines)
     responses = [row["response"] for row in plan.with_keys({"data.max_response_length": 16}).run(backend, files).rows()]
     ends = [next((place + 1 for place, token in enumerate(ids) if token in STOP_IDS), 16) for ids in responses]
     expect("length of each response", list(map(len, responses)), ends)
@@ -44,6 +49,14 @@ def log_probs(backend: Backend, files: Workspace, entrypoint: str) -> None:
     expect("samples in the batch", seen, [said(text) for _, text in each_sample()])
 
 
+def with_an_image(model_type: str, place: int) -> list[dict[str, Any]]:
+    """Three rows, of which one has it."""
+    rows: Any = [stored_row(prompt) | {"images": []} for prompt in range(3)]
+    rows[place]["images"].append(sized_for(model_type, image(3))["image"])
+    rows[place]["prompt"][0]["content"] = "<image>" + rows[place]["prompt"][0]["content"]
+    return rows
+
+
 @rule("rollout.mixed-media", source="A plain forward pass over each sample alone")
 @cases(entrypoint=default_trainer, model_type=("qwen3_5", "qwen2_5_vl"), pictured=["second"], tier="full")
 @cases(entrypoint=BOTH, model_type=["qwen3_5"], pictured=("first", "second", "none"), tier="full")
@@ -54,12 +67,8 @@ def mixed_media(
 
     Code that takes a batch's fields from its first row works until the data is shuffled.
     """
-    rows = [stored_row(prompt) for prompt in range(3)]
-    if pictured != "none":
-        rows = [row | {"images": []} for row in rows]
-        row = rows[["first", "second"].index(pictured)]
-        row["images"].append(sized_for(model_type, image(3))["image"])
-        row["prompt"][0]["content"] = "<image>" + row["prompt"][0]["content"]
+    place = {"first": 0, "second": 1}.get(pictured)
+    rows = [stored_row(prompt) for prompt in range(3)] if place is None else with_an_image(model_type, place)
     plan = Plan(entrypoint, {"data.max_prompt_length": 48}, rows=rows, model=files.checkpoint(model_type))
     plan.run(backend, files).obeys(old_policy, oracle)
 

@@ -53,8 +53,10 @@ def plain_loop(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: s
     This is where the parts meet: each row's own reward on its last token, the KL to a frozen policy, the groups, the
     critic, the importance weights, the schedule, the clip on the gradient and the optimizer's own settings.
     """
-    run = Run(backend, files, entrypoint, **LOOPS[variant])
+    check_plain_loop(backend, oracle, Run(backend, files, entrypoint, **LOOPS[variant]))
 
+
+def check_plain_loop(backend: Backend, oracle: Oracle, run: Run) -> None:
     def sample(prompt: str, response: list[int]) -> dict[str, Any]:
         messages = [{"role": "user", "content": prompt}]
         ids = oracle.call("template.whole", path=run.model, vision=False, messages=messages, options={}, prompt=True)

@@ -38,6 +38,7 @@ class Run:
         Plan(entrypoint).require_its_rows(backend)
         self.backend, self.files, self.entrypoint = backend, files, entrypoint
         self.model = files.checkpoint("llama")
+        self.placement: dict[str, Any] = {}  # The request's `engines` and `ranks`.
         self.config: dict[str, Any] = {
             "data.train_batch_size": 2,
             "trainer.total_epochs": 2,
@@ -74,7 +75,7 @@ class Run:
             log_prob=SAMPLER_LOG_PROB,
             validation=True,
         )
-        return replace(whole, **changes)
+        return replace(whole, **self.placement, **changes)
 
     def attempt(self, cause: str, **changes: Any) -> Reply[Trained]:
         """The control is a plain run of the same entrypoint."""

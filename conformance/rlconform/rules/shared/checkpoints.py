@@ -1,7 +1,10 @@
 """The fixture checkpoints, and the edits that turn one into a checkpoint with a twist."""
 
 import array
+import itertools
 import json
+import math
+import random
 import shutil
 import struct
 from pathlib import Path
@@ -11,6 +14,7 @@ from rlconform.resources import FIXTURES
 
 VISION_MODELS = ("qwen3_5", "qwen3_5_moe", "qwen2_5_vl")
 MODELS = (*VISION_MODELS, "llama")
+EXPERT = {"gate": [32, 64], "up": [32, 64], "down": [64, 32]}
 
 
 def update(file: Path, **values: Any) -> None:
@@ -134,14 +138,84 @@ def _add_weights(folder: Path, tensors: list[tuple[str, list[int], list[float]]]
     _write_weights(folder, header, body)
 
 
+def _keep_weights(folder: Path, names: dict[str, str]) -> None:
+    """`names` has each tensor's new name, and that of the one whose values it takes."""
+    header, body = _read_weights(folder)
+    kept, values = {"__metadata__": header["__metadata__"]}, b""
+    for name, old in names.items():
+        start, end = header[old]["data_offsets"]
+        kept[name] = header[old] | {"data_offsets": [len(values), len(values) + end - start]}
+        values += body[start:end]
+    _write_weights(folder, kept, values)
+
+
+def _names(folder: Path) -> list[str]:
+    return [name for name in _read_weights(folder)[0] if name != "__metadata__"]
+
+
 def tied(folder: Path) -> None:
     """The head is the embedding, and the file has only that."""
-    header, body = _read_weights(folder)
-    start, end = header.pop("lm_head.weight")["data_offsets"]
-    for tensor in (tensor for tensor in header.values() if tensor.get("data_offsets", [0])[0] >= end):
-        tensor["data_offsets"] = [offset - (end - start) for offset in tensor["data_offsets"]]
-    _write_weights(folder, header, body[:start] + body[end:])
+    _keep_weights(folder, {name: name for name in _names(folder) if name != "lm_head.weight"})
     update(folder / "config.json", tie_word_embeddings=True)
+
+
+def _add_random_weights(folder: Path, shapes: dict[str, list[int]]) -> None:
+    """A norm's are near 1."""
+    gauss = random.Random(len(shapes)).gauss
+    values = {name: [gauss(len(shape) == 1, 0.2) for _ in range(math.prod(shape))] for name, shape in shapes.items()}
+    _add_weights(folder, [(name, shapes[name], values[name]) for name in shapes])
+
+
+def _more_layers(folder: Path, count: int) -> None:
+    header = _read_weights(folder)[0]
+    parts = {name.partition(".0.")[2]: header[name]["shape"] for name in header if ".layers.0." in name}
+    _add_random_weights(folder, {f"model.layers.{n}.{part}": parts[part] for n in range(2, count) for part in parts})
+    update(folder / "config.json", num_hidden_layers=count)
+
+
+def four_layers(folder: Path) -> None:
+    _more_layers(folder, 4)
+
+
+def sixteen_layers(folder: Path) -> None:
+    """More than a megabyte, even in bfloat16."""
+    _more_layers(folder, 16)
+
+
+def wide_layers(folder: Path) -> None:
+    """Each matrix of an MLP has more than a megabyte, even in bfloat16. Only every 66th of its units is not 0."""
+    header, body = _read_weights(folder)
+    for name, tensor in ((name, header[name]) for name in header if ".mlp." in name):
+        start, end = tensor["data_offsets"]
+        width = 2 if "down" in name else 2 * 64  # In bytes: one unit's values that lie together.
+        wide = b"".join(body[place : place + width] + bytes(65 * width) for place in range(start, end, width))
+        tensor["shape"] = [size * 66 if size == 128 else size for size in tensor["shape"]]
+        tensor["data_offsets"], body = [len(body), len(body) + len(wide)], body + wide
+    _write_weights(folder, header, body)
+    _keep_weights(folder, {name: name for name in _names(folder)})
+    update(folder / "config.json", intermediate_size=128 * 66)
+
+
+def unlikely_placeholders(folder: Path) -> None:
+    """As after training. Every token has one feature set, which the head holds against an image's and a video's."""
+    header, body = _read_weights(folder)
+    words = array.array("H", body)
+    embedding, head = (header[f"{name}.weight"]["data_offsets"][0] // 2 for name in ("model.embed_tokens", "lm_head"))
+    for token in range(304):
+        words[embedding + 64 * token] = 0x3F80  # 1 in bfloat16.
+        words[head + 64 * token] = 0xC100 if token in (296, 297) else 0  # -8.
+    _write_weights(folder, header, words.tobytes())
+
+
+def experts(folder: Path) -> None:
+    """Llama as a Qwen3-MoE, which has norms on its queries and keys. Each token goes to two of four experts."""
+    _keep_weights(folder, {name: name for name in _names(folder) if ".mlp." not in name})
+    parts = {"self_attn.q_norm": [16], "self_attn.k_norm": [16], "mlp.gate": [4, 64]}
+    for expert, (name, shape) in itertools.product(range(4), EXPERT.items()):
+        parts[f"mlp.experts.{expert}.{name}_proj"] = shape
+    _add_random_weights(folder, {f"model.layers.{n}.{part}.weight": parts[part] for n in range(2) for part in parts})
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    update(folder / "config.json", model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], **sizes)
 
 
 def _rename_weights(folder: Path, old: str, new: str) -> None:

@@ -89,6 +89,8 @@ class Plan:
     agent_loop: str | None = None
     sync: str | None = None
     exporter: str | None = None
+    engines: list[str] | None = None
+    ranks: int = 1
     rewards: dict[str, float] | None = field(default=None, repr=False)  # By text, where they are not `score_of`'s.
     any_rows: bool = field(default=False, repr=False)  # Whether its rule asks only what holds of any batch.
 
@@ -134,6 +136,8 @@ class Plan:
             agent_loop=self.agent_loop,
             sync=self.sync,
             exporter=self.exporter,
+            engines=self.engines,
+            ranks=self.ranks,
         )
 
     def require_its_rows(self, backend: Backend) -> None:

@@ -66,8 +66,10 @@ class Setup:
     ranks: str = "1"
     terms: str = "all"  # Or the `policy` term alone, or that and the `kl` or the `entropy`.
     tail: int = 0  # So many masked tokens follow each response.
+    even: bool = False  # Whether one follows where a row would have an odd length.
     edits: tuple[Callable[[Path], None], ...] = ()  # Of the checkpoint.
     config: Settings | None = None
+    engines: tuple[str, ...] = ()
     distillation: Settings | None = None  # The keys of its loss.
 
 
@@ -76,7 +78,11 @@ class Experiment:
 
     def __init__(self, backend: Backend, oracle: Oracle, files: Workspace, setup: Setup) -> None:
         self.backend, self.oracle, self.files, self.setup = backend, oracle, files, setup
-        head = value_head if backend.conventions["value_bias"] else value_head_without_bias
+        head = (
+            value_head
+            if backend.conventions["value_bias"] and "megatron" not in setup.engines
+            else value_head_without_bias
+        )
         edits = [*setup.edits, head] if setup.role == "critic" else [*setup.edits]
         if setup.dtype == "bfloat16":
             edits.append(small_weights)
@@ -106,8 +112,9 @@ class Experiment:
     def plain_samples(self) -> list[Sample]:
         samples = samples_of(self.setup.model_type, self.setup.media, self.observation)
         for sample in samples:
-            sample["response"] += [33] * self.setup.tail
-            sample["mask"] += [0] * self.setup.tail
+            tail = self.setup.tail + self.setup.even * len(sample["prompt"] + sample["response"]) % 2
+            sample["response"] += [33] * tail
+            sample["mask"] += [0] * tail
         return samples
 
     def forward(self, suppress: bool) -> dict[str, Any]:
@@ -165,10 +172,11 @@ class Experiment:
             dtype=setup.dtype,
             ranks=int(setup.ranks),
             config=config,
+            engines=list(setup.engines) or None,
         )
 
     def observe(self) -> Updated:
-        return self.backend.call(self.request(), patience=1 if self.setup.ranks == "1" else 3)
+        return self.backend.call(self.request(), patience=3 if self.setup.engines or self.setup.ranks != "1" else 1)
 
     def record(self) -> Record:
         """The request's fields are 0 at masked tokens, as the adapters give them."""

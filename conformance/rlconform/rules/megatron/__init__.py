@@ -1,0 +1,1 @@
+"""Updates and jobs on the real Megatron."""

@@ -1,0 +1,1 @@
+"""Jobs that sample from the real vLLM."""
