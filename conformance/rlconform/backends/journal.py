@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rlconform.adapting.adapter import StackRaised
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.jobs import MARK, Job, Logged, Sampling
@@ -33,10 +34,11 @@ LORA_SETTINGS = ("r", "lora_alpha", "target_modules", "exclude_modules", "peft_t
 
 
 class HeldWeights:
-    """The memory of an inference engine, which loads tensors by their names."""
+    """The memory of an inference engine, which loads tensors by their names. A test holds it to vLLM's behaviour."""
 
     def __init__(self, model: str) -> None:
-        self.model, self.awake = Path(model), True
+        self.model, self.freed = Path(model), set[str]()  # Of "weights" and "kv_cache".
+        self.cached: str | None = None  # The weights that filled the prefix cache.
         self.tensors, self.adapter, self.lora = dict[str, Any](), dict[str, Any](), dict[str, Any]()
         self._saved: str | None = None
 
@@ -45,16 +47,28 @@ class HeldWeights:
 
         self.load(load_file(self.model / "model.safetensors").items())
 
+    def sleep(self, memory: set[str], forgets_weights: bool) -> None:
+        self.freed, self.cached = memory, None
+        if forgets_weights:
+            self.tensors, self._saved = {}, None
+
+    def _require_room(self) -> None:
+        if "weights" in self.freed:
+            raise StackRaised from RuntimeError("the inference engine is given weights while it sleeps")
+
     def load(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        self._require_room()
         self.tensors |= {name.replace(".base_layer.", "."): _copied(tensor) for name, tensor in tensors}
         self._saved = None
 
     def load_adapter(self, tensors: Iterable[tuple[str, Any]], settings: Any) -> None:
+        self._require_room()
         given = settings if isinstance(settings, Mapping) else vars(settings)
         self.adapter = {PEFT_PREFIX + name.removeprefix(PEFT_PREFIX): _copied(tensor) for name, tensor in tensors}
         self.lora, self._saved = {key: given[key] for key in LORA_SETTINGS if key in given}, None
 
     def checkpoint(self) -> str | None:
+        """Of the weights that a sample would now come from."""
         from safetensors.torch import save_file
 
         if self._saved is None:
@@ -66,7 +80,8 @@ class HeldWeights:
                 save_file(self.adapter, folder / "lora_adapter/adapter_model.safetensors")
                 (folder / "lora_adapter/adapter_config.json").write_text(json.dumps(self.lora, default=sorted))
             self._saved = str(folder)
-        return self._saved if self.awake else None
+        self.cached = None if self.freed else self.cached or self._saved
+        return self.cached
 
 
 def _copied(tensor: Any) -> Any:

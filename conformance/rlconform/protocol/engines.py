@@ -25,8 +25,8 @@ class Engine:
 
 
 ENGINES = {
-    "vllm": Engine("vLLM", "vllm", ("0.24",), "vllm==0.24.0"),
-    "megatron": Engine("Megatron", "megatron-core", ("0.18",), "megatron-core==0.18.0 megatron-bridge==0.5.1"),
+    "vllm": Engine("vLLM", "vllm", ("0.20", "0.24"), "vllm==0.24.0"),
+    "megatron": Engine("Megatron", "megatron-core", ("0.16", "0.18"), "megatron-core==0.18.0 megatron-bridge==0.5.1"),
 }
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from unittest import mock
 
 from rlconform.backends.intercept import Stop, arguments_for
+from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.entrypoints import VerlPart
 from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.protocol import NotAdapted
@@ -117,7 +118,9 @@ class Engines(VerlPart):
         }
 
     def _server(self, engine: str, values: Settings) -> Any:
-        server_class = self.stack.once(SERVERS[engine], lambda: self._import_server(engine))
+        server_class = self.stack.once(
+            SERVERS[engine], lambda: import_with_the_stand_in(self.stack, SERVERS[engine], engine)
+        )
         config = self.stack.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
         place: Settings = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
         place |= {"workers": [], "cuda_visible_devices": "0", "rollout_mode": self.stack.public("RolloutMode").HYBRID}
@@ -127,17 +130,18 @@ class Engines(VerlPart):
         with RAY.patch_items(server_class.__init__.__globals__, {"get_free_port": lambda *_, **__: (0, None)}):
             return server_class(**arguments)
 
-    def _import_server(self, engine: str) -> Any:
-        """No other operation may find the modules that were imported with the stand-in."""
-        before = set(sys.modules)
-        try:
-            return in_process(self.stack.public(SERVERS[engine]))
-        except Exception as error:
-            raise NotAdapted(f"the stack needs more of {engine} than its stand-in has: {error!r}") from error
-        finally:
-            for name in set(sys.modules) - before:
-                if name.startswith(f"{self.stack.package}.") and engine in name:
-                    del sys.modules[name]
+
+def import_with_the_stand_in(stack: VerlCheckout, name: str, engine: str) -> Any:
+    """While it is `installed`. No other operation may find the modules that were imported with it."""
+    before = set(sys.modules)
+    try:
+        return in_process(stack.public(name))
+    except Exception as error:
+        raise NotAdapted(f"the stack needs more of {engine} than its stand-in has: {error!r}") from error
+    finally:
+        for module in set(sys.modules) - before:
+            if module.startswith(f"{stack.package}.") and engine in module:
+                del sys.modules[module]
 
 
 def _asked(call: Any) -> Settings:

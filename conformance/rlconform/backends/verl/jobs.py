@@ -140,7 +140,9 @@ def _with_its_base(export: Path) -> Path:
     """With LoRA, Megatron's is the adapter alone, which names the checkpoint that it goes on."""
     if not (config := export / "adapter/adapter_config.json").exists():
         return export
-    both = shutil.copytree(json.loads(config.read_bytes())["base_model_name_or_path"], export.with_name("with-its-base"))
+    both = shutil.copytree(
+        json.loads(config.read_bytes())["base_model_name_or_path"], export.with_name("with-its-base")
+    )
     (both / "lora_adapter").symlink_to(config.parent)
     return both
 

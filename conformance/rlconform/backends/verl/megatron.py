@@ -19,10 +19,11 @@ ENGINE_SECTIONS = ("actor_rollout_ref.actor.megatron", "actor_rollout_ref.ref.me
 
 def megatron_keys(stack: VerlCheckout, entrypoint: str, dtype: str, packed: bool) -> Settings:
     engine: Settings = {"dtype": dtype if stack.device == "cpu" else "bfloat16", "use_remove_padding": packed}
-    if stack.device == "cpu":
-        engine["override_transformer_config"] = dict.fromkeys(FUSIONS, False)
     sections = ["engine"] if entrypoint == "sft" else ENGINE_SECTIONS
-    return stack.optional_keys(entrypoint, {f"{section}.{key}": engine[key] for section in sections for key in engine})
+    keys = {f"{section}.{key}": engine[key] for section in sections for key in engine}
+    for section in (each for each in sections if stack.device == "cpu" and ".ref." not in each):  # It has the actor's.
+        keys[f"{section}.override_transformer_config"] = dict.fromkeys(FUSIONS, False)
+    return stack.optional_keys(entrypoint, keys)
 
 
 def import_megatron_engine(stack: VerlCheckout) -> None:

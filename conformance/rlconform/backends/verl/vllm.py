@@ -14,6 +14,7 @@ from rlconform.backends.keys import under
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.cluster import Cluster, WorkerGroup
 from rlconform.backends.verl.runs import Runs
+from rlconform.backends.verl.sync import ADAPTER, not_waiting_in_vain
 from rlconform.backends.verl_like.checkout import model_keys
 from rlconform.protocol import Unsupported
 from rlconform.protocol.engines import Action, Served
@@ -33,7 +34,6 @@ ACTIONS = {
     "sleep": "sleep",
     "wake": "wake_up",
 }
-ADAPTER = "verl.workers.rollout.vllm_rollout.vllm_rollout"
 SMALL = {
     "name": "vllm",
     "enforce_eager": True,
@@ -64,15 +64,16 @@ def import_vllm_rollout(stack: VerlCheckout) -> None:
 
 
 @contextmanager
-def watching_vllm(stack: VerlCheckout, journal: Journal) -> Iterator[set[str]]:
+def watching_vllm(stack: VerlCheckout, journal: Journal) -> Iterator[dict[str, Any]]:
     """The journal gets what vLLM itself answered, and the types of the weights that it was sent.
 
-    Yields the ids of the requests that have had a token.
+    Yields vLLM's latest output for each request that has had a token, by its id.
     """
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    adapter, sampling, asked = stack.public(ADAPTER).ServerAdapter, set[str](), Counter[str]()
-    generate, update_weights = AsyncLLM.generate, adapter.update_weights
+    adapter, sampling, asked = stack.public(ADAPTER).ServerAdapter, dict[str, Any](), Counter[str]()
+    generate, call, update_weights = AsyncLLM.generate, AsyncLLM.collective_rpc, adapter.update_weights
+    errors = list[Exception]()
 
     async def generate_and_note(engine: Any, prompt: Any, sampling_params: Any, **others: Any) -> AsyncIterator[Any]:
         if sampling_params.seed is None:
@@ -81,11 +82,18 @@ def watching_vllm(stack: VerlCheckout, journal: Journal) -> Iterator[set[str]]:
             sampling_params.seed = zlib.crc32(f"{ids} {asked[ids]}".encode())
         last = types.SimpleNamespace(outputs=[], request_id="")
         async for last in generate(engine, prompt, sampling_params, **others):
-            sampling.add(last.request_id)
+            sampling[last.request_id] = last
             yield last
         for sample in last.outputs:
             pairs = zip(sample.token_ids, sample.logprobs or (), strict=False)
             journal.answered(list(last.prompt_token_ids), list(sample.token_ids), [of[id].logprob for id, of in pairs])
+
+    async def call_and_note(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call(*args, **kwargs)
+        except Exception as error:
+            errors.append(error)
+            raise
 
     def noted(weights: Any) -> Iterator[Any]:
         for name, tensor in weights:
@@ -97,7 +105,11 @@ def watching_vllm(stack: VerlCheckout, journal: Journal) -> Iterator[set[str]]:
 
     if stack.device != "cpu":
         journal.sent_types.add("torch.bfloat16")
-    with tap(AsyncLLM, generate=generate_and_note), tap(adapter, update_weights=note_and_update):
+    with (
+        tap(AsyncLLM, generate=generate_and_note, collective_rpc=call_and_note),
+        tap(adapter, update_weights=note_and_update),
+        not_waiting_in_vain(errors),
+    ):
         yield sampling
 
 
@@ -110,9 +122,10 @@ class Servers(Runs):
             replica = self.stack.public("vLLMReplica")(0, section.rollout, section.model, gpus_per_node=1)
             replica.rollout_mode = self.stack.public("RolloutMode").COLOCATED
             replica.workers = WorkerGroup(Cluster(self.stack), "rollout", None).workers
-            return [_served(output) for output in asyncio.run(self._act(replica, actions, sampling))]
+            outputs = asyncio.run(self._act(replica, actions, sampling))
+        return [_served(output, sampling.get(str(number))) for number, output in enumerate(outputs)]
 
-    async def _act(self, replica: Any, actions: list[Action], sampling: set[str]) -> list[Any]:
+    async def _act(self, replica: Any, actions: list[Action], sampling: dict[str, Any]) -> list[Any]:
         await replica.launch_servers()
         requests = list[Any]()
         for action in actions:
@@ -130,13 +143,13 @@ class Servers(Runs):
         return [await request for request in requests]
 
 
-def _served(output: Any) -> Served:
+def _served(output: Any, of_vllm: Any) -> Served:
     more = getattr(output, "extra_fields", {})
     likeliest: Any = "prompt_ids" in more and {"ids": more["prompt_ids"], "log_probs": more["prompt_logprobs"]}
     return {
         "ids": output.token_ids,
         "log_probs": output.log_probs or [],
         "aborted": output.stop_reason == "aborted",
-        "cached": more.get("num_cached_tokens") or 0,
+        "cached": (of_vllm and of_vllm.num_cached_tokens) or 0,
         "likeliest": likeliest or None,
     }

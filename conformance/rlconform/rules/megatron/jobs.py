@@ -67,11 +67,7 @@ def exports(backend: Backend, oracle: Oracle, files: Workspace, exporter: str, l
 def run_on(backend: Backend, files: Workspace, role: str, parts: Layout, name: str, config: Settings) -> Run:
     """Megatron's critic makes its own head."""
     if role == "critic":
-        config = (
-            VARIANTS["ppo"]
-            | {"critic.model.path": files.checkpoint("llama", *parts.edits)}
-            | config
-        )
+        config = VARIANTS["ppo"] | {"critic.model.path": files.checkpoint("llama", *parts.edits)} | config
     run = Run(backend, files, "sft" if role == "sft" else "v0", f"megatron-{name}", **parts.config(role) | config)
     run.model, run.placement = files.checkpoint("llama", *parts.edits), {"engines": ["megatron"], "ranks": parts.ranks}
     return run

@@ -22,7 +22,11 @@ def experiment(backend: Backend, oracle: Oracle, files: Workspace, layout: str, 
     """A virtual pipeline needs as many micro-batches as it has stages."""
     parts, role = layout_of(layout), others.get("role", "actor")
     fields: dict[str, Any] = {"entrypoint": "sft" if role == "sft" else "v0", "dtype": dtype_on_an_engine(backend)}
-    fields |= {"split": "singles" if "vpp" in layout or parts.ranks > 2 else "pairs", "config": parts.config(role) or None, **others}
+    fields |= {
+        "split": "singles" if "vpp" in layout or parts.ranks > 2 else "pairs",
+        "config": parts.config(role) or None,
+        **others,
+    }
     fields["even"] = "per-token-loss" in layout  # Its count of a rank's tokens is rounded, which only short rows show.
     setup = Setup(layout=rows, ranks=str(parts.ranks), edits=parts.edits, engines=("megatron",), **fields)
     return Experiment(backend, oracle, files, setup)

@@ -21,6 +21,7 @@ POLICIES: dict[str, tuple[str, list[Callable[[Path], None]], dict[str, Any]]] = 
     "vision": ("qwen3_5", [], {}),
     "moe": ("qwen3_5_moe", [], {}),
     "offloaded": ("llama", [], {f"{ACTOR}.fsdp_config.param_offload": True}),
+    "awake": ("llama", [], {f"{ROLLOUT}.free_cache_engine": False}),  # Its sampler keeps a prefix cache.
     "lora": ("llama", [], LORA),
     "lora-fsdp2": ("llama", [], LORA | FSDP2),
     "lora-of-some-layers": ("llama", [], LORA | {f"{MODEL}.target_modules": ["v_proj", "down_proj"]}),

@@ -1,6 +1,6 @@
 """Three layers of TransformerEngine. Megatron-Bridge maps weights by their class names, which are therefore kept."""
 
-import importlib.util
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ def replace_transformer_engine() -> None:
     LAYERS.install(gpt_layer_specs, TESpecProvider=_Layers, TENorm=TENorm, HAVE_TE=True)
     LAYERS.install(moe_module_specs, TESpecProvider=_Layers)
     LAYERS.install(transformer_block, LayerNormImpl=TENorm)
-    if importlib.util.find_spec("megatron.bridge"):
+    with suppress(ImportError):  # Older generations of verl take mbridge, which needs nothing more.
         from megatron.bridge.models.conversion import auto_bridge
         from megatron.bridge.peft import utils
 

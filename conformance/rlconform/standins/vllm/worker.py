@@ -106,7 +106,10 @@ class Worker(CPUWorker):
                 setattr(groups, name, {})
             groups._world.default_pg = None
         KERNELS.install(torch, Generator=_Generator)
+        KERNELS.install(torch.accelerator, synchronize=do_nothing, empty_cache=do_nothing)
+        self.model_config.enable_sleep_mode = False  # Or it would ask CUDA for a pool of memory.
         super().init_device()
+        self.device = torch.device("cpu")  # Older releases leave it unset, unlike for a GPU.
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
