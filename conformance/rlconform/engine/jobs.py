@@ -26,7 +26,7 @@ from rlconform.testing.catalog import Case
 from rlconform.testing.laws import LAWS
 from rlconform.testing.options import Options
 
-MEMORY_PER_JOB = 2.5e9
+MEMORY_PER_JOB = 3e9  # With a real engine.
 MOST_JOBS = 8  # Past that, a run waits for its largest share anyway.
 
 
@@ -34,7 +34,7 @@ def job_count(options: Options) -> int:
     """By default an accelerator is not shared, and a narrow run does not pay for a second start."""
     if options.jobs:
         return options.jobs
-    if not options.selects_all or options.device not in ("cpu", "sim"):
+    if not (options.selects_all or options.engine) or options.device not in ("cpu", "sim"):
         return 1
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # A container may have less than its host.

@@ -11,7 +11,7 @@ from rlconform.engine.coverage import changed_functions, functions_of
 from rlconform.engine.jobs import run_shared, start_helpers
 from rlconform.engine.known import KnownList
 from rlconform.engine.plugin import Result
-from rlconform.engine.reach import not_judged, plainest_jobs, worth_reporting
+from rlconform.engine.reach import engines_left_out, not_judged, plainest_jobs, worth_reporting
 from rlconform.engine.selection import (
     all_cases,
     cases_before_skipping,
@@ -22,6 +22,7 @@ from rlconform.engine.selection import (
 )
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import failures, findings_in
+from rlconform.protocol.engines import ENGINES
 from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
 from rlconform.testing.catalog import Case
@@ -46,6 +47,8 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
         complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
         if reasons := not_judged(options, cases, report["cases"]):
             report["not_judged"] = reasons
+        if left_out := engines_left_out(scope, cases, report["cases"]):
+            report["engines_left_out"] = left_out
         folders = description.get("folders", [])
         if base and complete:
             of_the_base = judge_base(report, scope, description, cases, base, terminal)
@@ -127,6 +130,10 @@ def run_cases(
 def describe_backend(session: Session, report: Report) -> None:
     description = session.client.describe()
     report["backend"] = {key: value for key, value in description.items() if key not in ("offers", "environment")}
+    if installed := description["offers"].get("installed"):
+        report["backend"]["libraries"] = description["libraries"] | {
+            ENGINES[n].distribution: installed[n] for n in installed
+        }
     report["backend"] |= {key: value for key, value in description["offers"].items() if key in ("entrypoint", "own")}
 
 

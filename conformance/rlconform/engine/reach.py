@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from rlconform.protocol.engines import ENGINES
 from rlconform.reports.report import has_verdict
 from rlconform.reports.schema import Entry
-from rlconform.testing.catalog import Case
+from rlconform.testing.catalog import Case, Scope
 from rlconform.testing.options import Options
 
 STEP = "update.step"
@@ -33,7 +34,25 @@ def worth_reporting(tried: Sequence[Entry], needed: set[str]) -> list[Entry]:
 
 def not_judged(options: Options, cases: Sequence[Case], entries: Sequence[Entry]) -> list[str]:
     """A sentence for each thing without which the run is no pass, whatever a base or a list accepts."""
-    return [*_trainers(options, entries), *_named(options, cases, entries)]
+    return [*_trainers(options, entries), *_named(options, cases, entries), *_engines(options, cases, entries)]
+
+
+def engines_left_out(scope: Scope, cases: Sequence[Case], entries: Sequence[Entry]) -> dict[str, bool]:
+    """The stack's real engines on which a whole run had no verdict, each with whether it is installed."""
+    judged = {name for name, own in _by_engine(cases, entries).items() if any(map(has_verdict, own))}
+    names = scope.offers.get("engines", []) if scope.options.selects_all else []
+    return {name: name in scope.offers["installed"] for name in names if name not in judged}
+
+
+def _by_engine(cases: Sequence[Case], entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    engines = {case.id: case.rule.engines for case in cases}
+    return {name: [entry for entry in entries if name in engines.get(entry["id"], ())] for name in ENGINES}
+
+
+def _engines(options: Options, cases: Sequence[Case], entries: Sequence[Entry]) -> Iterator[str]:
+    for name, own in _by_engine(cases, entries).items():
+        if name in options.engine and own and not any(map(has_verdict, own)):
+            yield f"No case on {ENGINES[name].title} got a verdict: {own[0]['reason']}."
 
 
 def _stuck(steps: Sequence[Entry], lenient: bool) -> list[Entry]:

@@ -9,7 +9,7 @@ import transformers
 
 from rlconform.protocol import Unsupported
 
-SIZES = {"intermediate_size": 128, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+SIZES = {"intermediate_size": 128, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
 SIZES |= {"num_experts": 4, "num_experts_per_tok": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 SIZES |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 SHARED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")

@@ -99,6 +99,7 @@ class Report(TypedDict, total=False):
     findings: list[Finding]
     cases: list[Entry]
     not_judged: list[str]
+    engines_left_out: dict[str, bool]
     unmatched: list[str]
     skipped: dict[str, Any]
     against: dict[str, Any]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlconform.laws.explanations import UNEXPLAINED
+from rlconform.protocol.engines import ENGINES
 from rlconform.protocol.offers import not_judged
 from rlconform.reports.report import CONFORMS, DEVIATES, exit_status, fails_the_run, has_verdict
 from rlconform.reports.schema import Entry, Finding, Report
@@ -156,7 +157,15 @@ def nearness(against: Mapping[str, Any]) -> str:
 
 def verdict(report: Report) -> str:
     unseen = one_line(not_judged(report["backend"].get("trainers", []))) if report["complete"] else ""
-    return f"{_verdict(report)} {unseen}".strip()
+    return " ".join(filter(None, [_verdict(report), _engines_left_out(report), unseen]))
+
+
+def _engines_left_out(report: Report) -> str:
+    if not (left_out := report.get("engines_left_out")):
+        return ""
+    names = " or ".join(ENGINES[name].title for name in left_out)
+    flags = " ".join(f"--engine {name}" for name, installed in left_out.items() if installed)
+    return f"Nothing was judged on the real {names}" + (f": try {flags}." if flags else ", which is not installed.")
 
 
 def _verdict(report: Report) -> str:

@@ -28,7 +28,7 @@ from rlconform.protocol.unsupported import WrongUsage
 from rlconform.standins import StandIn, do_nothing
 from rlconform.standins.host import stand_in_for_the_host
 
-NEED_VERLS_TRAINER = ("distillation", "reward model", "asynchronous trainer")
+NEED_VERLS_TRAINER = ("distillation", "reward model", "asynchronous trainer", "sequence parallelism", "NPU patches")
 NO_NPU_PATCHES = StandIn("no NPU patches", "verl puts no fused kernels into the models, except in kernel cases")
 
 
@@ -66,7 +66,7 @@ class VerlAdapter(VerlLike):
             return offers
         names = [name for name in _registered(offers) if name not in self._of_verl]
         features = [feature for feature in offers.get("features", ()) if feature not in NEED_VERLS_TRAINER]
-        return offers | Offers(entrypoint=self._module, registered=names, features=features)
+        return offers | Offers(entrypoint=self._module, registered=names, features=features, engines=[])
 
     def find_code(self) -> None:
         """An entrypoint may also be installed. A base may lack it, and then has verl's own trainer."""

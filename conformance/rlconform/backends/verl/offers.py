@@ -9,6 +9,7 @@ from rlconform.backends.verl.containers import batch_operations
 from rlconform.backends.verl.engines import SERVERS
 from rlconform.backends.verl.jobs import MERGER
 from rlconform.backends.verl.maths import VerlMaths
+from rlconform.backends.verl.sync import BUCKETS
 from rlconform.backends.verl.tokens import RESUMING_CLIENT
 from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Feature, Names, Offers, Trait
@@ -16,7 +17,6 @@ from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR
 
 NPU_PATCHES = "verl.models.transformers.npu_patch"
-REAL_ENGINES = {"vllm": "vLLMHttpServer", "megatron": "MegatronEngine"}
 OPTIONS = {
     ACTOR: ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg"),
     "algorithm": ("gamma", "lam", "norm_adv_by_std_in_grpo"),
@@ -100,8 +100,9 @@ class Survey:
         return [engine for engine, server in SERVERS.items() if self.stack.has(server)]
 
     def engines(self) -> list[str]:
-        """Those that it drives through a server, and through its model engine."""
-        return [name for name, part in REAL_ENGINES.items() if self.stack.has(part)]
+        """vLLM where it runs in a process of its own, and Megatron under the model engine."""
+        on_megatron = self.stack.has("MegatronEngine") and self.stack.can.engine is MODEL_ENGINE
+        return ["vllm"] * self.stack.has(BUCKETS) + ["megatron"] * on_megatron
 
     def batch_operations(self) -> list[str]:
         return batch_operations(self.stack.code)
