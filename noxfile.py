@@ -17,6 +17,11 @@ def _install(session: nox.Session, *more: str) -> None:
     session.install("-e", ".[reference]", *more)
 
 
+def _install_engines(session: nox.Session) -> None:
+    _install(session, "-r", "tests/stacks/engines.txt")
+    session.install("--no-deps", "-r", "tests/stacks/engine-wheels.txt")
+
+
 @nox.session
 def fixtures(session: nox.Session) -> None:
     """Write the tiny checkpoints anew."""
@@ -52,7 +57,10 @@ def curves(session: nox.Session) -> None:
 @nox.parametrize("python,stack", PYTHONS)
 def releases(session: nox.Session, stack: str) -> None:
     """Judge each release anew, and write its shipped list."""
-    _install(session, *STACKS[stack].requirements)
+    if stack == "verl":
+        _install_engines(session)
+    else:
+        _install(session, *STACKS[stack].requirements)
     session.run("python", "tests/stacks/releases.py", *STACKS[stack].releases)
 
 
@@ -102,6 +110,14 @@ def planted(session: nox.Session) -> None:
     """Plant faults and harmless refactors in a copy of verl, and bisect a history with one of the faults."""
     _install(session, *VERL)
     session.run("pytest", "tests/stacks/test_planted.py", *session.posargs)
+
+
+@nox.session(python="3.12")
+def engines(session: nox.Session) -> None:
+    """Plant faults around the real engines, hold the fakes to them, drive an older pairing, and time them."""
+    _install_engines(session)
+    session.run("pytest", "tests/stacks/test_engines_in_depth.py", *session.posargs)
+    session.run("python", "tests/benchmarks/suite.py", "engines")
 
 
 @nox.session

@@ -57,6 +57,7 @@ def faults() -> Iterator[str]:
         yield table(["Fault", "Harm", "In", "Shown by"], map(row, ranked))
     yield "## Cases"
     yield "The full tier, as passed / failed / unsupported. One fault can fail many cases, `should` ones too."
+    yield "The real engines' full tier was run on verl 0.9.1, and their quick cases on 0.8.0."
     counts = [Counter((case.partition(".")[0], how) for case, how in outcomes_of(name).items()) for name in RELEASES]
 
     def cell(count: Counter[tuple[str, str]], area: str) -> str:

@@ -31,6 +31,7 @@ STACKS = {
             "verl-project/verl",
             ("0.7.1", "0.8.0", "0.9.0", "0.9.1"),
             ("-r", "tests/stacks/verl.txt"),
+            python="3.12",
             older=("0.1", "0.2.0.post2", "0.3.0.post1", "0.4.1", "0.5.0", "0.6.1", "0.7.0"),
         ),
         Stack("trl", "TRL", "huggingface/trl", ("1.20",), ("trl==1.20.*",)),

@@ -11,14 +11,20 @@ import psutil
 from large_job import write_large_job
 
 
-def measure(*arguments):
+def measure(*arguments, memory="rss"):
     """Seconds, and the peak of the memory that the process and all its descendants use, in GB."""
     start, peak = time.perf_counter(), 0
     with psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-            time.sleep(0.25)
+                peak = max(
+                    peak,
+                    sum(
+                        getattr(each.memory_full_info() if memory == "pss" else each.memory_info(), memory)
+                        for each in [process, *process.children(recursive=True)]
+                    ),
+                )
+            time.sleep(0.5)
     return time.perf_counter() - start, peak / 1e9
 
 
@@ -26,6 +32,11 @@ imports, _ = measure(
     "-c", "import verl.trainer.main_ppo, verl.trainer.main_ppo_v0, verl.trainer.ppo.v1, verl.trainer.sft_trainer"
 )
 print(f"importing verl's entrypoints: {imports:.1f} s")
+for engine in ("vllm", "megatron") if sys.argv[1:] == ["engines"] else ():
+    seconds, memory = measure(
+        "-m", "rlconform", "run", "--backend=verl", f"--engine={engine}", memory="pss"
+    )  # Forks share.
+    print(f"{engine}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")
 script = Path(__file__).with_name("grpo.sh")
 with TemporaryDirectory() as folder:
     commands = ["run", "run --backend verl", "run --backend verl --case loss.kl/k3/ordinary"]

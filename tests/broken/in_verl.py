@@ -38,6 +38,7 @@ IN_VERL = [
         "if enable_async_reward:",
     ),
     Fault("sync.engine-arguments", "a key is left out", VLLM, '"max_num_seqs": self', '"max_seqs": self'),
+    Fault("sync.engine-seeds", "all replicas have one", VLLM, '"seed": self.replica_rank + ', '"seed": '),
     Fault("sync.engine-lora", "the rank is not passed", VLLM, "get_vllm_max_lora_rank(lora_rank)", "8"),
     Fault(
         "sync.engine-request", "the context is not counted", VLLM, "max_model_len - len(prompt_ids)", "max_model_len"

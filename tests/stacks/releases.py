@@ -14,15 +14,20 @@ import differences
 from faults import FAULTS
 
 from rlconform.engine.known import outcomes_of
+from rlconform.engine.selection import all_cases
 from rlconform.engine.session import open_session
 from rlconform.findings.faults import release
 from rlconform.reports.observations import observation
+from rlconform.reports.schema import entry_of
 from rlconform.resources import FAULTS as SHIPPED
 from rlconform.stacks import STACKS
+from rlconform.standins.vllm import OFFLINE
 from rlconform.testing.options import Options
 
 VERL = STACKS["verl"].releases
 OLDER_VERL = [f"verl-{version}" for version in STACKS["verl"].older]
+OWN_ENGINES = {"verl-0.8.0": ["vllm==0.20.2", "megatron-core==0.16.1", "mbridge==0.15.1", "transformers==5.3.0"]}
+ON_ENGINES = {VERL[-1]: "full", "verl-0.8.0": "quick"}  # The lists that have the real engines' cases, and their tier.
 
 
 def installed(name, *requirements):
@@ -42,6 +47,11 @@ def source(name):
 def transformers_4():
     """The variables under which this environment has it."""
     return {"PYTHONPATH": str(installed("transformers-4", "-r", Path(__file__).with_name("transformers4.txt")))}
+
+
+def engines_of(name):
+    """The variables under which this environment has the engines of that release's own image."""
+    return {"PYTHONPATH": str(installed(f"engines-of-{name}", *OWN_ENGINES[name]))} if name in OWN_ENGINES else {}
 
 
 def flags(name):
@@ -69,6 +79,9 @@ def reproduced(name, faults):
     with tempfile.TemporaryDirectory() as folder:
         environment = {"PYTHONPATH": str(source(name)), "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
         environment |= {"RAY_ENABLE_AUTO_CONNECT": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment |= OFFLINE | {"TORCHDYNAMO_DISABLE": "1"}
+        if name in OWN_ENGINES and all(FAULTS[fault].engine for fault in faults):
+            environment["PYTHONPATH"] += os.pathsep + engines_of(name)["PYTHONPATH"]
         if name in OLDER_VERL:
             environment["PYTHONPATH"] += os.pathsep + transformers_4()["PYTHONPATH"]
         command = [sys.executable, Path(__file__).with_name("reproduce.py").absolute(), *faults]
@@ -122,19 +135,34 @@ def record(name, report):
         if case["outcome"] == "failed":
             observed[fault_of(name, case)][case["id"]] = observation(case)
     assert None not in observed, f"{name}: reproduce these directly, in tests/stacks/faults: {list(observed[None])}"
-    absent = observed.keys() - set(reproduced(name, observed))
+    kinds = ([fault for fault in observed if bool(FAULTS[fault].engine) == kind] for kind in (False, True))
+    absent = observed.keys() - {fault for faults in kinds if faults for fault in reproduced(name, faults)}
     assert not absent, f"{name}: a direct call does not show {absent}"
     stack = STACKS[name.partition("-")[0]]
     with open_session(Options(backend=stack.name, source=str(source(name))), start_oracles=False) as session:
-        write_release(name, session.backend.offers, observed, report["cases"])
+        run = {case["id"] for case in report["cases"]}
+        left_out = [case for case in all_cases(session.scope) if case.rule.engines and case.id not in run]
+        cases = [*report["cases"], *(entry_of(case) | {"outcome": "unsupported"} for case in left_out)]
+        offers = {key: value for key, value in session.backend.offers.items() if key != "installed"}
+        write_release(name, offers, observed, cases)
         if name == stack.releases[-1]:
             differences.record(name, session.backend)
-    assert outcomes_of(name) == {case["id"]: case["outcome"] for case in report["cases"]}
+    assert outcomes_of(name) == {case["id"]: case["outcome"] for case in cases}
+
+
+def judged(name, *selection, **environment):
+    """The report stays, for a look at what is not explained."""
+    report = source(name).with_name(f"{name}{selection[0]}.json")
+    command = [sys.executable, "-m", "rlconform", "run", *flags(name), *selection, "--json", report]
+    subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | environment, check=False)
+    return json.loads(report.read_bytes())
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        report = source(name).with_name(f"{name}.json")  # It stays, for a look at what is not explained.
-        command = [sys.executable, "-m", "rlconform", "run", *flags(name), "--tier", "full", "--json", report]
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=False)
-        record(name, json.loads(report.read_bytes()))
+        report = judged(name, "--skip=vllm", "--skip=megatron", "--tier=full")
+        if name in ON_ENGINES:
+            report["cases"] += judged(
+                name, "--engine=vllm", "--engine=megatron", f"--tier={ON_ENGINES[name]}", **engines_of(name)
+            )["cases"]
+        record(name, report)

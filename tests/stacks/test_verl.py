@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from broken.in_verl import IN_VERL
+from faults import FAULTS
 from helpers import ROOT
 from releases import VERL, flags, listed_faults, reproduced, source, transformers_4
 
@@ -52,6 +53,12 @@ def test_after_it_they_miss_only_the_answer_to_the_old_key_on_any_host(cli, gpu_
     assert outcomes(run, "family.upgrade/") == outcomes(run, "tokens.stream/qwen3_5/") == {"passed"}
 
 
+def test_an_engine_that_is_absent_is_no_pass(cli):
+    run = cli("run", "--backend=verl", "--engine=megatron")
+    assert run.status == 125
+    assert "Install megatron-core==" in run.err
+
+
 def test_a_default_run_is_short_and_a_planted_fault_comes_before_the_known_ones(cli, tmp_path):
     file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
     file.write_text(file.read_text().replace("kl = ref_logprob - logprob", "kl = logprob - ref_logprob"))
@@ -60,6 +67,7 @@ def test_a_default_run_is_short_and_a_planted_fault_comes_before_the_known_ones(
     assert new == run.report["findings"][: len(new)]
     assert {"loss", "advantage", "update"} <= {case.partition(".")[0] for finding in new for case in finding["cases"]}
     assert len((run.out + run.err).splitlines()) <= 200
+    assert "Nothing was judged on the real vLLM or Megatron" in run.out.splitlines()[-1]
     assert not [finding for finding in run.report["findings"] if "artificial" in finding and finding["level"] == "must"]
 
     selection = ["--rule=loss.kl", "--rule=advantage.kl-in-reward", "--rule=update.actor"]
@@ -223,7 +231,7 @@ def test_each_hook_of_the_second_releases_manual_is_called(cli):
 
 def test_every_fault_of_the_newest_release_shows_without_the_suite():
     name = VERL[-1]
-    faults = list(listed_faults(name))
+    faults = [fault for fault in listed_faults(name) if not FAULTS[fault].engine]
     assert reproduced(name, faults) == faults
 
 

@@ -9,6 +9,7 @@ import pytest
 from broken import BROKEN
 from broken.in_verl import IN_VERL
 from broken.jobs import WORST
+from broken.on_engines import ON_ENGINES
 from mutation import RLREF, first_objection, mutable_reference
 
 from rlconform.laws import explanations
@@ -26,7 +27,7 @@ def sessions():
 
 
 def test_every_rule_has_a_broken_backend():
-    assert {fault.rule for fault in BROKEN + IN_VERL} == set(RULES)
+    assert {fault.rule for fault in BROKEN + IN_VERL + ON_ENGINES} == set(RULES)
 
 
 @pytest.mark.parametrize("fault", BROKEN, ids=lambda fault: f"{fault.rule}: {fault.what}")

@@ -97,6 +97,7 @@ class CallEngine(Request[EngineCalls]):
     config: Settings
     prompt_length: int
     sampling: Settings
+    replica: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,18 +11,21 @@ class Confirmed:
     cases: str  # A pattern for the ids of its cases.
     raises: str  # One for their reasons.
     only: str  # What the names of its releases start with.
+    engine: str  # That showing it needs.
     is_present: Callable[[], bool]
 
 
 FAULTS: dict[str, Confirmed] = {}
 
 
-def fault(title, *, cases, raises="", only="", **description):
+def fault(title, *, cases, raises="", only="", engine="", **description):
     """For a function in a module that is named after its stack."""
 
     def register(function):
         stack = function.__module__.rpartition(".")[2].partition("_")[0]
-        FAULTS[function.__name__] = Confirmed(stack, {"title": title, **description}, cases, raises, only, function)
+        FAULTS[function.__name__] = Confirmed(
+            stack, {"title": title, **description}, cases, raises, only, engine, function
+        )
         return function
 
     return register

@@ -381,7 +381,7 @@ def packed_qwen3_5_samples_mix():
     workaround="Install transformers 4.",
     check="warning",
     job={"model_type": "qwen2_5_vl", "fsdp": True},
-    cases=r"(update|rollout)\.\S+/qwen2_5_vl/",
+    cases=r"(update|rollout|vllm|device)\.\S+/qwen2_5_vl(/|$)",
 )
 def qwen2_5_vl_crashes_under_transformers_5():
     """verl's forward pass for Qwen2.5-VL takes the vision tower's output for a tensor, at least on rows of text."""

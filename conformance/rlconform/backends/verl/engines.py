@@ -99,7 +99,7 @@ def installed(engine: str) -> Iterator[None]:
 
 class Engines(VerlPart):
     def call_engine(
-        self, engine: str, model: str, config: Settings, prompt_length: int, sampling: Settings
+        self, engine: str, model: str, config: Settings, prompt_length: int, sampling: Settings, replica: int = 0
     ) -> EngineCalls:
         def plain() -> None:
             self.call_engine(engine, LLAMA, {}, 1, {})
@@ -109,7 +109,7 @@ class Engines(VerlPart):
             installed(engine),
             ray_in_process(),
         ):
-            server = self._server(engine, model_keys("v0", {"path": model}) | config)
+            server = self._server(engine, model_keys("v0", {"path": model}) | config, replica)
             generate = {"prompt_ids": [48] * prompt_length, "sampling_params": dict(sampling), "request_id": "0"}
             launch, request = _asked(server.launch_server()), _asked(server.generate(**generate))
         return {
@@ -117,13 +117,17 @@ class Engines(VerlPart):
             "request": request.get("sampling_params", request),
         }
 
-    def _server(self, engine: str, values: Settings) -> Any:
+    def _server(self, engine: str, values: Settings, replica: int) -> Any:
         server_class = self.stack.once(
             SERVERS[engine], lambda: import_with_the_stand_in(self.stack, SERVERS[engine], engine)
         )
         config = self.stack.config("v0", values | {"actor_rollout_ref.rollout.name": engine}).actor_rollout_ref
-        place: Settings = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
-        place |= {"workers": [], "cuda_visible_devices": "0", "rollout_mode": self.stack.public("RolloutMode").HYBRID}
+        place: Settings = {"replica_rank": replica, "node_rank": 0, "gpus_per_node": 8, "nnodes": 1, "base_gpu_id": 0}
+        place |= {
+            "workers": [None] * 8,
+            "cuda_visible_devices": "0",
+            "rollout_mode": self.stack.public("RolloutMode").HYBRID,
+        }
         arguments = arguments_for(
             server_class, {"config": config.rollout, "model_config": config.model, **place}, "call_engine"
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.watch import Watch
+from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.request import Settings
 from rlconform.standins import StandIn, tap
 
@@ -70,11 +71,17 @@ def watching_megatron(stack: VerlCheckout, watch: Watch) -> Iterator[None]:
     engine, step, roles = stack.public("MegatronEngine"), ChainedOptimizer.step_with_ready_grads, dict[int, str]()
     build, device = getattr(engine, name := stack.member(engine, "_build_optimizer")), stack.device
 
+    initialize = engine.initialize
+
     def build_and_note(self: Any) -> Any:
         if self.is_value_model:
             _give_the_value_head(self.module, self.model_config.local_path)
         roles[id(optimizer := build(self))] = "critic" if self.is_value_model else "actor"
         return optimizer
+
+    def initialize_if_possible(self: Any) -> None:
+        _require_that_mbridge_can(self)
+        initialize(self)
 
     def watched_step(chain: Any) -> Any:
         _share_the_log(watch)
@@ -93,9 +100,25 @@ def watching_megatron(stack: VerlCheckout, watch: Watch) -> Iterator[None]:
 
     watch.optimizer_hooks.close()
     watch.dtype = "float32" if device == "cpu" else "bfloat16"
-    with tap(ChainedOptimizer, step_with_ready_grads=watched_step), tap(engine, **{name: build_and_note}):
+    with (
+        tap(ChainedOptimizer, step_with_ready_grads=watched_step),
+        tap(engine, initialize=initialize_if_possible, **{name: build_and_note}),
+    ):
         yield
     _share_the_log(watch)
+
+
+def _require_that_mbridge_can(engine: Any) -> None:
+    """It is the default up to verl 0.8. It maps only grouped experts, whose kernels have no stand-in."""
+    model = engine.model_config
+    lacking = {
+        "ungrouped experts": "moe" in model.hf_config.model_type
+        and not engine.engine_config.override_transformer_config.get("moe_grouped_gemm", True),
+        "a Llama's tied embeddings": model.hf_config.tie_word_embeddings,
+        "LoRA": model.lora.get("rank"),
+    }
+    if engine.engine_config.vanilla_mbridge and (thing := next(filter(lacking.get, lacking), None)):
+        raise WrongEnvironment(f"mbridge does not take {thing}, as Megatron-Bridge does")
 
 
 def _share_the_log(watch: Watch) -> None:

@@ -40,7 +40,7 @@ def check_update(experiment: Experiment) -> None:
 
 @engine_rule("megatron.actor", "megatron", source=PLAIN_PASS, keys=LAYOUT, given=ON_MEGATRON)
 @cases(layout=("dense", "moe"), rows=["padded"])
-@cases(layout=("tied+pp", "vpp", "ep", "tp+cp", "chunked-entropy"), rows=["packed"])
+@cases(layout=("tied+pp", "vpp", "ep", "tp+cp", "replayed", "chunked-entropy"), rows=["packed"])
 @cases(layout=("dense", "tied", "moe", *PARALLEL, "tied+tp"), rows=BOTH_WAYS, tier="full")
 @cases(layout=(*PAIRS, *OPTIONS), rows=["packed"], tier="full")
 def actor(backend: Backend, oracle: Oracle, files: Workspace, layout: str, rows: str) -> None:

@@ -1,5 +1,6 @@
 """What a stack asks of its inference engine. A stand-in records it, and no engine runs."""
 
+from dataclasses import replace
 from typing import Any
 
 from rlconform.protocol.jobs import CallEngine, EngineCalls
@@ -21,6 +22,7 @@ ARGUMENTS: dict[str, tuple[str, Any, dict[str, str]]] = {
     "trust_remote_code": (MODEL, True, {}),
 }
 ONLY_OF_VLLM: dict[str, tuple[str, Any, dict[str, str]]] = {
+    "data_parallel_size": (ROLLOUT, 4, {}),
     "max_model_len": (ROLLOUT, 4096, {}),
     "max_num_batched_tokens": (ROLLOUT, 65536, {}),
     "enable_prefix_caching": (ROLLOUT, False, {}),
@@ -57,6 +59,18 @@ def engine_arguments(backend: Backend, files: Workspace, engine: str, key: str) 
         given, config = {names.get(engine, key): value}, {f"{section}.{key}": value}
     launch = calls(backend, files, engine, config)["launch"]
     expect("arguments of the engine", {name: launch.get(name) for name in given}, given)
+
+
+@rule("sync.engine-seeds", source=ENGINE_DOCS, keys=ENGINE, harm="biases")
+@cases(engine=those_registered("inference_engines", ["vllm"]), tier="full")
+def engine_seeds(backend: Backend, files: Workspace, engine: str) -> None:
+    """No two replicas of the engine start from one seed.
+
+    A group's samples are spread over the replicas, and those with one seed write the same response.
+    """
+    first = CallEngine(engine=engine, model=files.checkpoint("llama"), config=LENGTHS, prompt_length=4, sampling={})
+    seeds = [backend.call(replace(first, replica=number))["launch"].get("seed") for number in (0, 1)]
+    require(seeds[0] != seeds[1], "two replicas have one seed", expected="two seeds", observed=seeds)
 
 
 @rule("sync.engine-lora", source=ENGINE_DOCS, keys=ENGINE)

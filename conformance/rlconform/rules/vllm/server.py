@@ -7,6 +7,7 @@ from rlconform.protocol.settings import ROLLOUT
 from rlconform.rules.shared.checkpoints import small_weights
 from rlconform.rules.shared.engines import dtype_on_an_engine, engine_rule
 from rlconform.rules.shared.jobs import PATIENCE, TEMPERATURE
+from rlconform.rules.shared.policies import LORA
 from rlconform.rules.vllm.jobs import SERVER, VLLM_DOCS
 from rlconform.testing import Backend, Oracle, Workspace, cases, expect, require
 from rlconform.testing.tolerances import LOG_PROBS
@@ -38,6 +39,7 @@ SCENES: dict[str, tuple[list[Action], list[int | None]]] = {
 }
 ALONE: dict[str, tuple[list[Action], list[int | None]]] = {
     "abort-one": ([request("begin", max_tokens=64), request("begin", **LONG), *do("abort-last")], [64, None]),
+    "before-an-adapter": ([request()], [RESPONSE_LENGTH]),
 }
 TEACHING = {"sampled": 0, "likeliest": 3}
 
@@ -51,7 +53,12 @@ def answers(backend: Backend, files: Workspace, scene: str) -> list[Served]:
     scenes |= {name: [request(max_tokens=1, temperature=1.0, prompt_logprobs=n)] for name, n in TEACHING.items()}
     scenes["twice"] = [request(prompt=PROMPT[::-1])] * 2
     actions = [action for actions in scenes.values() for action in actions]
-    asked = Serve(engines=["vllm"], model=model_for(backend, files), config=CONFIG, actions=actions)
+    asked = Serve(
+        engines=["vllm"],
+        model=model_for(backend, files),
+        config=CONFIG | (LORA if scene in ALONE else {}),
+        actions=actions,
+    )
     owners = [name for name, actions in scenes.items() for action in actions if "prompt" in action]
     return [each for name, each in zip(owners, backend.call(asked, patience=PATIENCE), strict=True) if name == scene]
 
@@ -69,7 +76,7 @@ def server(backend: Backend, oracle: Oracle, files: Workspace, scene: str) -> No
     """A request ends at its stop id, its budget, the context's end or its abort, and its answer says if it was aborted.
 
     Whatever it has sampled until then has the policy's log-probabilities, so that a partial rollout can go on from it.
-    No trainer aborts a single request, so that this is a `should`.
+    No trainer aborts a single request, or samples before it has sent its adapter, so that those are a `should`.
     """
     actions, lengths = (SCENES | ALONE)[scene]
     seen = answers(backend, files, scene)
