@@ -158,7 +158,7 @@ def test_the_keys_that_verls_faults_name_are_verls():
     named = {
         key for fault in faults for key in [*fault.trigger, *re.findall(r"(?<![+\w.])(\w+\.[\w.]+)=", fault.workaround)]
     }
-    config = compose()
+    config = OmegaConf.merge(*map(OmegaConf.to_container, (compose(), compose("model_engine=megatron"))))
     lacking = {
         key for key in named if OmegaConf.select(config, key, default=..., throw_on_resolution_failure=False) is ...
     }
