@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 
@@ -17,6 +17,13 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def result_of(future: Future) -> Any:
+    """Once a process has trained on a GPU, Ctrl-C no longer interrupts a wait that has no end."""
+    while not wait([future], timeout=0.2).done:
+        pass
+    return future.result()
+
+
 def awaited(result: Any) -> Any:
     """Of a function that may be asynchronous."""
 
@@ -26,7 +33,7 @@ def awaited(result: Any) -> Any:
         except (SystemExit, asyncio.CancelledError) as error:  # The first would end the loop.
             raise RuntimeError(repr(error)) from error
 
-    return asyncio.run_coroutine_threadsafe(finish(), _loop()).result() if inspect.isawaitable(result) else result
+    return result_of(asyncio.run_coroutine_threadsafe(finish(), _loop())) if inspect.isawaitable(result) else result
 
 
 def in_a_thread(function: Callable[..., Any], *arguments: Any) -> Future:

@@ -36,7 +36,7 @@ def test_a_command_line_for_verl_works_and_its_idle_keys_are_listed_once(logs):
     assert (config.actor_rollout_ref.rollout.n, config.actor_rollout_ref.actor.optim.clip_grad) == (5, 0.5)
     assert config.data.apply_chat_template_kwargs == {"enable_thinking": False}
     (line,) = logs.messages
-    assert "actor_rollout_ref.rollout.name, " in line
+    assert "actor_rollout_ref.model.use_remove_padding, " in line
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_cap_on_memory_gets_a_message():
 
 def with_a_tool(run, body, kind="def"):
     (file := run.folder / "tools.py").write_text(
-        "import asyncio, pathlib, time\nfrom rlref.tokens import function_tool\nloops = set()\n"
+        "import asyncio, pathlib, signal, time\nfrom rlref.tokens import function_tool\nloops = set()\n"
         f"@function_tool(schema={{'function': {{'name': 'roll'}}}})\n{kind} roll():\n    {body}\n"
     )
     return [*SHORT, f"{TURNS}.function_tool_path={file}"]
@@ -193,13 +193,15 @@ def test_all_calls_of_a_tool_share_one_event_loop(toy):
 )
 def test_ctrl_c_ends_a_run_whose_tool_hangs(toy, kind, wait):
     run = toy("tool")
-    words = run.words("run", *with_a_tool(run, f"pathlib.Path('{run.folder}/hangs').touch(); {wait}", kind))
+    as_on_a_gpu = "signal.siginterrupt(signal.SIGINT, False)"
+    body = f"{as_on_a_gpu}; pathlib.Path('{run.folder}/hangs').touch(); {wait}"
+    words = run.words("run", *with_a_tool(run, body, kind))
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([sys.executable, "-m", "rlref.main_ppo", *words], preexec_fn=restore) as process:
         while process.poll() is None and not (run.folder / "hangs").exists():
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         try:
-            assert process.wait(60) == 130
+            assert process.wait(20) == 130
         finally:
             process.kill()

@@ -20,6 +20,7 @@ from rlref.training.batch import Batch, Sample
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("model", "actor", "rollout"))
 CORRECTION = "algorithm.rollout_correction"
 LORA = [f"{MODEL}.lora_rank=8", f"{ACTOR}.optim.lr=5e-3"]
+IN_FLOAT32 = "trainer.device=cpu"  # An accelerator computes in bfloat16.
 SHORT = [
     "data.train_max_samples=64",
     "data.val_files=null",
@@ -60,7 +61,7 @@ def reward_file(folder, body):
 
 def test_lora_learns_and_both_of_its_exports_give_the_trained_policy(toy, loops):
     run = toy()
-    metrics = run.run("run", *LORA, "data.train_max_samples=512", "trainer.total_training_steps=120")
+    metrics = run.run("run", *LORA, IN_FLOAT32, "data.train_max_samples=512", "trainer.total_training_steps=120")
     assert metrics[0][1]["val-core/digits/acc/mean@1"] < 0.3 < 0.9 < metrics[-1][1]["val-core/digits/acc/mean@1"]
 
     actor, sample = loops[-1][0].worker.actor, Sample([15, 11, 7, 3, 0, 1, 16, 15, 12], [7, 2, 16], [1, 1, 1])
@@ -89,7 +90,8 @@ def test_an_adapter_trains_on_and_samples_while_the_base_is_the_kls_reference(to
     run.run("first", *SHORT, *LORA, f"{ACTOR}.optim.lr=0.05")
     folder = run.folder / "first/global_step_4/actor"
     loops.clear()
-    run.run("second", *SHORT, f"{MODEL}.lora_adapter_path={folder}/lora_adapter", f"{ACTOR}.use_kl_loss=true")
+    adapter = f"{MODEL}.lora_adapter_path={folder}/lora_adapter"
+    run.run("second", *SHORT, IN_FLOAT32, adapter, f"{ACTOR}.use_kl_loss=true")
     base, merged = map(
         transformers.AutoModelForCausalLM.from_pretrained, (run.folder / "model", folder / "huggingface")
     )

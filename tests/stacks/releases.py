@@ -1,4 +1,8 @@
-"""The released stacks that have a shipped list. `python releases.py NAME...` writes those lists anew."""
+"""The released stacks that have a shipped list.
+
+`python releases.py NAME...` writes those lists anew. `python releases.py NAME REPORT.json` adds to one what a run on
+a GPU, or under other libraries, showed besides.
+"""
 
 import json
 import os
@@ -16,7 +20,7 @@ from faults import FAULTS
 from rlconform.engine.known import outcomes_of
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import open_session
-from rlconform.findings.faults import release
+from rlconform.findings.faults import Fault, release
 from rlconform.reports.observations import observation
 from rlconform.reports.schema import entry_of
 from rlconform.resources import FAULTS as SHIPPED
@@ -58,7 +62,7 @@ def flags(name):
     return ["--backend", name.split("-")[0], "--source", str(source(name))]
 
 
-def fault_of(name, case):
+def fault_of(name, case, libraries=None):
     """Of several that match, one that names an exception, and then the one whose pattern takes most of the id."""
     ranks = {
         key: (bool(fault.raises), found.end(), bool(fault.only))
@@ -66,6 +70,7 @@ def fault_of(name, case):
         if name.startswith(fault.only or fault.stack)
         and (found := re.match(fault.cases, case["id"]))
         and re.search(fault.raises, case["reason"])
+        and Fault(name=key, **fault.description).can_occur_in({"libraries": libraries or {}})
     }
     return max(ranks, key=ranks.get, default=None)
 
@@ -77,7 +82,8 @@ def listed_faults(name):
 def reproduced(name, faults):
     """Those of `faults` that a direct call shows."""
     with tempfile.TemporaryDirectory() as folder:
-        environment = {"PYTHONPATH": str(source(name)), "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
+        path = os.pathsep.join(filter(None, [str(source(name)), os.environ.get("PYTHONPATH")]))
+        environment = {"PYTHONPATH": path, "HF_DATASETS_CACHE": folder, "HF_MODULES_CACHE": folder}
         environment |= {"RAY_ENABLE_AUTO_CONNECT": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
         environment |= OFFLINE | {"TORCHDYNAMO_DISABLE": "1"}
         if name in OWN_ENGINES and all(FAULTS[fault].engine for fault in faults):
@@ -117,12 +123,19 @@ def write_release(name, offers, observed, cases):
     for case in cases:
         (unjudged if case["outcome"] == "unsupported" else judged)[case["rule"]].append(case["id"][len(case["rule"]) :])
     globs = {rule: globs_of(ids, judged[rule]) for rule, ids in unjudged.items()}
+    elsewhere = release(name)["elsewhere"] if (SHIPPED / f"{name}.json").exists() else {}
+    write(name, offers, observed, elsewhere, globs)
 
+
+def write(name, offers, observed, elsewhere, unjudged):
     def lines(mapping, indent):
         return ",\n".join(f"{indent}{json.dumps(key)}: {json.dumps(value)}" for key, value in mapping.items())
 
-    faults = ",\n".join(f'  "{fault}": {{\n{lines(seen, "   ")}\n  }}' for fault, seen in sorted(observed.items()))
-    parts = {"offers": lines(offers, "  "), "observed": faults, "unjudged": lines(globs, "  ")}
+    def faults(table):
+        return ",\n".join(f'  "{fault}": {{\n{lines(seen, "   ")}\n  }}' for fault, seen in sorted(table.items()))
+
+    parts = {"offers": lines(offers, "  "), "observed": faults(observed), "unjudged": lines(unjudged, "  ")}
+    parts |= {"elsewhere": faults(elsewhere)} if elsewhere else {}
     text = ",\n".join(f' "{key}": {{\n{part}\n }}' for key, part in parts.items())
     (SHIPPED / f"{name}.json").write_text(f"{{\n{text}\n}}\n", encoding="utf-8")
 
@@ -150,6 +163,17 @@ def record(name, report):
     assert outcomes_of(name) == {case["id"]: case["outcome"] for case in cases}
 
 
+def record_elsewhere(name, report):
+    """Run it where the report was made, with `--known NAME`. A failure that no record's pattern takes stays new."""
+    seen, failed = release(name), [case for case in report["cases"] if case["outcome"] == "failed"]
+    found = {case["id"]: fault for case in failed if (fault := fault_of(name, case, report["backend"]["libraries"]))}
+    absent = set(found.values()) - set(reproduced(name, set(found.values())))
+    assert not absent, f"{name}: a direct call does not show {absent}"
+    for case in (case for case in failed if case["id"] in found):
+        seen["elsewhere"].setdefault(found[case["id"]], {})[case["id"]] = observation(case)
+    write(name, **seen)
+
+
 def judged(name, *selection, **environment):
     """The report stays, for a look at what is not explained."""
     report = source(name).with_name(f"{name}{selection[0]}.json")
@@ -158,7 +182,9 @@ def judged(name, *selection, **environment):
     return json.loads(report.read_bytes())
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[-1].endswith(".json"):
+    record_elsewhere(sys.argv[1], json.loads(Path(sys.argv[2]).read_bytes()))
+elif __name__ == "__main__":
     for name in sys.argv[1:]:
         report = judged(name, "--skip=vllm", "--skip=megatron", "--tier=full")
         if name in ON_ENGINES:

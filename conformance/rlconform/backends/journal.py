@@ -52,6 +52,9 @@ class HeldWeights:
         if forgets_weights:
             self.tensors, self._saved = {}, None
 
+    def clear_cache(self) -> None:
+        self.cached = None
+
     def _require_room(self) -> None:
         if "weights" in self.freed:
             raise StackRaised from RuntimeError("the inference engine is given weights while it sleeps")

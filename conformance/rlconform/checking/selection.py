@@ -79,11 +79,12 @@ def cases_of(
     for fault in faults:
         showing = [case for case in cases if case.id in fault.observed]
         if fault.check and job.meets(fault) and showing and not any(case in chosen for case in showing):
-            chosen.append(min(showing, key=lambda case: (_differences(case, job), case.tier != "quick")))
+            chosen.append(min(showing, key=lambda case: _remoteness(case, job)))
     return chosen, {
         case.id for case in chosen if any(fnmatchcase(case.id, glob) for glob in patterns if patterns[glob])
     }
 
 
-def _differences(case: Case, job: Job) -> int:
-    return sum(job[key] != value for key, value in case.settings.items())
+def _remoteness(case: Case, job: Job) -> tuple[int, ...]:
+    differences = sum(job[key] != value for key, value in case.settings.items())
+    return bool(case.rule.engines), differences, case.tier != "quick"

@@ -22,9 +22,11 @@ from rlconform.engine.selection import (
 )
 from rlconform.engine.session import Session, open_session
 from rlconform.findings import failures, findings_in
+from rlconform.findings.faults import release
 from rlconform.protocol.engines import ENGINES
 from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
+from rlconform.stacks import RELEASES
 from rlconform.testing.catalog import Case
 from rlconform.testing.options import Options
 
@@ -64,7 +66,7 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
     finally:
         has_baseline = "against" in report or bool(options.known)
         baseline = listed.passed | of_the_base | listed.deviations  # What the user's own list accepts stands.
-        baseline |= (cured := _cured_by_kernels(report))
+        baseline |= _as_seen_elsewhere(report, options.known) | (cured := _cured_by_kernels(report))
         report["cases"] = [
             compared(entry, baseline) if has_baseline or entry["id"] in cured else entry for entry in report["cases"]
         ]
@@ -79,6 +81,17 @@ def _keep_the_sources_own_trainers(report: Report, changed: Collection[str]) -> 
     upstreams = of_the_base if report["against"]["found_as"] else []
     if own := edited + [name for name in trainers if name not in (*edited, *upstreams)]:
         report["backend"]["trainers"] = own
+
+
+def _as_seen_elsewhere(report: Report, name: str | None) -> Baseline:
+    """A shipped list also accepts what its release was seen to do on a GPU, or under other libraries."""
+    elsewhere = release(name)["elsewhere"] if name in RELEASES else {}
+    return {
+        case["id"]: expected
+        for case, fault in failures(report)
+        if fault and (seen := elsewhere.get(fault.name, {}).get(case["id"]))
+        if (expected := Expected("failed", seen, fault.title)).matches(case)
+    }
 
 
 def _cured_by_kernels(report: Report) -> Baseline:

@@ -19,6 +19,7 @@ def known_faults(report: Report) -> dict[str, Fault]:
     A project may have copied its entrypoint from any release.
     """
     faults, version = faults_of(Path(report["backend"].get("path", "")).name), report["backend"].get("version")
+    faults = {name: fault for name, fault in faults.items() if fault.can_occur_in(report["backend"])}
     version = None if "entrypoint" in report["backend"] else version
     return {name: fault for name, fault in faults.items() if version in fault.releases} or faults
 

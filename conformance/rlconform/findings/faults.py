@@ -7,6 +7,7 @@ from a run of the full tier.
 import functools
 import json
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal, TypedDict
 
 from rlconform.protocol.offers import Offers
@@ -30,6 +31,7 @@ class Fault:
     trigger: Settings = field(default_factory=dict)  # A list is any of its values, and "*" any but the default.
     when: str = ""  # What else it takes, in words.
     cured_by: list[str] = field(default_factory=list)  # Kernels. With all of them installed, it does not occur.
+    under: dict[str, str] = field(default_factory=dict)  # The libraries that it takes, as globs of their versions.
     workaround: str = ""
     source: str = ""  # The function that has it, after its class.
     # What `check` says to a job with the trigger: that is sure to meet it, or may. Otherwise it does not look for it.
@@ -42,6 +44,9 @@ class Fault:
         """Only if the case fails just as it does in a release. A fork's own fault must not get this one's name."""
         return any(same_observation(recorded, observation(case)) for recorded in self.observed.get(case["id"], ()))
 
+    def can_occur_in(self, backend: dict[str, Any]) -> bool:
+        return all(fnmatchcase(backend.get("libraries", {}).get(name, ""), glob) for name, glob in self.under.items())
+
     def is_cured_in(self, backend: dict[str, Any]) -> bool:
         """A worker hides the kernels, and so shows the fault all the same."""
         return bool(self.cured_by) and set(self.cured_by) <= set(backend.get("kernels", ()))
@@ -50,11 +55,12 @@ class Fault:
 class Release(TypedDict):
     offers: Offers  # From which its cases follow. Those that are not named below pass.
     observed: dict[str, dict[str, str]]  # By fault and case id.
+    elsewhere: dict[str, dict[str, str]]  # The same, on a GPU or under other libraries. These may pass too.
     unjudged: dict[str, list[str]]  # By rule, globs of what follows the rule in a case's id.
 
 
 def release(name: str) -> Release:
-    return json.loads((FAULTS / f"{name}.json").read_bytes())
+    return {"elsewhere": {}} | json.loads((FAULTS / f"{name}.json").read_bytes())
 
 
 @functools.cache
@@ -65,7 +71,8 @@ def faults_of(stack: str) -> dict[str, Fault]:
     tables = json.loads((FAULTS / f"{stack}.json").read_bytes())
     faults = {name: Fault(name=name, **table) for name, table in tables.items()}
     for version in STACKS[stack].listed:
-        for name, cases in release(f"{stack}-{version}")["observed"].items():
+        seen = release(f"{stack}-{version}")
+        for name, cases in (*seen["observed"].items(), *seen["elsewhere"].items()):
             faults[name].releases.add(version)
             for case_id, observed in cases.items():
                 faults[name].observed.setdefault(case_id, set()).add(observed)

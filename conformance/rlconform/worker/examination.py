@@ -12,7 +12,7 @@ from rlconform.devices.accelerator import open_device
 from rlconform.protocol.engines import ENGINES
 from rlconform.standins.isolation import KERNELS
 
-LIBRARIES = ("torch", "transformers", "ray")
+LIBRARIES = ("torch", "transformers", "peft", "ray")
 DISTRIBUTIONS = {"fla": "fla-core", "torch_npu": "torch-npu"}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rlref.background import in_a_thread
+from rlref.background import in_a_thread, result_of
 from rlref.config.schema import MultiTurnConfig
 from rlref.errors import ConfigError
 from rlref.tokens.builder import ContinuousTokenBuilder, Features
@@ -91,7 +91,7 @@ class Episode:
     def _answer(self, calls: list[Call]) -> bool:
         """Append the results, unless they would leave no room for a reply. Half an image cannot be trained on."""
         running = [in_a_thread(run_call, call, self.tools, self.failures) for call in calls]
-        results, self.calls = [future.result() for future in running], self.calls + len(calls)
+        results, self.calls = [result_of(future) for future in running], self.calls + len(calls)
         reply, answers = _round(self.turns, calls, [self._content(*result) for result in results])
         history = [*self.messages, reply]
         features, schemas = dict(self.features), [tool.schema for tool in self.tools.values()]

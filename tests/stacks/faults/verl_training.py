@@ -32,6 +32,7 @@ from faults.direct_jobs import (
     causal_model,
     fused,
     one_rank,
+    server_function,
     sharded,
     v1_trainer,
     with_lora,
@@ -366,7 +367,7 @@ def dumps_do_not_take_numpy_values():
     check="warning",
     job={"model_type": ["qwen3_5", "qwen3_5_moe"], "fsdp": True},
     cured_by=["fla", "causal_conv1d"],
-    cases=r"update\.\S+/qwen3_5/\S+/packed",
+    cases=r"update\.\S+/qwen3_5/\S+/packed|device\.kernels/\S+/packed-linear-attention",
 )
 def packed_qwen3_5_samples_mix():
     """Without the linear-attention kernels, as on a CPU, a packed Qwen3.5 sample depends on the one before it."""
@@ -423,7 +424,7 @@ def the_legacy_actor_depends_on_the_split():
     trigger={"algorithm.adv_estimator": "gae"},
     source="value_loss",
     check="warning",
-    cases=r"update\.(ranks/critic|critic|speed-options/critic)/",
+    cases=r"update\.(ranks/|speed-options/|sequence-parallel/)?critic/",
     only="verl-0.8",
 )
 def the_value_loss_ignores_the_whole_batch():
@@ -502,3 +503,22 @@ def v0_does_not_save_during_warm_up():
     """v0 saves no checkpoint while only the critic is trained, whatever `save_freq` says."""
     warming, usual = after_one_v0_step("trainer.critic_warmup=5"), after_one_v0_step()
     return usual._save_checkpoint.called and not warming._save_checkpoint.called
+
+
+@fault(
+    "On an NPU and under transformers 5, Qwen3-MoE and Qwen3-Next crash",
+    effect="The job fails in its first forward pass.",
+    harm="ruins",
+    trigger={"trainer.device": "npu"},
+    when="the model is Qwen3-MoE or Qwen3-Next, under transformers 5",
+    workaround="Use transformers 4, or verl 0.9.",
+    source="_qwen3_sparse_moe_routed_forward_npu",
+    cases=r"device\.npu-code/qwen3_(moe|next)$",
+)
+def the_npu_patch_takes_the_router_for_a_linear_layer():
+    """The router now gives a tuple. That raises before any operator of torch-npu is reached."""
+    torch, modeling = import_module("torch"), import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    block = modeling.Qwen3MoeSparseMoeBlock(modeling.Qwen3MoeConfig(hidden_size=8, moe_intermediate_size=8))
+    name = "_qwen3_sparse_moe_routed_forward_npu"
+    forward = server_function("../../models/transformers/npu_patch.py", name, torch=torch, F=torch.nn.functional)
+    return isinstance(raises(lambda: forward(block, torch.ones(1, 2, 8))), AttributeError)

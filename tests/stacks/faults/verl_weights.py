@@ -154,6 +154,29 @@ def prefix_caching_cannot_be_turned_off():
 
 
 @fault(
+    "`data_parallel_size` reaches vLLM only with expert parallelism",
+    effect="Each replica is given the devices of several engines, and starts one.",
+    harm="misleads",
+    trigger={f"{ROLLOUT}.data_parallel_size": "*", f"{ROLLOUT}.expert_parallel_size": 1, f"{ROLLOUT}.name": "vllm"},
+    workaround="Set actor_rollout_ref.rollout.data_parallel_size=1.",
+    source="vLLMHttpServer.launch_server",
+    check="warning",
+    cases=r"sync\.engine-arguments/vllm/data_parallel_size",
+)
+def vllm_is_started_without_data_parallelism():
+    """Its command line has no such argument."""
+    config = compose(f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.data_parallel_size=4").actor_rollout_ref
+    server = mock.MagicMock(config=as_dataclass(config.rollout), model_config=as_dataclass(config.model), nnodes=1)
+    arguments, server.node_rank = mock.Mock(side_effect=InterruptedError), 0
+    names = {"json": json, "os": import_module("os"), "build_cli_args_from_config": arguments}
+    names |= {"version": (version := import_module("packaging.version")), "_VLLM_VERSION": version.parse("0.12")}
+    launch = server_method("vllm", "launch_server", **names, build_vllm_profiler_args=lambda *_: {})
+    stopped = raises(lambda: asyncio.run(launch(server)))
+    assert isinstance(stopped, InterruptedError), stopped
+    return "data_parallel_size" not in arguments.call_args.args[0]
+
+
+@fault(
     "SGLang is started without room for a LoRA adapter",
     effect="The engine cannot take the adapter that is trained.",
     harm="ruins",
@@ -211,6 +234,27 @@ def a_merged_adapter_is_undone_before_it_is_sent():
         engine.model_config.lora = {"merge": True}
         sent = dict(engine_class.get_per_tensor_param(engine)[0])
     return sent[name].equal(causal_model().state_dict()[name].bfloat16())
+
+
+@fault(
+    "Under peft 0.21 and FSDP, the sampler gets an empty LoRA adapter",
+    effect="Every rollout of the run comes from the untrained model.",
+    harm="ruins",
+    reach="common",
+    trigger={f"{MODEL}.lora_rank": "*", f"{MODEL}.lora.merge": False, f"{ACTOR}.strategy": "fsdp"},
+    under={"peft": "0.21.*"},
+    workaround="Install peft 0.22 or later.",
+    source="collect_lora_params",
+    check="error",
+    cases=r"sync\.weights/\S+/colocated/lora(-preloaded|-of-some-layers)?$",
+)
+def the_adapter_is_empty_under_peft_0_21():
+    """That peft looks for an adapter's tensors under names that have FSDP's wrappers in them, and finds none."""
+    model, fsdp = with_lora(causal_model()), import_module("torch.distributed.fsdp").FullyShardedDataParallel
+    policy = get("utils.fsdp_utils.get_fsdp_wrap_policy")(model, {}, is_lora=True)
+    with one_rank():
+        model = fsdp(model, auto_wrap_policy=policy, device_id=import_module("torch").device("cpu"))
+        return not get("utils.fsdp_utils.collect_lora_params")(model, False, True)
 
 
 @fault(

@@ -105,7 +105,8 @@ class ReferenceJobs(ReferenceTraining, Jobs):
 
 def _hold(held: HeldWeights, model: Any) -> None:
     """The sampler runs the model that it is given, with peft's layers in it if there are any."""
-    tensors, held.cached = model.state_dict(), None
+    tensors = model.state_dict()
+    held.clear_cache()
     held.load((name, tensor) for name, tensor in tensors.items() if ".lora_" not in name)
     if adapter := {
         f"base_model.model.{name.replace('.default', '')}": tensors[name] for name in tensors if ".lora_" in name

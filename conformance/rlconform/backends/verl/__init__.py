@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rlconform.adapting.blame import OTHER_VERSIONS
 from rlconform.backends.verl import layout
 from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.verl.containers import Containers
@@ -24,7 +25,7 @@ from rlconform.backends.verl.vllm import Servers, import_vllm_rollout
 from rlconform.backends.verl_like import VerlLike, answered_by
 from rlconform.protocol.offers import Description, Offers
 from rlconform.protocol.request import Settings
-from rlconform.protocol.unsupported import WrongUsage
+from rlconform.protocol.unsupported import WrongEnvironment, WrongUsage
 from rlconform.standins import StandIn, do_nothing
 from rlconform.standins.host import stand_in_for_the_host
 
@@ -86,6 +87,15 @@ class VerlAdapter(VerlLike):
     def _trainers(self) -> list[str]:
         return list(layout.trainers_in(Path(self.source), self._stack.code, self.folders[1:])) if self.source else []
 
+    def _patch_for_an_npu(self) -> None:
+        """Older generations patch the models as the module is imported."""
+        try:
+            getattr(self._stack.public(NPU_PATCHES), "apply_npu_patches", do_nothing)()
+        except AttributeError as error:
+            if not getattr(error.obj, "__name__", "").startswith("transformers."):
+                raise
+            raise WrongEnvironment(f"{OTHER_VERSIONS}: {error}") from error
+
     def describe(self) -> Description:
         self._stack.require_verls_config()
         stand_in_for_the_host(self.device, self.package, self.packages, self.engines)
@@ -93,8 +103,8 @@ class VerlAdapter(VerlLike):
             import_vllm_rollout(self._stack)
         if "megatron" in self.engines:
             import_megatron_engine(self._stack)
-        if "torch_npu" in self.engines:  # Older generations patch the models as the module is imported.
-            getattr(self._stack.public(NPU_PATCHES), "apply_npu_patches", do_nothing)()
+        if "torch_npu" in self.engines:
+            self._patch_for_an_npu()
         if self.device == "npu" and not self._stack.sees_kernels:
             sys.modules[NPU_PATCHES] = types.ModuleType(NPU_PATCHES)
             NO_NPU_PATCHES.install(sys.modules[NPU_PATCHES], apply_npu_patches=do_nothing)

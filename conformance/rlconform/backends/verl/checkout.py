@@ -246,7 +246,7 @@ class VerlCheckout(Checkout):
                 plain_request()
             except Exception as error:
                 if isinstance(error, Unsupported) and not host_failure(error):
-                    return error if isinstance(error, Obstructed) else NotAdapted(str(error))
+                    return error if isinstance(error, Obstructed | WrongEnvironment) else NotAdapted(str(error))
                 if not stack_raised(error, self.adapter):
                     raise
                 if self.adapter.entrypoint and isinstance(error, NotImplementedError):

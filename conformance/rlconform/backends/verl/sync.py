@@ -59,7 +59,7 @@ class Receiver(samplers.Engine):
         if hasattr(weights, "__aiter__"):
             weights = [(name, tensor.detach().clone()) async for name, tensor in weights]
         self.load([(name, tensor.detach().clone()) for name, tensor in weights], **options)
-        self.held.cached = None
+        self.held.clear_cache()
 
     def load(self, tensors: Tensors, peft_config: Any = None, base_sync_done: bool = False, **_: Any) -> None:
         if peft_config and base_sync_done:
@@ -75,11 +75,9 @@ class _ServerHandle:
         self._receiver = receiver
 
     def __getattr__(self, name: str) -> Any:
-        method: Any = {"collective_rpc": self._receive, "clear_kv_cache": self._clear_cache}.get(name, do_nothing)
+        methods: Any = {"collective_rpc": self._receive, "clear_kv_cache": self._receiver.held.clear_cache}
+        method = methods.get(name, do_nothing)
         return types.SimpleNamespace(remote=lambda *args, **kwargs: _in_a_thread(lambda: method(*args, **kwargs)))
-
-    def _clear_cache(self) -> None:
-        self._receiver.held.cached = None
 
     def _receive(self, method: str, kwargs: Any = None, **_: Any) -> None:
         import torch

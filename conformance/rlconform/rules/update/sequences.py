@@ -34,9 +34,9 @@ def sequence_parallel(
         model_type=model_type,
         media="text" if model_type == "llama" else "image",
         mode=mode,
-        split="singles" if ranks == "4" else "pairs" if model_type == "llama" else "whole",
+        split="pairs" if (model_type, ranks) == ("llama", "2") else "singles",
         layout="packed",
-        dtype=dtype_on_an_engine(backend),
+        dtype=dtype_on_an_engine(backend) if model_type == "llama" else "bfloat16",  # Stacks cast its attention to it.
         ranks=ranks,
         config={f"{SECTIONS[role]}.{SIZE}": 2},
         engines=("flash_attn",),

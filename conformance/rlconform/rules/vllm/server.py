@@ -50,8 +50,9 @@ def model_for(backend: Backend, files: Workspace) -> str:
 
 def answers(backend: Backend, files: Workspace, scene: str) -> list[Served]:
     scenes = {name: actions for name, (actions, _) in (ALONE if scene in ALONE else SCENES).items()}
-    scenes |= {name: [request(max_tokens=1, temperature=1.0, prompt_logprobs=n)] for name, n in TEACHING.items()}
-    scenes["twice"] = [request(prompt=PROMPT[::-1])] * 2
+    if scene not in ALONE:
+        scenes |= {name: [request(max_tokens=1, temperature=1.0, prompt_logprobs=n)] for name, n in TEACHING.items()}
+        scenes["twice"] = [request(prompt=PROMPT[::-1])] * 2
     actions = [action for actions in scenes.values() for action in actions]
     asked = Serve(
         engines=["vllm"],
