@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+from pathlib import Path
 
 import nox
 
@@ -106,6 +107,13 @@ def mutation(session: nox.Session) -> None:
 
 
 @nox.session
+def slow(session: nox.Session) -> None:
+    """The tests on verl for which CI has no time."""
+    _install(session, *VERL)
+    session.run("pytest", "-m", "slow", "tests/stacks", *session.posargs)
+
+
+@nox.session
 def planted(session: nox.Session) -> None:
     """Plant faults and harmless refactors in a copy of verl, and bisect a history with one of the faults."""
     _install(session, *VERL)
@@ -140,3 +148,16 @@ def step_benchmark(session: nox.Session) -> None:
     """Time a training step beside TRL: `nox -s step_benchmark -- ~/data/gsm8k/train.parquet`."""
     _install(session, "trl==1.20.*")
     session.run("python", "tests/benchmarks/step.py", *session.posargs, env={"HF_HUB_DISABLE_TELEMETRY": "1"})
+
+
+@nox.session(python="3.12")
+def audits(session: nox.Session) -> None:
+    """Record verl under real Ray, and audit faulty and sound runs of SmolLM2 on vLLM. Time a long log."""
+    _install_engines(session)
+    session.run("pytest", "tests/stacks/test_real_runs.py", *session.posargs)
+    session.run("python", "tests/benchmarks/long_log.py")
+    session.run("python", "tests/benchmarks/audits.py", "--vllm", "--sound=5", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    models = (
+        Path("fixtures/checkpoints", name).absolute() for name in ("llama", "qwen3_5", "qwen3_5_moe", "qwen2_5_vl")
+    )
+    session.run("python", "tests/benchmarks/audits.py", *models)

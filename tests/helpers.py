@@ -1,10 +1,14 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 ADAPTERS = Path(__file__).parent / "adapters"
@@ -65,3 +69,19 @@ def start_repository(folder):
     """With all that the folder holds as its first commit."""
     for words in (["init"], ["add", "-A"], ["commit", "-m", "base"]):
         git(folder, *words)
+
+
+@contextmanager
+def browsing(file, **settings):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium)
+        page, problems = browser.new_page(**settings), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
+        page.goto(file.as_uri())
+        yield page
+        browser.close()
+    assert not problems

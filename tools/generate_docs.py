@@ -30,7 +30,9 @@ def rules() -> Iterator[str]:
         yield f"## {area}"
         if area == "law":
             yield "Every job of the other areas is held to each of these whose parts its [record](formats.md) has."
-        for rule in group:
+            yield "Those that need `settings.real_run` have no cases, and only [`audit`](audit.md) applies them."
+        of_real_runs = [law.rule for law in LAWS.values() if area == "law" and "settings.real_run" in law.needs]
+        for rule in (*group, *of_real_runs):
             needs = f" Needs `{'`, `'.join(LAWS[rule.id].needs)}`." if rule.id in LAWS else ""
             yield f"**`{rule.id}`** ({rule.level}). {rule.statement} {rule.why} *Source: {rule.source}.*{needs}"
 

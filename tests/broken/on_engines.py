@@ -57,8 +57,9 @@ ON_ENGINES = [
         cases="vllm.server/abort-all vllm.prefix-cache vllm.teacher/likeliest",
     ),
     *planted(
-        "Megatron's mean over the micro-batches is not undone",
+        "Megatron's mean over the micro-batches is not undone, and its values change their sign",
         *(ENGINE, 'loss * data["num_micro_batch"]', "loss"),
+        *(ENGINE, 'return {"values": output}', 'return {"values": -output}'),
         cases="megatron.actor/dense/padded megatron.batching/dense/v0/token-mean/singles megatron.bf16/dense "
         "megatron.critic/dense/packed megatron.sft/dense/packed",
     ),
@@ -83,8 +84,8 @@ ON_ENGINES = [
         cases="megatron.resume/actor/dense/as-usual megatron.plain-loop/usual-betas",
     ),
     *planted(
-        "the ranks' positions are joined in the wrong order, and Qwen3.5's norm lacks its 1",
-        *("models/transformers/monkey_patch.py", "concat(position_ids_list,", "concat(position_ids_list[::-1],"),
+        "the gradient is not scaled by the ranks of a sequence, and Qwen3.5's norm lacks its 1",
+        *("utils/ulysses.py", "grad_output * ctx.sp_world_size", "grad_output"),
         *("models/transformers/npu_patch.py", "1.0 + self.weight.float()", "self.weight.float()"),
         cases="update.sequence-parallel/actor/llama/token-mean/2 device.npu-code/qwen3_5",
     ),

@@ -15,6 +15,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import differences
+import yaml
 from faults import FAULTS
 
 from rlconform.engine.known import outcomes_of
@@ -174,6 +175,34 @@ def record_elsewhere(name, report):
     write(name, **seen)
 
 
+def flat(config, above=""):
+    for key, value in config.items():
+        yield from flat(value, f"{above}{key}.") if isinstance(value, dict) else [(f"{above}{key}", value)]
+
+
+def write_defaults():
+    """For `audit`. The keys of a training engine tell no releases apart."""
+    configs = {}
+    for name in VERL:
+        files = (source(name) / f"verl/trainer/config/_generated_ppo_{n}trainer.yaml" for n in ("", "megatron_"))
+        fsdp, megatron = (dict(flat(yaml.safe_load(file.read_bytes()))) for file in files)
+        configs[name.partition("-")[2]] = megatron | fsdp, fsdp.keys() & megatron.keys()
+    triggers = {
+        key for fault in FAULTS.values() if fault.stack == "verl" for key in fault.description.get("trigger", ())
+    }
+    shared = set.intersection(*(set(config) for config, _ in configs.values()))
+    kept = {
+        version: {
+            key: value
+            for key, value in sorted(config.items())
+            if key in triggers or (key in common - shared and value is not None and "${" not in str(value))
+        }
+        for version, (config, common) in configs.items()
+    }
+    lines = ",\n".join(f" {json.dumps(version)}: {json.dumps(config)}" for version, config in kept.items())
+    (SHIPPED / "verl-defaults.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+
+
 def judged(name, *selection, **environment):
     """The report stays, for a look at what is not explained."""
     report = source(name).with_name(f"{name}{selection[0]}.json")
@@ -192,3 +221,5 @@ elif __name__ == "__main__":
                 name, "--engine=vllm", "--engine=megatron", f"--tier={ON_ENGINES[name]}", **engines_of(name)
             )["cases"]
         record(name, report)
+    if VERL[-1] in sys.argv:
+        write_defaults()

@@ -1,9 +1,11 @@
 """What the suite says of verl's releases. `nox -s releases` runs the full tier on each, which is too slow for CI."""
 
+import json
 import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from broken.in_verl import IN_VERL
@@ -291,3 +293,33 @@ def test_a_loss_that_needs_a_key_is_no_fault_in_an_update(cli, tmp_path):
     assert cases["update.split/dro/singles"]["outcome"] == "passed"
     assert cases["update.split/mine/singles"]["cause"] == "not-adapted"
     assert "`needs_of`" in cases["update.split/mine/singles"]["reason"]
+
+
+DRIVER = """
+import sys, types, numpy, omegaconf, torch, ray.cloudpickle, verl
+from verl.single_controller.ray import base
+class Trainer:
+    config = omegaconf.OmegaConf.load(verl.__path__[0] + "/trainer/config/_generated_ppo_trainer.yaml")
+    config.actor_rollout_ref.rollout.n, global_steps = 4, 1
+    def fit(self):
+        ids, prompts = torch.ones(400, 2000, dtype=torch.long), torch.arange(400)[:, None] % 100
+        tensors = {"prompts": prompts, "responses": ids, "attention_mask": torch.ones(400, 2001)}
+        batch = verl.DataProto.from_dict(tensors, {"uid": numpy.array([f"u{n % 100}" for n in range(400)], object)})
+        steps = lambda _, *args: (args, {}), lambda _, output: output, lambda name, batch: len(batch)
+        update = base.func_generator(None, "actor_rollout_update_actor", *steps, False)
+        assert b"rlconform" not in ray.cloudpickle.dumps(update)
+        assert update(batch) == 400
+Trainer().fit()
+"""
+
+
+def test_a_large_batch_of_an_older_driver_is_recorded_in_whole_groups(cli, tmp_path):
+    """`nox -s audits` records whole jobs."""
+    run = cli(
+        "record", "-o", "record", "--", sys.executable, "-c", DRIVER, env={"PYTHONPATH": str(source("verl-0.7.1"))}
+    )
+    assert run.status == 0, run.err
+    record = json.loads((tmp_path / "record/record.json").read_text())
+    (step,) = record["steps"]
+    assert (record["stack"]["version"], step["partial"], len(step["rows"])) == ("0.7.1", True, 124)
+    assert set(Counter((row["group"], *row["prompt"]) for row in step["rows"]).values()) == {4}

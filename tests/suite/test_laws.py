@@ -38,7 +38,9 @@ def summary(found):
 
 
 def test_a_sound_job_obeys_every_law_that_it_has_the_parts_for(job):
-    assert verdicts(*job) == {id: None for id in LAWS if id != "law.sampler-log-probs"}
+    assert verdicts(*job) == {
+        id: None for id in LAWS if id != "law.sampler-log-probs" and "settings.real_run" not in LAWS[id].needs
+    }
 
 
 @pytest.mark.parametrize("fields", [(), ("scores",), ("old_log_probs", "advantages"), ("ref_log_probs",)])

@@ -1,11 +1,10 @@
 """JUnit XML, and the HTML page in a real browser."""
 
 import json
-import shutil
-from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import pytest
+from helpers import browsing
 
 from rlconform.engine import known
 from rlconform.findings import findings_in
@@ -41,21 +40,9 @@ def page(toy, tmp_path):
         yield page
 
 
-@contextmanager
 def opened(report, file, **settings):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on the PATH")
     file.write_text(as_html(json.loads(json.dumps(report))), encoding="utf-8")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
-        page, problems = browser.new_page(**settings), []
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url == file.as_uri() or problems.append(request.url))
-        page.goto(file.as_uri())
-        yield page
-        browser.close()
-    assert not problems
+    return browsing(file, **settings)
 
 
 def test_a_backends_markup_stays_text(page):

@@ -17,18 +17,8 @@ from rlconform.protocol.jobs import MARK, Job, Logged, Sampling
 from rlconform.protocol.record import SamplerAnswer
 from rlconform.protocol.settings import job_settings
 from rlconform.protocol.tokens import Sampled
+from rlconform.recording.rows import BatchRow
 
-# A trained row's fields, under verl's names.
-ROW_FIELDS = {
-    "scores": ("token_level_scores", "rm_scores"),
-    "rewards": ("token_level_rewards", "rm_scores"),
-    "advantages": ("advantages",),
-    "returns": ("returns",),
-    "values": ("values",),
-    "old_log_probs": ("old_log_probs",),
-    "ref_log_probs": ("ref_log_prob",),
-    "rollout_log_probs": ("rollout_log_probs",),
-}
 PEFT_PREFIX = "base_model.model."  # An engine takes an adapter's names with and without it.
 LORA_SETTINGS = ("r", "lora_alpha", "target_modules", "exclude_modules", "peft_type")
 
@@ -139,14 +129,8 @@ class Journal(Watch):
             job["settings"]["sync_dtype"] = "bfloat16"
         return job | {"samples": self.answers} if self.is_scripted or self.answers else job
 
-    def trains_on(self, prompt: list[int], response: list[int], columns: Mapping[str, Any], start: int = 0) -> None:
-        """`columns` are the row's tensors over its response, which begins at `start` among their padding."""
-        span = slice(start, start + len(response))
-        row = {"prompt": prompt, "response": response, "mask": columns["response_mask"].int().tolist()[span]}
-        for field, names in ROW_FIELDS.items():
-            if name := next((name for name in names if name in columns), None):
-                row[field] = columns[name].float().tolist()[span]
-        self.rows.append(row)
+    def trains_on(self, rows: Iterable[BatchRow]) -> None:
+        self.rows += [row.row() for row in rows]
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         plain = {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlconform.findings.faults import Fault
+from rlconform.findings.faults import Fault, fits
 from rlconform.protocol.rehearsal import Rehearsed
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.protocol.startup import Composed
@@ -87,14 +87,4 @@ class Job:
 
     def meets(self, fault: Fault) -> bool:
         facts = ((getattr(self, name), wanted) for name, wanted in {"trainer": "rl", **fault.job}.items())
-        return all(_is(*fact) for fact in facts) and all(
-            key in self.composed["changed"] if wanted == "*" else _is(self[key], wanted)
-            for key, wanted in fault.trigger.items()
-        )
-
-
-def _is(value: Any, wanted: Any) -> bool:
-    """A switch that the stack lacks is off."""
-    if isinstance(wanted, bool):
-        return bool(value) == wanted
-    return value in wanted if isinstance(wanted, list) else value == wanted
+        return all(fits(*fact) for fact in facts) and fault.is_triggered(self.__getitem__, self.composed["changed"])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rlconform import __version__
-from rlconform.cli import accept, check, diff, doctor, replay, rules, run
+from rlconform.cli import accept, audit, check, diff, doctor, record, replay, rules, run
 from rlconform.engine.cache import prune
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.protocol.secrets import redacted
@@ -18,6 +18,8 @@ from rlconform.reports.text import printable
 COMMANDS = {
     "run": run,
     "check": check,
+    "record": record,
+    "audit": audit,
     "doctor": doctor,
     "rules": rules,
     "diff": diff,

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -210,6 +210,23 @@ class OracleClient(Client):
         if self.options.oracle_python:  # That path is the stack's.
             environment.pop("PYTHONPATH", None)
         return environment
+
+
+class WitnessClient(OracleClient):
+    """The oracles of an audit, whose forward passes take long and may have a device."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        super().__init__(options, folder)
+        self.on_a_pass: Callable[[str], None] = lambda what: None
+
+    def greeting(self) -> dict[str, Any]:
+        return super().greeting() | {"device": self.options.device}
+
+    def _send(self, op: str, args: dict[str, Any], patience: float) -> tuple[dict[str, Any], str]:
+        if op == "witness.log_probs":
+            self.on_a_pass(f"A forward pass of {len(args['samples'])} rows in {args['dtype']}")
+            args = args | {"device": self.options.device}
+        return super()._send(op, args, patience)
 
 
 def _last_words(output: str) -> str:

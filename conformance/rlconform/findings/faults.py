@@ -6,6 +6,7 @@ from a run of the full tier.
 
 import functools
 import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypedDict
@@ -37,6 +38,7 @@ class Fault:
     # What `check` says to a job with the trigger: that is sure to meet it, or may. Otherwise it does not look for it.
     check: Literal["", "error", "warning"] = ""
     job: Settings = field(default_factory=dict)  # What else `check` requires: properties of `checking.job.Job`.
+    sign: str = ""  # Words in the title of the finding that `audit` makes of it.
     observed: dict[str, set[str]] = field(default_factory=dict)  # By case id, over all releases.
     releases: set[str] = field(default_factory=set)  # The versions that have it.
 
@@ -44,12 +46,25 @@ class Fault:
         """Only if the case fails just as it does in a release. A fork's own fault must not get this one's name."""
         return any(same_observation(recorded, observation(case)) for recorded in self.observed.get(case["id"], ()))
 
+    def is_triggered(self, value_of: Callable[[str], Any], changed: Collection[str]) -> bool:
+        """`changed` has the keys that are not at their default."""
+        return all(
+            key in changed if wanted == "*" else fits(value_of(key), wanted) for key, wanted in self.trigger.items()
+        )
+
     def can_occur_in(self, backend: dict[str, Any]) -> bool:
         return all(fnmatchcase(backend.get("libraries", {}).get(name, ""), glob) for name, glob in self.under.items())
 
     def is_cured_in(self, backend: dict[str, Any]) -> bool:
         """A worker hides the kernels, and so shows the fault all the same."""
         return bool(self.cured_by) and set(self.cured_by) <= set(backend.get("kernels", ()))
+
+
+def fits(value: Any, wanted: Any) -> bool:
+    """A switch that the stack lacks is off."""
+    if isinstance(wanted, bool):
+        return bool(value) == wanted
+    return value in wanted if isinstance(wanted, list) else value == wanted
 
 
 class Release(TypedDict):

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from rlconform.errors import BackendError, Deviation
 from rlconform.protocol import Unsupported
+from rlconform.protocol.record import RecordedStep
 from rlconform.testing import Tolerance, agrees
 from rlconform.testing.catalog import Harm
 
@@ -45,6 +47,13 @@ def explained(subject: str, side: str, causes: Iterable[Explanation]) -> Iterato
                 if cause.is_a_mistake:
                     deviation.details["methods"] = []
         raise
+
+
+def place_of(step: RecordedStep, row: int | None = None, token: int | None = None) -> dict[str, Any]:
+    """For the details of a deviation in a real run. Rows and tokens count from 0."""
+    given = {"step": step.get("number", 0), "row": row, "token": token}
+    parts = {name: number for name, number in given.items() if number is not None}
+    return parts | {"place": ", ".join(f"{name} {number}" for name, number in parts.items())}
 
 
 def by_a_factor(seen: list[float], right: list[float], tolerance: Tolerance) -> Iterator[Explanation]:

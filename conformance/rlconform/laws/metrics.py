@@ -63,6 +63,8 @@ def follow_from_the_batch(record: Record, oracle: Oracle) -> None:
     """
     for step in record["steps"]:
         rows, right = step["rows"], Metrics()
+        if step.get("partial"):
+            raise Unsupported("the record has only a part of the batch")
         if not all(any(row["mask"]) for row in rows):
             raise Unsupported("stacks differ in whether a row without a trained token counts")
         for field in (field for field in RECOMPUTED if field in rows[0]):

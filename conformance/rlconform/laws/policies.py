@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rlconform.laws import witness
 from rlconform.laws.explanations import EARLIER_WEIGHTS, NO_ADAPTER, NO_TEMPERATURE, OFF_BY_ONE, Explanation, explained
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.record import Record, RecordedStep, Row
 from rlconform.protocol.request import Rows
 from rlconform.testing import Oracle, Tolerance, agrees, expect, law, live, require
+from rlconform.testing.records import is_real
 from rlconform.testing.tolerances import LOG_PROBS
 
 PLAIN_PASS = "A plain forward pass over each sample alone"
@@ -90,6 +92,9 @@ def old_policy(record: Record, oracle: Oracle) -> None:
 
     Otherwise its first update is not on-policy, and clipping starts at once.
     """
+    if is_real(record):
+        witness.hold_the_trainer(record, oracle, witness.ACTOR)
+        return
     for step in record["steps"]:
         rows = _rows(step)
         _expect_a_plain_pass(record, oracle, "The actor", step["weights"], rows, _trainers(record, rows))
@@ -101,6 +106,9 @@ def reference_policy(record: Record, oracle: Oracle) -> None:
 
     A KL to anything else anchors the run elsewhere, or nowhere.
     """
+    if is_real(record):
+        witness.hold_the_trainer(record, oracle, witness.REFERENCE)
+        return
     for rows in map(_rows, record["steps"]):
         seen = [live(row, "ref_log_probs") for row in rows]
         _expect_a_plain_pass(record, oracle, "The reference policy", record["model"], rows, seen)
@@ -123,8 +131,11 @@ def sampler_weights(record: Record, oracle: Oracle) -> None:
 def sampler_log_probs(record: Record, oracle: Oracle) -> None:
     """The sampler reports the log-probabilities that the trainer computes, at every step.
 
-    They are those of the whole distribution at the temperature. After top-p, every importance weight is below 1.
+    Otherwise the run learns from another policy's samples, or weighs them wrongly, as it does after top-p.
     """
+    if is_real(record):
+        witness.hold_the_sampler(record, oracle)
+        return
     for step in record["steps"]:
         rows, tolerance = _rows(step), HANDED_ON if "sync_dtype" in record["settings"] else _tolerance(record)
         seen, right = [live(row, "rollout_log_probs") for row in rows], _trainers(record, rows)

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from rlconform.laws.explanations import ALL_ZERO, OTHER_ROWS, Explanation, explained
+from rlconform.protocol import Unsupported
 from rlconform.protocol.record import Record
 from rlconform.testing import Oracle, agrees, expect, law
+from rlconform.testing.records import SEE_CHECK, is_real
 from rlconform.testing.tolerances import FLOAT32
 
 
@@ -23,6 +25,8 @@ def scores(record: Record, oracle: Oracle) -> None:
 
     A score on another row reinforces the wrong sample, and one on the padding after a response is lost.
     """
+    if is_real(record):
+        raise Unsupported(SEE_CHECK)
     rejects = record.get("settings", {}).get("rejects_tokens")
     for row in (row for step in record["steps"] for row in step["rows"] if any(row["mask"])):
         seen, reward = row["scores"], row.get("reward", sum(row["scores"]))

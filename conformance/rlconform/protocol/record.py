@@ -7,13 +7,18 @@ from rlconform.protocol.offers import Method
 from rlconform.protocol.request import Settings
 
 FORMAT = 1
+# In the folder of a real run's record: that, the recorder's options, and what stopped the recorder.
+RECORD, OPTIONS, TROUBLE = "record.json", "hook/options.json", "trouble.txt"
+TOKENS = 500_000  # That a real run's record keeps, over all its steps.
+
+Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 class JobSettings(TypedDict, total=False):
     """Those that decide a job's results."""
 
     role: Literal["actor", "critic", "sft"]  # What `updates` train. Without it, the actor.
-    dtype: Literal["float32", "bfloat16"]
+    dtype: Dtype
     temperature: float
     lora: bool
     suppresses_placeholders: bool
@@ -31,6 +36,18 @@ class JobSettings(TypedDict, total=False):
     micro_batch_size: int
     max_grad_norm: float
     learning_rate: float  # Absent where a warm-up starts from 0.
+    real_run: bool  # Present if the model and the rewards are a user's. The rest are only in such a record.
+    sampler_dtype: Dtype
+    top_p: float
+    top_k: int
+    raw_log_probs: bool  # Whether the sampler is set to report those from before the temperature.
+    inexact_sampler: bool  # Whether it is quantised, or has penalties.
+    may_be_stale: bool  # Whether it may lag behind the trainer.
+    other_reference: bool  # Whether the reference policy is another than the first.
+    one_update: bool  # Whether a batch has only one.
+    global_mean: bool  # Whether the loss is a mean over the whole mini-batch, and is reported as that.
+    max_prompt_length: int
+    max_response_length: int
 
 
 class _Tokens(TypedDict):
@@ -79,6 +96,7 @@ class RecordedStep(TypedDict, total=False):
 
     number: int
     rows: list[Row]  # In the trainer's order.
+    partial: bool  # Whether those are only some of the batch's groups.
     updates: list[WeightUpdate]
     metrics: dict[str, float]
     weights: str  # The trainer's.
@@ -86,8 +104,17 @@ class RecordedStep(TypedDict, total=False):
     sampler_weights: list[str | None]  # Each that it held when it was asked. Null while it slept.
 
 
+class RecordedStack(TypedDict, total=False):
+    name: str
+    version: str
+    device: str
+    libraries: dict[str, str]
+
+
 class Record(TypedDict, total=False):
     format: int
+    stack: RecordedStack  # No law reads this or the next. They say which known faults a real run may meet.
+    config: Settings  # By the stack's own keys.
     settings: JobSettings
     model: str  # The checkpoint that the job started from.
     samples: list[SamplerAnswer]

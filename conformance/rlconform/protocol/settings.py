@@ -29,9 +29,44 @@ def job_settings(value_of: Callable[[str], Any]) -> JobSettings:
         "estimator": value_of("algorithm.adv_estimator"),
         "estimator_options": present("algorithm", "gamma", "lam", "norm_adv_by_std_in_grpo"),
         "loss": None if any(correction.values()) else loss,
-        "mini_batch_size": value_of(f"{ACTOR}.ppo_mini_batch_size") * size,
+        "mini_batch_size": (value_of(f"{ACTOR}.ppo_mini_batch_size") or 0) * size or None,
         "micro_batch_size": value_of(f"{ACTOR}.ppo_micro_batch_size_per_gpu"),
         "max_grad_norm": value_of(f"{ACTOR}.optim.clip_grad"),
         "learning_rate": None if any(value > 0 for value in warm_up.values()) else value_of(f"{ACTOR}.optim.lr"),
     }
+    return _known(settings)
+
+
+def run_settings(value_of: Callable[[str], Any]) -> JobSettings:
+    """Of a real run. Where a key does not prove a wider type than bfloat16, that is taken."""
+
+    def narrow(*keys: str) -> str:
+        return "float16" if "float16" in map(value_of, keys) else "bfloat16"
+
+    settings, mode = job_settings(value_of), value_of(f"{ROLLOUT}.logprobs_mode") or "raw"
+    may_be_stale = value_of("actor_rollout_ref.hybrid_engine") is False or bool(
+        value_of("async_training.require_batches")
+    )
+    may_be_stale |= bool(value_of("trainer.use_v1")) and value_of("trainer.v1.trainer_mode") not in (None, "sync")
+    batch, epochs = value_of("data.train_batch_size"), value_of(f"{ACTOR}.ppo_epochs")
+    reference = value_of("actor_rollout_ref.ref.model.path") not in (None, value_of(f"{MODEL}.path"))
+    penalises = value_of(f"{ROLLOUT}.repetition_penalty") not in (None, 1)
+    more = {
+        "real_run": True,
+        "real_sampler": True,
+        "dtype": narrow(f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.megatron.dtype"),
+        "sampler_dtype": narrow(f"{ROLLOUT}.dtype"),
+        "raw_log_probs": value_of(f"{ROLLOUT}.name") == "vllm" and mode.startswith("raw"),
+        "inexact_sampler": bool(value_of(f"{ROLLOUT}.quantization")) or penalises,
+        "may_be_stale": may_be_stale,
+        "other_reference": reference or bool(value_of(f"{MODEL}.lora_adapter_path")),
+        "one_update": batch and epochs == 1 and batch == value_of(f"{ACTOR}.ppo_mini_batch_size") and not may_be_stale,
+        "global_mean": value_of("trainer.use_v1") is not None,  # It came with that trainer.
+        "max_prompt_length": value_of("data.max_prompt_length"),
+        "max_response_length": value_of(f"{ROLLOUT}.response_length") or value_of("data.max_response_length"),
+    }
+    return settings | _known(more | {name: value_of(f"{ROLLOUT}.{name}") for name in ("top_p", "top_k")})
+
+
+def _known(settings: Settings) -> JobSettings:
     return cast(JobSettings, {key: value for key, value in settings.items() if value is not None})

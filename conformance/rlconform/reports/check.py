@@ -7,7 +7,7 @@ from rlconform.reports.html import render
 from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED
 from rlconform.reports.schema import LaunchEntry, Report
 from rlconform.reports.terminal import Terminal
-from rlconform.reports.text import describe_backend, one_line, printable
+from rlconform.reports.text import counted, describe_backend, one_line, printable
 
 
 def exit_status(report: Report) -> int:
@@ -17,13 +17,9 @@ def exit_status(report: Report) -> int:
     return CONFORMS if checked and not report["not_judged"] else NOTHING_JUDGED
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "s")
-
-
 def verdict(report: Report) -> str:
     errors = sum(finding["certain"] for finding in report["findings"])
-    counts = f"{_count(errors, 'error')} and {_count(len(report['findings']) - errors, 'warning')}"
+    counts = f"{counted(errors, 'error')} and {counted(len(report['findings']) - errors, 'warning')}"
     checked = sum(launch["checked"] for launch in report["launches"])
     if errors:
         return f"This job would meet a fault: {counts}."
@@ -41,11 +37,11 @@ def _about(launch: LaunchEntry) -> str:
     if "entrypoint" in launch:
         parts += [
             f"{launch['entrypoint']} trainer",
-            _count(launch["devices"], "device"),
-            _count(launch["cases"], "case"),
+            counted(launch["devices"], "device"),
+            counted(launch["cases"], "case"),
         ]
     if "steps" in launch:
-        parts.append(f"{_count(launch['steps'], 'shrunk step')} held to {_count(len(launch['laws']), 'law')}")
+        parts.append(f"{counted(launch['steps'], 'shrunk step')} held to {counted(len(launch['laws']), 'law')}")
     return ", ".join(parts)
 
 

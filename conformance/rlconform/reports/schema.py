@@ -67,9 +67,51 @@ class Finding(TypedDict, total=False):
     source: str
     suspects: list[str]
     artificial: str
-    certain: bool  # From here on, only in the report of `check`.
+    certain: bool  # From here on, only in the reports of `check` and `audit`.
     error: str
     launches: list[int]
+    run: str
+    place: str
+    step: int
+    metric: str
+
+
+class Gaps(TypedDict, total=False):
+    step: int
+    own_weights: bool
+    tokens: int
+    rounding: float
+    off: dict[str, float | None]
+    points: dict[str, list[Any]]
+
+
+class Episode(TypedDict):
+    step: int
+    row: int
+    prompt: list[Any]
+    response: list[Any]
+    mask: list[int]
+    start: int
+    first: int | None
+    values: dict[str, list[float | None]]
+
+
+class AuditedRun(TypedDict, total=False):
+    name: str
+    stack: str
+    steps: list[int]
+    rows: int
+    laws: list[str]
+    skipped: list[str]
+    curves: dict[str, list[list[float]]]
+    gaps: list[Gaps]
+    episodes: list[Episode]
+
+
+class Stage(TypedDict):
+    name: str
+    outcome: str
+    note: str
 
 
 class LaunchEntry(TypedDict, total=False):
@@ -106,6 +148,9 @@ class Report(TypedDict, total=False):
     functions: dict[str, list[str]]
     script: str
     launches: list[LaunchEntry]
+    path: str
+    runs: list[AuditedRun]
+    stages: list[Stage]
 
 
 def entry_of(case: Case) -> Entry:

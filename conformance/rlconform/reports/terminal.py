@@ -1,6 +1,7 @@
 """The report in a terminal. Text goes in as `Text`, so that none of it is read as markup."""
 
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -97,6 +98,20 @@ class Terminal:
                     self.line(f"[{len(cases) - left.total()}/{len(cases)}] {area}")
 
             yield advance
+
+    @contextmanager
+    def working(self) -> Iterator[Callable[[str], None]]:
+        """What goes on: beside a spinner in a terminal, and in a log every few seconds."""
+        said = [time.monotonic()]
+
+        def say(what: str) -> None:
+            status.update(Text(what))
+            if not self.console.is_terminal and time.monotonic() - said[0] > 5:
+                said[0] = time.monotonic()
+                self.line(what)
+
+        with self.console.status("") as status:
+            yield say
 
     def results(self, report: Report, options: Options) -> None:
         """With `--verbose` or `--case`, each failing case too."""

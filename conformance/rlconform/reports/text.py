@@ -58,6 +58,10 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
 def tags(finding: Finding) -> str:
     """What it is ordered by."""
     if "certain" in finding:
@@ -86,7 +90,8 @@ def explain(finding: Finding, cases: Mapping[str, Entry], limit: int = 200) -> l
     conditions = [_setting(*item) for item in finding.get("trigger", {}).items()]
     if "when" in finding:
         conditions.append(finding["when"])
-    lines = [("error", finding.get("error")), ("rule", finding.get("rule")), ("effect", finding.get("effect"))]
+    lines = [("side", finding.get("side")), ("first at", finding["place"])] if "place" in finding else []
+    lines += [("error", finding.get("error")), ("rule", finding.get("rule")), ("effect", finding.get("effect"))]
     if not finding["title"].startswith(finding.get("explanation", "")):
         lines.append(("cause", finding["explanation"]))
     elif finding["new"] and any(cases[case].get("explanation") == UNEXPLAINED for case in finding["cases"][:1]):

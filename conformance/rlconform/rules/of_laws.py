@@ -37,5 +37,6 @@ def _on_its_own_job(law: Law) -> Callable[..., None]:
 
 
 def add_rules_of_the_laws() -> None:
-    for id in [id for id in LAWS if id not in RULES]:
+    """No job of the suite's is a real run."""
+    for id in [id for id in LAWS if id not in RULES and "settings.real_run" not in LAWS[id].needs]:
         RULES[id] = replace(LAWS[id].rule, check=_on_its_own_job(LAWS[id]))

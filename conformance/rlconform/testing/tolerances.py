@@ -29,3 +29,14 @@ GRADIENT = {"float32": Tolerance(absolute=3e-4, relative=3e-4), "bfloat16": Tole
 SAME_RUN = Tolerance(absolute=1e-4, relative=2e-3)
 # A mean of 1,000 random draws of 0 or 1, as verl takes for `best@k`: four standard errors.
 SAMPLED_MEAN = Tolerance(absolute=4 * 0.5 / 1000**0.5)
+
+# In a real run, as multiples of what the run's type does to a plain pass over the same tokens. A stack's kernels round
+# as often as that pass, in another order. Two of them can be further apart than either is from the right value.
+ROUNDINGS, ROUNDINGS_OF_TWO = 3, 4
+# Real rewards may have a spread as small as 0.01, to which stacks add up to 1e-4.
+REAL_ADVANTAGE, SMALLEST_SPREAD = Tolerance(absolute=2e-3, relative=2e-2), 0.01
+# A log has no tokens to measure on. It may round to three decimals, twice. Two passes in bfloat16 differ by a few
+# hundredths a token, in either direction, and for an MoE on a few in a hundred by the 0.2 at which PPO clips.
+LOGGED, MEAN_LOG_RATIO, CLIPPED_BY_ROUNDING = 2e-3, 0.02, 0.05
+# In log-probability, over tokens of which a sampler was certain. Even after top-p, the policy is nearly certain too.
+SURPRISE, SURPRISE_A_TOKEN = -8.0, -0.7

@@ -141,6 +141,7 @@ class Dispatcher:
             self.package = "rlconform.worker"
             return {"name": "examination", "offers": {}}
         if not adapter:
+            open_device(device)
             with suppress(ImportError):
                 importlib.import_module("rlconform.oracles.loading")
             return {"name": "oracles", "offers": {}}

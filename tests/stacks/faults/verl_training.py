@@ -148,6 +148,7 @@ def fused_kernels_have_no_top_k_loss():
     workaround="Compare `response_length/max` with data.max_response_length instead.",
     source="compute_data_metrics",
     check="warning",
+    sign="count as cut off",
     cases=r"metrics\.step/v1/clip-ratios",
 )
 def v1_takes_the_longest_row_for_the_limit():

@@ -46,6 +46,7 @@ from faults.registry import fault
     source="ActorRolloutRefWorker.update_weights",
     check="error",
     job={"fsdp": True},
+    sign="The sampler lacks the LoRA adapter",
     cases=r"sync\.weights/\S+/apart/lora$",
 )
 def the_adapter_never_reaches_a_sampler_apart():
@@ -213,6 +214,7 @@ def sglang_expects_an_adapter_that_is_merged():
     workaround="Set actor_rollout_ref.actor.strategy=fsdp.",
     source="FSDPEngine.get_per_tensor_param",
     check="error",
+    sign="The sampler lacks the LoRA adapter",
     cases=r"sync\.weights/\S+/lora-merged-fsdp2",
 )
 def a_merged_adapter_is_undone_before_it_is_sent():
@@ -246,6 +248,7 @@ def a_merged_adapter_is_undone_before_it_is_sent():
     workaround="Install peft 0.22 or later.",
     source="collect_lora_params",
     check="error",
+    sign="The sampler lacks the LoRA adapter",
     cases=r"sync\.weights/\S+/colocated/lora(-preloaded|-of-some-layers)?$",
 )
 def the_adapter_is_empty_under_peft_0_21():
@@ -265,6 +268,7 @@ def the_adapter_is_empty_under_peft_0_21():
     workaround="Set actor_rollout_ref.rollout.layered_summon=false.",
     source="layered_summon_lora_params",
     check="error",
+    sign="The sampler lacks the LoRA adapter",
     cases=r"sync\.weights/\S+/lora-by-layer",
 )
 def the_adapter_is_lost_layer_by_layer():

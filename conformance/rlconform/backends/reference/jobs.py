@@ -13,6 +13,7 @@ from rlconform.protocol.offers import Offers
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.tokens import ToolSchema
+from rlconform.recording.reference import trained_rows
 from rlconform.standins import SAMPLER, tap
 
 
@@ -62,11 +63,7 @@ class ReferenceJobs(ReferenceTraining, Jobs):
 
         def record_and_update(loop: Any, role: str, settings: Any, loss: Any, batch: Any) -> Any:
             if role == "actor":
-                columns = {key: value for key, value in batch.items() if hasattr(value, "shape")}
-                if "old_log_probs" not in columns:  # A step with one update takes them from that.
-                    columns["old_log_probs"] = loop.worker.actor.infer(batch)["log_probs"]
-                for row, trial in enumerate(batch.samples):
-                    journal.trains_on(trial.prompt, trial.response, {key: columns[key][row] for key in columns})
+                journal.trains_on(trained_rows(loop, batch))
             return update(loop, role, settings, loss, batch)
 
         with (

@@ -22,6 +22,7 @@ from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Trained
+from rlconform.recording.rows import BatchRow
 
 REWARD_FILE = "reward.custom_reward_function.path"
 METRICS = {
@@ -203,7 +204,7 @@ def _record_rows(trainer: Any, journal: Journal, epochs: int) -> None:
                 columns["token_level_rewards"] = columns["token_level_scores"]
             columns["old_log_probs"] = inputs.get("old_per_token_logps", scored[0][0])[row]
             prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row] > 0]
-            journal.trains_on(prompt.tolist(), inputs["completion_ids"][row][mask > 0].tolist(), columns)
+            journal.trains_on([BatchRow(prompt, inputs["completion_ids"][row][mask > 0], columns)])
         return loss
 
     trainer._generate_and_score_completions, trainer.compute_loss = with_scores, recorded

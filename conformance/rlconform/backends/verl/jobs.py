@@ -21,6 +21,7 @@ from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, ROLLOUT
 from rlconform.protocol.tokens import ToolSchema
+from rlconform.recording.rows import of_verl
 from rlconform.standins import StandIn, tap
 
 NO_REWARD_MODEL = StandIn("no reward model", "its servers are not started, and a user's function scores")
@@ -101,7 +102,7 @@ class VerlJobs(VerlTraining, Jobs):
 
         def record(role: str, tensors: Any) -> None:
             if role == "actor":
-                _record_rows(journal, tensors)
+                journal.trains_on(of_verl(tensors))
 
         manager, real = "RewardModelManager", "vllm" in self.adapter.engines
         with (
@@ -145,24 +146,3 @@ def _with_its_base(export: Path) -> Path:
     )
     (both / "lora_adapter").symlink_to(config.parent)
     return both
-
-
-def _record_rows(journal: Journal, tensors: Any) -> None:
-    """The batch is padded, or nested."""
-    import torch
-
-    columns = {key: value.unbind() for key, value in tensors.items() if isinstance(value, torch.Tensor) and value.ndim}
-    for row in range(len(columns["responses"])):
-        own = {key: column[row] for key, column in columns.items()}
-        response, start = own["responses"], 0
-        if tensors["responses"].is_nested:
-            prompt = own["prompts"]
-        else:  # A project may give a whole conversation as the response, and pad that on the left.
-            prompt = own["prompts"] if "prompts" in own else own["input_ids"][: -len(response)]
-            in_prompt, in_response = own["attention_mask"].bool().split([len(prompt), len(response)])
-            prompt, response = prompt[in_prompt], response[in_response]
-            own.setdefault("response_mask", in_response)
-            start = int(in_response.int().argmax())
-        if len(response) and not len(prompt):  # Nothing predicts the first token.
-            prompt, response, start = response[:1], response[1:], start + 1
-        journal.trains_on(prompt.tolist(), response.tolist(), own, start)

@@ -1,0 +1,29 @@
+"""Unedited verl under real Ray, on the real vLLM and in bfloat16. `nox -s audits` runs these."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlconform.resources import LLAMA
+
+LAUNCH = [sys.executable, Path(__file__).with_name("under_ray") / "launch.py"]
+WEIGHTS = "run/global_step_2/actor/huggingface/model.safetensors"
+
+
+@pytest.mark.parametrize("v1", [False, True])
+def test_its_record_and_its_log_are_clean_but_for_known_faults_and_its_weights_are_the_same(cli, tmp_path, v1):
+    command = [*LAUNCH, f"trainer.use_v1={v1}"]
+    recorded = cli("record", "-o", "record", "--", *command)
+    assert recorded.status == 0, recorded.err[-3000:]
+    (tmp_path / "console.log").write_text(recorded.out)
+    for path, laws in (("record", 13), ("console.log", 6)):
+        run = cli("audit", path, "--model", LLAMA, "--json", "report.json")
+        assert (run.status, len(run.report["runs"][0]["laws"])) == (0, laws), run.out
+        assert [finding.get("fault") for finding in run.report["findings"]] == [
+            "v1_takes_the_longest_row_for_the_limit"
+        ] * v1
+    (alone := tmp_path / "alone").mkdir()
+    subprocess.run(command, cwd=alone, check=True, capture_output=True)
+    assert (alone / WEIGHTS).read_bytes() == (tmp_path / WEIGHTS).read_bytes()
