@@ -14,7 +14,8 @@ rows = [{"prompt": [{"role": "user", "content": f"Count to {number}."}]} for num
 
 
 def length(completions, **_):
-    return [float(len(said[0]["content"]) % 5) for said in completions]
+    """One row of each batch cannot be scored."""
+    return [None, *(float(len(said[0]["content"]) % 5) for said in completions[1:])]
 
 
 arguments = getattr(trl, f"{name}Config")("run", **settings)

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from rlconform.resources import LLAMA
 
@@ -18,7 +20,7 @@ def test_its_record_and_its_log_are_clean_but_for_known_faults_and_its_weights_a
     recorded = cli("record", "-o", "record", "--", *command)
     assert recorded.status == 0, recorded.err[-3000:]
     (tmp_path / "console.log").write_text(recorded.out)
-    for path, laws in (("record", 13), ("console.log", 6)):
+    for path, laws in (("record", 14), ("console.log", 7)):
         run = cli("audit", path, "--model", LLAMA, "--json", "report.json")
         assert (run.status, len(run.report["runs"][0]["laws"])) == (0, laws), run.out
         assert [finding.get("fault") for finding in run.report["findings"]] == [
@@ -26,4 +28,5 @@ def test_its_record_and_its_log_are_clean_but_for_known_faults_and_its_weights_a
         ] * v1
     (alone := tmp_path / "alone").mkdir()
     subprocess.run(command, cwd=alone, check=True, capture_output=True)
-    assert (alone / WEIGHTS).read_bytes() == (tmp_path / WEIGHTS).read_bytes()
+    # Requests end in any order, and so the rows' gradients are added in any. An update moves a weight by 1e-2.
+    torch.testing.assert_close(load_file(alone / WEIGHTS), load_file(tmp_path / WEIGHTS), rtol=0, atol=1e-6)

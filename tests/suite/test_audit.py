@@ -38,11 +38,18 @@ CONFIG = defaults()["0.9.1"] | {
     f"{ACTOR}.loss_agg_mode": "token-mean",
     "trainer.wandb_api_key": "hunter2hunter2",
 }
-SOUND = {"actor/pg_loss": 0.1, "actor/ppo_kl": 0.0, "actor/pg_clipfrac": 0.0, "actor/kl_loss": 0.0}
+SOUND = {
+    "actor/pg_loss": 0.1,
+    "actor/ppo_kl": 0.0,
+    "actor/pg_clipfrac": 0.0,
+    "actor/kl_loss": 0.0,
+    "actor/grad_norm": 0.3,
+}
 SOUND |= {"critic/advantages/mean": -0.1, "critic/advantages/max": 1.5, "critic/advantages/min": -1.5}
 SOUND |= {"response_length/max": 32.0, "response_length/clip_ratio": 0.25, "critic/score/mean": 0.5}
 BROKEN = {
     "law.finite": {"actor/pg_loss": float("nan")},
+    "law.finite-gradient": {"actor/grad_norm": float("inf")},
     "law.first-ratio": {"actor/ppo_kl": 0.1},
     "law.first-loss": {"actor/pg_loss": 0.4},
     "law.advantage-bound": {"critic/advantages/min": -1.6},
@@ -100,6 +107,11 @@ def test_a_broken_identity_is_found_at_its_step(audit, law):
     report = audit(log(BROKEN[law], step))
     assert (failed(report), report["findings"][0]["step"]) == ([law], step)
     assert report["status"] == (law in ("law.finite", "law.first-ratio", "law.first-kl"))  # Others may be on purpose.
+
+
+def test_an_early_overflow_hides_no_later_loss_that_is_not_finite(audit):
+    text = log(BROKEN["law.finite"], 3).replace("actor/grad_norm:0.3", "actor/grad_norm:nan")
+    assert [(finding["step"], finding["certain"]) for finding in audit(text)["findings"]] == [(3, True), (1, False)]
 
 
 def test_what_a_config_allows_is_no_fault(audit):

@@ -62,7 +62,7 @@ def test_a_fault_in_a_job_gets_its_side_and_its_explanation(cli, name):
 def test_trl_is_recorded(cli):
     assert cli("record", "-o", "record", "--", REFERENCE_PYTHON, ADAPTERS / "trl_job.py", LLAMA, "GRPO").status == 0
     run = audit(cli, "record", *WITH_THE_MODEL)
-    assert (run.status, run.report["findings"], run.report["runs"][0]["rows"]) == (0, [], 24)
+    assert (run.status, run.report["findings"], run.report["runs"][0]["rows"]) == (0, [], 16)
     assert {"law.old-policy", "law.advantages"} <= set(run.report["runs"][0]["laws"])
 
 
@@ -70,6 +70,24 @@ def test_a_fault_of_the_recorder_does_not_stop_the_job(cli, tmp_path):
     run = cli("record", "-o", "record", "--", "sh", "-c", 'echo [ > record/hook/options.json; "$@"', "sh", *job())
     assert (run.status, "step 2/2" in run.out, "stopped early" in run.err) == (125, True, True)
     assert "trouble.txt says why" in cli("audit", "record").err
+
+
+@pytest.mark.parametrize(
+    ("settings", "advantage", "reward", "title"),
+    [
+        ({}, 0.0, None, "The advantage estimate is 0 for every sample"),
+        ({"estimator": "grpo_passk"}, 0.0, None, None),
+        ({}, 1.0, float("-inf"), "A reward is not finite"),
+    ],
+)
+def test_advantages_are_judged_without_a_model(cli, tmp_path, settings, advantage, reward, title):
+    def edit(row, own):
+        own.update(settings)
+        row["advantages"] = [advantage] * len(row["mask"])
+        row["rewards"][-1] = row["scores"][-1] = reward or row["rewards"][-1]
+
+    findings = audit(cli, edited(tmp_path, edit)).report["findings"]
+    assert [finding["title"] for finding in findings if finding["certain"]] == [title] * bool(title)
 
 
 def test_the_job_keeps_its_status_its_own_sitecustomize_and_its_signals(cli, tmp_path):

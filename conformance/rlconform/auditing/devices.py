@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from rlconform.laws.advantages import WITHIN_GROUPS
 from rlconform.laws.witness import ACTOR, FEWEST_TOKENS, REFERENCE, SAMPLER, Party, Witness, mean_gap
 from rlconform.protocol import Unsupported
 from rlconform.protocol.record import Record, RecordedStep
@@ -77,19 +78,25 @@ def stages(records: list[Record], oracle: Oracle) -> Iterator[Stage]:
     prompts = [Counter(tuple(row["prompt"]) for row in step["rows"]) for step in steps]
     shared, partial = len(prompts[0].keys() & prompts[1].keys()), any(step.get("partial") for step in steps)
     yield _stage(
-        "prompts", bool(shared) if partial else prompts[0] == prompts[1], f"{shared} of {len(prompts[0])} in common"
+        "prompts",
+        (bool(shared) or None) if partial else prompts[0] == prompts[1],
+        f"{shared} of {len(prompts[0])} in common",
     )
     for party in (SAMPLER, ACTOR, REFERENCE):
         if all(party.field in step["rows"][0] for step in steps):
             yield _log_probs(party, records, steps, oracle)
+    batches = [sorted((row["prompt"], row["response"]) for row in step["rows"]) for step in steps]
+    one_batch = not partial and batches[0] == batches[1]
     for field in ("scores", "advantages"):
+        if field == "advantages" and ours.get("estimator") not in WITHIN_GROUPS and not one_batch:
+            yield _stage(field, None, "they depend on the whole batch")
+            continue
         left, right = (_by_tokens(step, field, field == "advantages") for step in steps)
         same = [agrees(left[key], right[key], REAL_ADVANTAGE) for key in left.keys() & right.keys()]
         note = f"{sum(same)} of the {len(same)} rows in common agree" if same else "they sampled other responses"
         yield _stage(field, all(same) if same else None, note)
-    batches = [sorted((row["prompt"], row["response"]) for row in step["rows"]) for step in steps]
     norms = [step.get("metrics", {}).get("actor/grad_norm") for step in steps]
-    if partial or batches[0] != batches[1] or not all(norms):
+    if not (one_batch and all(norms)):
         yield _stage("gradient", None, "that takes one whole batch in both, with its norm")
     else:
         ratio = float(norms[0] or 0) / float(norms[1] or 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlconform.auditing.faults import release_of
 from rlconform.errors import BackendError, Deviation
-from rlconform.laws.witness import ACTOR, REFERENCE, SAMPLER, Witness
+from rlconform.laws.witness import ACTOR, REFERENCE, SAMPLER, Witness, steps_to_score
 from rlconform.protocol import Unsupported
 from rlconform.protocol.record import Record, RecordedStep
 from rlconform.reports.schema import AuditedRun, Episode, Gaps
@@ -82,15 +82,19 @@ def add_the_rows(run: AuditedRun, record: Record, oracle: Oracle, broken: list[D
     """The rows that findings name come first, and then those on which the sampler and the actor are furthest apart."""
     steps, plain = {step["number"]: step for step in record["steps"] if step.get("rows")}, dict[Any, list[float]]()
     shows_a_sync = False
-    for number, step in steps.items() if {"model", "temperature"} <= {*record, *record["settings"]} else ():
+    can_score = "model" in record and "temperature" in record["settings"]
+    for step in steps_to_score(list(steps.values())) if can_score else ():
         with suppress(Unsupported, BackendError):
             run["gaps"].append(_gaps(witness := Witness(record, step, oracle)))
             if "weights" in step:
                 passed = zip(witness.rows, witness.passes(step["weights"])["plain"], strict=True)
-                plain |= {(number, place): values for place, values in passed}
+                plain |= {(step["number"], place): values for place, values in passed}
             shows_a_sync |= witness.has(SAMPLER) and witness.has(ACTOR) and witness.shows_a_sync()
     if record["settings"].get("may_be_stale"):
         run["skipped"].append("weight sync: the job allows its sampler to lag")
+    elif record["settings"].get("old_policy") == "sampler":
+        if not any(gaps["own_weights"] for gaps in run["gaps"][1:]):
+            run["skipped"].append("weight sync: in bypass mode that takes a later step's weights. Save a checkpoint")
     elif not shows_a_sync and any("sampler" in gaps["off"] for gaps in run["gaps"]):
         why = "the policy has moved too little for a failed one to show. Record more steps, with --steps"
         run["skipped"].append(f"weight sync: {why}")

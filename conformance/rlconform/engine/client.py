@@ -222,6 +222,9 @@ class WitnessClient(OracleClient):
     def greeting(self) -> dict[str, Any]:
         return super().greeting() | {"device": self.options.device}
 
+    def environment(self) -> dict[str, str]:
+        return super().environment() | {"OMP_WAIT_POLICY": "PASSIVE"}  # Threads that spin crawl beside a running job.
+
     def _send(self, op: str, args: dict[str, Any], patience: float) -> tuple[dict[str, Any], str]:
         if op == "witness.log_probs":
             self.on_a_pass(f"A forward pass of {len(args['samples'])} rows in {args['dtype']}")

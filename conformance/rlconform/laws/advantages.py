@@ -1,6 +1,5 @@
 """From rewards to advantages."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean, stdev
@@ -19,7 +18,7 @@ from rlconform.laws.explanations import (
 from rlconform.oracles.advantages import ADVANTAGES, Problem, advantages
 from rlconform.protocol import Unsupported
 from rlconform.protocol.conventions import USUAL
-from rlconform.protocol.record import Record, Row
+from rlconform.protocol.record import Record, RecordedStep, Row
 from rlconform.protocol.request import Rows
 from rlconform.testing import Oracle, Tolerance, agrees, expect, law, live, require
 from rlconform.testing.records import is_real
@@ -61,18 +60,23 @@ def _causes(record: Record, rows: list[Row], seen: Rows, right: Rows) -> Iterato
     yield from usual_causes(seen, right)
 
 
+def _not_finite(step: RecordedStep) -> int | None:
+    """The first row whose reward float32 cannot hold."""
+    return next((place for place, row in enumerate(step["rows"]) if not abs(sum(row["rewards"])) < 4e38), None)
+
+
 def _follow_it_in_a_real_run(record: Record) -> None:
     """On the whole groups whose spread is above rounding. A reward may be on any token, and a row may be masked."""
     settings, judged = record["settings"], False
     if settings["estimator"] not in WITHIN_GROUPS or settings["group_size"] < 2:
         raise Unsupported(f"the advantages of {settings['estimator']} depend on more than a group's rewards")
     for step in record["steps"]:
+        if _not_finite(step) is not None:
+            raise Unsupported("a reward is not finite")
         rows: Any = [{"rewards": [sum(row["rewards"])], "mask": [1], "group": row["group"]} for row in step["rows"]]
         earned = defaultdict[int, list[float]](list)
         for row in rows:
             earned[row["group"]] += row["rewards"]
-        if not all(math.isfinite(row["rewards"][0]) and abs(row["rewards"][0]) < 1e30 for row in rows):
-            raise Deviation("a reward is not finite", "finite rewards", "one that is not", place_of(step))
         whole = {group: own for group, own in earned.items() if len(own) == settings["group_size"]}
         clear = {group for group, own in whole.items() if stdev(own) > SMALLEST_SPREAD * max(abs(fmean(own)) / 100, 1)}
         places = [place for place, row in enumerate(step["rows"]) if row["group"] in clear and any(row["mask"])]
@@ -122,7 +126,12 @@ def better_is_reinforced(record: Record, oracle: Oracle) -> None:
 
     That holds for any method of a project's own. It is taken over a whole batch, so that a method may reorder a group.
     """
+    if is_real(record) and record["settings"].get("estimator") == "grpo_passk":
+        raise Unsupported("pass@k reinforces only a best sample that has no equal")
     for step in record["steps"]:
+        if (place := _not_finite(step)) is not None:
+            seen_reward = str(sum(step["rows"][place]["rewards"]))
+            raise Deviation("a reward is not finite", "a number", seen_reward, place_of(step, place))
         rows = [row for row in step["rows"] if any(row["mask"])]
         if any("values" in row or row.get("scores", row["rewards"]) != row["rewards"] for row in rows):
             raise Unsupported("a critic or a KL penalty may outweigh a reward")

@@ -13,8 +13,7 @@ from rlconform.testing.tolerances import CLIPPED_BY_ROUNDING, LOGGED, MEAN_LOG_R
 
 NEEDS = ["settings.real_run", "metrics"]
 ON_POLICY = "In a batch's first update, the policy is the old one"
-WATCHED = ["actor/pg_loss", "actor/grad_norm", "critic/vf_loss", "critic/grad_norm", "critic/advantages/mean"]
-WATCHED += ["critic/score/mean", "train/loss"]
+LOSSES = ("critic/score/mean", "critic/advantages/mean", "critic/vf_loss", "actor/pg_loss", "train/loss")
 
 
 def _values(record: Record, *names: str) -> Iterator[tuple[RecordedStep, list[float]]]:
@@ -25,9 +24,9 @@ def _values(record: Record, *names: str) -> Iterator[tuple[RecordedStep, list[fl
     return ((step, [step["metrics"][name] for name in names]) for step in steps)
 
 
-def _broken(step: RecordedStep, metric: str, reason: str, expected: str, **details: bool) -> Deviation:
+def _broken(step: RecordedStep, metric: str, reason: str, expected: str) -> Deviation:
     return Deviation(
-        reason, expected, f"{step['metrics'][metric]:.4g} in {metric}", place_of(step) | {"metric": metric, **details}
+        reason, expected, f"{step['metrics'][metric]:.4g} in {metric}", place_of(step) | {"metric": metric}
     )
 
 
@@ -37,18 +36,31 @@ def _require_one_update(record: Record) -> None:
         raise Unsupported("a batch has several updates, or the sampler's old log-probabilities")
 
 
+def _expect_finite(record: Record, what: str, *names: str) -> None:
+    logged = [(step, name) for step in record["steps"] for name in names if name in step["metrics"]]
+    if not logged:
+        raise Unsupported(f"the run has no {what} among its metrics")
+    for step, name in logged:
+        if not math.isfinite(step["metrics"][name]):
+            raise _broken(step, name, f"a {what} is not finite", "a number")
+
+
 @law("law.finite", needs=NEEDS, source="Arithmetic", harm="ruins")
 def finite(record: Record, oracle: Oracle) -> None:
-    """A step's scores, advantages, losses and gradients are finite.
+    """A step's scores, advantages and losses are finite.
 
     A stack skips such an update, or takes it and loses its weights.
     """
-    if not any(name in step["metrics"] for step in record["steps"] for name in WATCHED):
-        raise Unsupported("the run has no loss, gradient or score among its metrics")
-    for step in record["steps"]:
-        for name in (name for name in reversed(WATCHED) if not math.isfinite(step["metrics"].get(name, 0.0))):
-            # In float16, a gradient overflows now and then by design.
-            raise _broken(step, name, "a step is not finite", "a finite number", certain=not name.endswith("grad_norm"))
+    _expect_finite(record, "loss or score", *LOSSES)
+
+
+@law("law.finite-gradient", needs=NEEDS, source="Arithmetic", level="should")
+def finite_gradient(record: Record, oracle: Oracle) -> None:
+    """A step's gradient is finite.
+
+    A stack skips such an update. In float16, that happens now and then by design.
+    """
+    _expect_finite(record, "gradient", "actor/grad_norm", "critic/grad_norm", "train/grad_norm")
 
 
 @law("law.first-ratio", needs=[*NEEDS, "settings.one_update"], source=ON_POLICY)

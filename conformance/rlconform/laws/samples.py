@@ -81,8 +81,9 @@ def sampled_tokens(record: Record, oracle: Oracle) -> None:
     One without is a tool's output or a template's text, which the policy then learns to make up.
     """
     settings = record["settings"]
-    if settings.get("top_k") == 1 or settings.get("top_p", 1) < 0.6 or not settings.get("temperature", 1):
-        raise Unsupported("the job's sampler is certain of tokens that the policy is not")
+    is_narrow = settings.get("top_k") == 1 or settings.get("top_p", 1) < 0.6 or not settings.get("temperature", 1)
+    if is_narrow or settings.get("inexact_sampler"):
+        raise Unsupported("the job's sampler may be certain of tokens that the policy is not")
     for step in record["steps"]:
         pairs = (
             pair

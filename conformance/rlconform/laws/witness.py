@@ -100,7 +100,7 @@ class Witness:
     def way_of(self, party: Party, folder: str) -> str:
         """An engine may report its log-probabilities before or after top-p, or be set to leave out the temperature."""
         if party != SAMPLER:
-            return "plain"
+            return "truncated" if self.settings.get("truncates_in_training") else "plain"
         passes = self.passes(folder)
         ways = ["plain", "truncated", *["raw"] * self.settings.get("raw_log_probs", False)]
         return min((way for way in ways if way in passes), key=lambda way: self.gap(self.of(party), passes[way]))
@@ -121,7 +121,7 @@ class Witness:
 
     def _has_earlier_weights(self, party: Party) -> Iterator[Explanation]:
         first = self.record["model"]
-        kept = (step.get("weights") for step in self.record["steps"] if step["number"] < self.step["number"])
+        kept = [step.get("weights") for step in self.record["steps"] if step["number"] < self.step["number"]][-2:]
         for weights in dict.fromkeys([first, *kept]):
             if weights and weights != self.weights_of(party) and self.agrees(party, weights):
                 yield NO_ADAPTER if self.settings.get("lora") and weights == first else EARLIER_WEIGHTS
@@ -195,8 +195,15 @@ class Witness:
         raise deviation  # Either may be wrong.
 
 
+def steps_to_score(steps: list[RecordedStep]) -> list[RecordedStep]:
+    """The first two, and of a longer record the middle one and the last."""
+    return [step for place, step in enumerate(steps) if place in (0, 1, len(steps) // 2, len(steps) - 1)]
+
+
 def hold_the_trainer(record: Record, oracle: Oracle, party: Party) -> None:
-    for witness in (Witness(record, step, oracle) for step in record["steps"]):
+    for witness in (Witness(record, step, oracle) for step in steps_to_score(record["steps"])):
+        if record["settings"].get("inexact_trainer"):
+            raise Unsupported("the job's trainer is quantised, or scores among the sampler's own candidates")
         if not witness.has(party):
             raise Unsupported(f"the job's settings give {party.name.lower()} other log-probabilities")
         witness.hold_to_the_pass(party, str(witness.weights_of(party)))
@@ -207,8 +214,8 @@ def hold_the_sampler(record: Record, oracle: Oracle) -> None:
     settings, actor_is_sound = record["settings"], True
     steps = [s for s in record["steps"] if s.get("weights") == record["model"] or not settings.get("may_be_stale")]
     if settings.get("inexact_sampler") or not steps:
-        raise Unsupported("the job's sampler is quantised, has penalties, or is allowed to lag")
-    for witness in (Witness(record, step, oracle) for step in steps):
+        raise Unsupported("the job's sampler is quantised, has penalties or constraints, or is allowed to lag")
+    for witness in (Witness(record, step, oracle) for step in steps_to_score(steps)):
         if folder := witness.step.get("weights"):
             witness.hold_to_the_pass(SAMPLER, folder)
             actor_is_sound = witness.agrees(ACTOR, folder)

@@ -42,6 +42,8 @@ class JobSettings(TypedDict, total=False):
     top_k: int
     raw_log_probs: bool  # Whether the sampler is set to report those from before the temperature.
     inexact_sampler: bool  # Whether it is quantised, or has penalties.
+    inexact_trainer: bool  # Whether it follows the sampler in that.
+    truncates_in_training: bool  # Whether the trainer too takes its log-probabilities after top-p and top-k.
     may_be_stale: bool  # Whether it may lag behind the trainer.
     other_reference: bool  # Whether the reference policy is another than the first.
     one_update: bool  # Whether a batch has only one.

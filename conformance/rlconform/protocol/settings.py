@@ -51,13 +51,17 @@ def run_settings(value_of: Callable[[str], Any]) -> JobSettings:
     batch, epochs = value_of("data.train_batch_size"), value_of(f"{ACTOR}.ppo_epochs")
     reference = value_of("actor_rollout_ref.ref.model.path") not in (None, value_of(f"{MODEL}.path"))
     penalises = value_of(f"{ROLLOUT}.repetition_penalty") not in (None, 1)
+    trains_quantised = any(
+        value_of(f"{of}.qat.enable") for of in (ROLLOUT, f"{ACTOR}.fsdp_config", f"{ACTOR}.megatron")
+    )
     more = {
         "real_run": True,
         "real_sampler": True,
         "dtype": narrow(f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.megatron.dtype"),
         "sampler_dtype": narrow(f"{ROLLOUT}.dtype"),
         "raw_log_probs": value_of(f"{ROLLOUT}.name") == "vllm" and mode.startswith("raw"),
-        "inexact_sampler": bool(value_of(f"{ROLLOUT}.quantization")) or penalises,
+        "inexact_sampler": bool(value_of(f"{ROLLOUT}.quantization")) or penalises or trains_quantised,
+        "inexact_trainer": trains_quantised,
         "may_be_stale": may_be_stale,
         "other_reference": reference or bool(value_of(f"{MODEL}.lora_adapter_path")),
         "one_update": batch and epochs == 1 and batch == value_of(f"{ACTOR}.ppo_mini_batch_size") and not may_be_stale,

@@ -20,6 +20,10 @@ from rlconform.recording.rows import BatchRow, groups_of, whole_groups
 LIBRARIES = ("torch", "torch-npu", "transformers", "peft", "vllm", "sglang", "megatron-core")
 
 
+class AlreadyRecorded(Exception):
+    """Of several jobs in one script, the first is."""
+
+
 class Recorder:
     folder: Path  # The hook knows it.
 
@@ -43,6 +47,8 @@ class Recorder:
         """Around all that the recorder does. After a fault of its own it does no more, and the job goes on."""
         try:
             yield
+        except AlreadyRecorded:
+            self.has_stopped = True
         except Exception as error:
             self.has_stopped = True
             with suppress(OSError):
@@ -52,10 +58,9 @@ class Recorder:
     def begin(
         self, package: str, device: str, model: str, settings: JobSettings, value_of: Callable[[str], Any] | None = None
     ) -> None:
-        """Of its config, only the keys that decide a known fault are kept. Of several jobs, the first is recorded."""
+        """Of its config, only the keys that decide a known fault are kept."""
         if (self.folder / RECORD).exists():
-            self.has_stopped = True
-            return
+            raise AlreadyRecorded
         libraries = {name: version for name in LIBRARIES if (version := _version(name))}
         version = str(getattr(sys.modules[package], "__version__", "")).strip() or _version(package)
         config = {key: value_of(key) for key in self.options["keys"]} if value_of else {}
@@ -68,12 +73,17 @@ class Recorder:
         self.record["settings"] = settings
 
     def add_step(
-        self, number: int, rows: Sequence[BatchRow], labels: Sequence[Hashable] | None, weights: str | Path | None
-    ) -> RecordedStep:
+        self,
+        number: int,
+        rows: Sequence[BatchRow],
+        labels: Sequence[Hashable] | None,
+        weights: str | Path | None,
+        partial: bool = False,
+    ) -> None:
         """`weights` is where those with which the step began are, if the job saved them."""
         groups = groups_of(rows, labels, self.record["settings"].get("group_size", 1))
         kept = whole_groups(rows, groups, TOKENS // self.options["steps"])
-        step: RecordedStep = {"number": number, "rows": kept, "partial": len(kept) < len(rows)}
+        step: RecordedStep = {"number": number, "rows": kept, "partial": partial or len(kept) < len(rows)}
         if weights == self.record["model"] or (weights and self._were_just_saved(Path(weights))):
             step["weights"] = str(weights if weights == self.record["model"] else Path(weights).absolute())
         for other in (other for other in self.steps if other["number"] == number):  # They share their metrics.
@@ -82,7 +92,6 @@ class Recorder:
         self.steps.append(step)
         self.write()
         print(f"rlconform: recorded {len(self.steps)} of {self.options['steps']} steps", file=sys.stderr, flush=True)
-        return step
 
     def _were_just_saved(self, folder: Path) -> bool:
         """An earlier run may have left a checkpoint under that name. The first step resumes from one."""

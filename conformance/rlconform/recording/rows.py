@@ -79,11 +79,12 @@ def groups_of(rows: Sequence[BatchRow], labels: Sequence[Hashable] | None, size:
 
 
 def whole_groups(rows: Sequence[BatchRow], groups: Sequence[int], tokens: int) -> list[Row]:
-    """As many as have that many tokens, and at least one. A trainer may have sorted them, so they are taken apart."""
-    sizes, kept = Counter[int](), set[int]()
+    """As many as have that many tokens, and at least one. Their prompts choose them, and so alike on two devices."""
+    sizes, kept, lots = Counter[int](), set[int](), dict[int, int]()
     for row, group in zip(rows, groups, strict=True):
         sizes[group] += len(row.prompt) + len(row.response)
-    for group in sorted(sizes, key=lambda group: group * 0.618 % 1):
+        lots.setdefault(group, hash(tuple(_ids(row.prompt))))
+    for group in sorted(sizes, key=lots.__getitem__):
         if sizes[group] <= tokens or not kept:
             kept.add(group)
             tokens -= sizes[group]

@@ -9,7 +9,10 @@ from typing import Any
 
 from rlconform.protocol.settings import MODEL, run_settings
 from rlconform.recording.recorder import RECORDER
-from rlconform.recording.rows import of_verl
+from rlconform.recording.rows import FIELDS, of_verl
+
+# Images and an MoE's routing stay where they are.
+COLUMNS = ["prompts", "responses", "response_mask", "loss_mask", "uid", *sorted(set().union(*FIELDS.values()))]
 
 
 class TappedUpdate:
@@ -88,7 +91,7 @@ def _contents(batch: Any) -> tuple[Any, list[str] | None]:
         import transfer_queue
 
         keys = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")]
-        batch = transfer_queue.kv_batch_get(keys=keys, partition_id=batch.partition_id)
+        batch = transfer_queue.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=COLUMNS)
     tensors, others = (batch.batch, batch.non_tensor_batch) if hasattr(batch, "meta_info") else (batch, batch)
     return tensors, [str(label) for label in others["uid"]] if "uid" in others.keys() else None  # noqa: SIM118
 
