@@ -11,7 +11,7 @@ import pytest
 from broken.in_verl import IN_VERL
 from faults import FAULTS
 from helpers import ROOT
-from releases import VERL, flags, listed_faults, reproduced, source, transformers_4
+from releases import VERL, flags, installed, listed_faults, reproduced, source, transformers_4
 
 WIRING_CHANGE = [
     f"wiring.{name}"
@@ -323,3 +323,13 @@ def test_a_large_batch_of_an_older_driver_is_recorded_in_whole_groups(cli, tmp_p
     (step,) = record["steps"]
     assert (record["stack"]["version"], step["partial"], len(step["rows"])) == ("0.7.1", True, 124)
     assert set(Counter((row["group"], *row["prompt"]) for row in step["rows"]).values()) == {4}
+
+
+@pytest.mark.slow
+def test_under_peft_0_21_the_empty_adapter_is_named_and_shows_without_the_suite(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(installed("peft-0.21", "peft==0.21.0")))
+    run, fault = (
+        as_listed(cli, VERL[-1], "--case=sync.weights/v0/colocated/lora"),
+        ["the_adapter_is_empty_under_peft_0_21"],
+    )
+    assert [finding["fault"] for finding in run.report["findings"]] == reproduced(VERL[-1], fault) == fault

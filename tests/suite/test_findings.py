@@ -6,7 +6,7 @@ import pytest
 from helpers import ADAPTERS
 
 from rlconform.engine import known
-from rlconform.findings import findings_in
+from rlconform.findings import failures, findings_in
 from rlconform.findings.faults import faults_of
 from rlconform.rules import all_rules
 from rlconform.stacks import STACKS
@@ -162,3 +162,10 @@ def test_two_exceptions_are_one_finding_only_if_they_come_from_one_line():
     cases = [case(case_id, raised_at=place) for case_id, place in places.items()]
     found = findings(cases, {case_id: ["fit"] for case_id in places}, changed=["fit"])
     assert [(finding["source"], len(finding["cases"])) for finding in found] == [("verl/b.py:2", 2), ("verl/a.py:1", 1)]
+
+
+@pytest.mark.parametrize(("peft", "fault"), [("0.21.1", "the_adapter_is_empty_under_peft_0_21"), ("0.22.0", None)])
+def test_a_fault_that_takes_a_library_lends_its_name_to_no_failure_without_it(peft, fault):
+    case = {"id": "sync.weights/v0/colocated/lora", "outcome": "failed", "observed": "the first weights"}
+    backend = {"path": "/verl", "version": "0.9.1", "libraries": {"peft": peft}}
+    assert [each and each.name for _, each in failures({"backend": backend, "cases": [case]})] == [fault]
