@@ -20,8 +20,8 @@ def test_its_record_and_its_log_are_clean_but_for_known_faults_and_its_weights_a
     recorded = cli("record", "-o", "record", "--", *command)
     assert recorded.status == 0, recorded.err[-3000:]
     (tmp_path / "console.log").write_text(recorded.out)
-    for path, laws in (("record", 14), ("console.log", 7)):
-        run = cli("audit", path, "--model", LLAMA, "--json", "report.json")
+    for target, laws in ((["record", "--model", LLAMA], 14), (["console.log"], 7)):
+        run = cli("audit", *target, "--json", "report.json")
         assert (run.status, len(run.report["runs"][0]["laws"])) == (0, laws), run.out
         assert [finding.get("fault") for finding in run.report["findings"]] == [
             "v1_takes_the_longest_row_for_the_limit"

@@ -130,6 +130,9 @@ def test_known_faults_are_named_by_their_sign_or_by_the_config(audit):
 RAY = "\x1b[36m(TaskRunner pid=71, ip=10.0.0.2)\x1b[0m "
 FORMS = {
     "ray": lambda changes: log(changes, prefix=RAY).replace("\n", "\n(Worker pid=72)   'n': 9,\n"),
+    "split by ray": lambda changes: (
+        log(changes, prefix=RAY).replace("'rollout': ", f"'rollout'\n{RAY}: ").replace("'n': ", f"'n': \n{RAY}")
+    ),
     "times": lambda changes: log(changes, prefix="2026-01-02T10:00:00 "),
     "numpy": lambda changes: log(changes, number="np.float64({})"),
     "three decimals": lambda changes: log(changes, number="{:.3f}"),

@@ -79,8 +79,6 @@ def _judge(run: Run, record: Record, oracle: Oracle, model: str) -> None:
             continue
         if not law.steps_of(record):
             run.unjudged.setdefault(id, _why_not(law, record, model))
-            if "model" in record and "model" in law.needs and "settings.temperature" in law.needs:
-                run.gaps += [] if "temperature" in record["settings"] else ["Pass --set temperature=VALUE."]
             continue
         try:
             law(record, oracle)
@@ -161,6 +159,8 @@ def audit(records: Iterator[tuple[str, Record]], model: str | None, oracle: Orac
         assert run
         firsts.append(run.first)
         exhibits.add_the_rows(run.about, run.first, oracle, list(run.broken.values()))
+        if model and not run.about["gaps"] and "law.old-policy" in run.unjudged:
+            run.gaps.append(run.unjudged["law.old-policy"])
         _add_to(report, run)
     report["findings"].sort(key=lambda finding: (not finding["certain"], "place" not in finding))
     return firsts

@@ -22,19 +22,23 @@ KEPT = ("actor/", "critic/", "response_length/", "prompt_length/", "rollout_corr
 
 
 class Printout:
-    """A config that `pprint` wrote. Each line is placed by its indentation, since Ray may lose some or cut them."""
+    """A config that `pprint` wrote. Each line is placed by its indentation, since Ray may lose or split one."""
 
     def __init__(self, line: str) -> None:
         prefix = PREFIX.match(line)
         self.process, self.width = prefix and prefix[1], line.index(CONFIG)  # A launcher may put a time before each.
         self.config, self.sections = dict[str, Any](), list[tuple[int, str]]()
-        self._read(line[self.width :])
+        self.last = line[self.width :].removesuffix("\n")
+        self._read(self.last)
 
     def add(self, line: str) -> None:
         prefix = PREFIX.match(line)
         text = line[prefix.end() if prefix else self.width :]
-        if (prefix and prefix[1]) == self.process and re.match(" +'", text) and len(self.config) < MOST_KEYS:
-            self._read(text)
+        if (prefix and prefix[1]) == self.process and len(self.config) < MOST_KEYS:
+            is_a_rest = not self.last.endswith(",") and not re.match("  +'", text) and len(self.last) < 1000
+            self.last = self.last * is_a_rest + text.removesuffix("\n")
+            if re.match(" +'|" + re.escape(CONFIG), self.last):
+                self._read(self.last)
 
     def _read(self, text: str) -> None:
         sections = self.sections = [section for section in self.sections if section[0] < len(text) - len(text.lstrip())]
