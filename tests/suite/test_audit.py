@@ -133,6 +133,7 @@ FORMS = {
     "split by ray": lambda changes: (
         log(changes, prefix=RAY).replace("'rollout': ", f"'rollout'\n{RAY}: ").replace("'n': ", f"'n': \n{RAY}")
     ),
+    "trailing spaces": lambda changes: log(changes).replace("\n", "  \n"),
     "times": lambda changes: log(changes, prefix="2026-01-02T10:00:00 "),
     "numpy": lambda changes: log(changes, number="np.float64({})"),
     "three decimals": lambda changes: log(changes, number="{:.3f}"),

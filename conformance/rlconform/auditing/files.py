@@ -54,16 +54,15 @@ class Source:
             if files := next(filter(None, (sorted(path.glob(glob)) for glob in DUMPS)), None):
                 yield 1, self._of_dumps(files)
                 return
-            if not (
-                path := next((file for name in (RECORD, "metrics.jsonl") if (file := path / name).exists()), path)
-            ).is_file():
+            if not (files := [path / name for name in (RECORD, "metrics.jsonl") if (path / name).exists()]):
                 return
+            path = files[0]
         if not path.is_file() and path.exists():
             raise UsageError(f"{path} is no plain file. Save it to one.")
-        head = next((line for line in self._lines(path) if line.strip()), "")
+        head = next((line for line in self._lines(path) if line.strip()), "").lstrip()
         if path.suffix == ".pt" or ('"token_ids"' in head and head.startswith("{")) or path.match(DUMPS[0]):
             yield 1, self._of_dumps([path])
-        elif path.suffix == ".json" and not head.startswith('{"step"'):
+        elif path.suffix.lower() == ".json" and '"data":' not in head:
             yield 1, read_record(path)
         elif "\0" in head or zipfile.is_zipfile(path):
             raise UsageError(f"{path} is not text. If it is compressed, unpack it. {READS}")

@@ -16,7 +16,9 @@ PREFIX = re.compile(r".*?\((?:\w+ )?pid=(\d+)[^)]*\) ")
 STEP = re.compile(r"\bstep:(\d{1,9}) - ")
 NUMBER = re.compile(r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))")
 TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-ITEM = re.compile(rf"'(?P<key>[\w./-]+)': (?:(?P<section>{{)|(?P<value>{TEXT}|\[[^][]*]|[\w.+-]+)(?=[,}}]))?|{TEXT}|}}")
+ITEM = re.compile(
+    rf"'(?P<key>[\w./-]+)' *: *(?:(?P<section>{{)|(?P<value>{TEXT}|\[[^][]*]|[\w.+-]+)(?= *[,}}]))?|{TEXT}|}}"
+)
 CONFIG = "{'actor_rollout_ref': {"
 KEPT = ("actor/", "critic/", "response_length/", "prompt_length/", "rollout_corr/k", "training/rollout_probs", "train/")
 
@@ -35,7 +37,7 @@ class Printout:
         prefix = PREFIX.match(line)
         text = line[prefix.end() if prefix else self.width :]
         if (prefix and prefix[1]) == self.process and len(self.config) < MOST_KEYS:
-            is_a_rest = not self.last.endswith(",") and not re.match("  +'", text) and len(self.last) < 1000
+            is_a_rest = not self.last.rstrip().endswith(",") and not re.match("  +'", text) and len(self.last) < 1000
             self.last = self.last * is_a_rest + text.removesuffix("\n")
             if re.match(" +'|" + re.escape(CONFIG), self.last):
                 self._read(self.last)
@@ -55,7 +57,7 @@ class Printout:
 
 def _step_in(line: str) -> RecordedStep | None:
     """The last number of a line that is cut off may lack digits."""
-    if line.startswith('{"step"'):
+    if line.lstrip().startswith('{"'):
         with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError):
             logged = json.loads(line)
             given = ((key, "nan" if value is None else value) for key, value in logged["data"].items())

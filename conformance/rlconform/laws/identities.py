@@ -141,12 +141,10 @@ def cut_offs(record: Record, oracle: Oracle) -> None:
 
     People raise a limit by that share, and pay for it.
     """
-    reported = [
-        part for part in ("response", "prompt") if f"{part}_length/clip_ratio" in record["steps"][-1]["metrics"]
-    ]
-    for part in reported or ["response"]:
-        limit, name = record["settings"].get(f"max_{part}_length", 0), f"{part}_length/clip_ratio"
-        for step, (share, longest) in _values(record, name, f"{part}_length/max"):
-            if share > 0 and longest < limit:  # type: ignore[operator]
+    limits = {part: record["settings"].get(f"max_{part}_length", 0) for part in ("response", "prompt")}
+    for step, _ in _values(record, "response_length/clip_ratio", "response_length/max"):
+        for part, limit in limits.items():
+            name, longest = f"{part}_length/clip_ratio", step["metrics"].get(f"{part}_length/max", math.inf)
+            if step["metrics"].get(name, 0) > 0 and longest < limit:  # type: ignore[operator]
                 reason = "rows count as cut off, though none is at the limit"
                 raise _broken(step, name, reason, f"0, as the longest has {longest:g} of {limit} tokens")
