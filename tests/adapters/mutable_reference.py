@@ -26,7 +26,7 @@ Loader.get_code = get_current_code
 
 class MutableReference(ReferenceAdapter):
     def reimport(self):
-        for rank in self.cache.get("ranks", ()):
+        for rank in self.cache.get("ranks", ((), []))[1]:
             rank.kill()
         for name in [name for name in sys.modules if name.partition(".")[0] == "rlref"]:
             del sys.modules[name]
