@@ -108,9 +108,10 @@ def mutation(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The tests on verl for which CI has no time."""
-    _install(session, *VERL)
-    session.run("pytest", "-m", "slow", "tests/stacks", *session.posargs)
+    """The tests for which CI has no time."""
+    _install(session, *VERL, "build")
+    session.run("pytest", "-m", "slow", "tests/suite", "tests/stacks/test_verl.py", "tests/stacks/test_projects.py")
+    session.run("pytest", "-m", "slow", "reference")
 
 
 @nox.session

@@ -75,6 +75,7 @@ def test_two_ranks_give_one_ranks_run_and_their_checkpoint_resumes_on_one(toy):
     assert run.run("two", *SHORT, "trainer.total_training_steps=3")[-1][0] == 3
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_run_with_lora_and_rejection(toy):
     run = toy()
     words = ["actor_rollout_ref.model.lora_rank=4", "algorithm.filter_groups.enable=true", "data.train_max_samples=64"]
@@ -85,6 +86,7 @@ def test_two_ranks_give_one_ranks_run_with_lora_and_rejection(toy):
     expect_same_run(run, "two", *words)
 
 
+@pytest.mark.slow
 def test_two_nodes_give_one_ranks_run_and_a_third_is_refused(toy):
     run = toy()
     done = on_loopback("-c", TWO_NODES, *run.words("nodes", *SHORT))

@@ -70,6 +70,7 @@ def test_a_sound_project_has_only_verls_faults_and_its_files_stay(judge, project
 
 
 @pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.slow
 def test_a_planted_fault_is_the_one_new_finding_and_names_the_projects_file(judge, project, name):
     old, new, title = PLANTED[name]
     edit(project / "tally/trainer.py", old, new)

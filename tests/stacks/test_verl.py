@@ -61,6 +61,7 @@ def test_an_engine_that_is_absent_is_no_pass(cli):
     assert "Install megatron-core==" in run.err
 
 
+@pytest.mark.slow
 def test_a_default_run_is_short_and_a_planted_fault_comes_before_the_known_ones(cli, tmp_path):
     file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
     file.write_text(file.read_text().replace("kl = ref_logprob - logprob", "kl = logprob - ref_logprob"))
@@ -101,6 +102,7 @@ def test_the_adapter_serves_the_other_releases(cli, name):
     assert "known" in outcomes(as_listed(cli, name, *(f"--rule={rule}" for rule in rules)), "")
 
 
+@pytest.mark.slow
 def test_a_release_under_transformers_4_gets_verdicts_through_its_legacy_actor(cli):
     run = cli("run", *flags("verl-0.7.0"), env=transformers_4())
     assert run.report["backend"]["libraries"]["transformers"].startswith("4.")
@@ -115,6 +117,7 @@ def test_a_release_under_transformers_4_gets_verdicts_through_its_legacy_actor(c
     assert reproduced("verl-0.7.0", fault) == fault
 
 
+@pytest.mark.slow
 def test_the_oracles_may_run_on_another_release_of_transformers(cli):
     selection = ["--rule=wiring.plain-load", "--rule=update.log-probs", "--oracle-python", sys.executable]
     run = cli("run", *flags("verl-0.7.0"), *selection, env=transformers_4())
@@ -122,6 +125,7 @@ def test_the_oracles_may_run_on_another_release_of_transformers(cli):
     assert outcomes(run, "wiring.plain-load/v0/qwen2_5_vl") == outcomes(run, "update.log-probs/v0/qwen2") == {"passed"}
 
 
+@pytest.mark.slow
 def test_against_its_release_a_fork_hears_of_its_fault_and_of_the_hook_for_its_rename(cli, tmp_path):
     fork = shutil.copytree(source("verl-0.7.0") / "verl", tmp_path / "fork/verl")
     for file in fork.rglob("*.py"):
@@ -171,6 +175,7 @@ def test_a_hook_that_names_what_the_fork_lacks_is_wrong_usage(cli, tmp_path, hoo
     assert (run.status, said in run.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_trainer_that_raises_on_every_step_is_a_finding_that_no_base_accepts(cli, tmp_path):
     file = shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl") / "trainer/ppo/core_algos.py"
     file.write_text(file.read_text().replace('if loss_agg_mode == "token-mean":', "if {}['judge']:"))
@@ -279,6 +284,7 @@ def test_a_users_script_and_checkpoint_are_checked_against_verl(cli, tmp_path):
     assert run.status == 0, run.out
 
 
+@pytest.mark.slow
 def test_the_reference_has_the_same_goldens_on_verls_transformers(cli):
     areas = [f"--rule={area}" for area in ("wiring.plain-load", "tokens", "update")]
     assert cli("run", "--strict", *areas).status == 0

@@ -52,6 +52,7 @@ def got_worse(before, now):
     return now in ERRORS or (now != before and now != "passed" and (now, before) != ("unsupported", "unsupported"))
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, database=None, deadline=None)
 @given(st.tuples(PAIR, PAIR, PAIR))
 @example((("one", "unsupported"), SOUND, SOUND))

@@ -12,7 +12,7 @@ def call(*command, cwd):
     return subprocess.run(list(map(str, command)), cwd=cwd, check=True, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("route", ["sdist", "git"])
+@pytest.mark.parametrize("route", ["sdist", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installation_works_from_anywhere(tmp_path, route):
     source, folder = tmp_path / "source", tmp_path / "a fork"
     for name in call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")[:-1]:

@@ -49,7 +49,7 @@ def test_a_job_has_the_same_weights_with_the_recorder_and_a_clean_audit(cli, tmp
     }
 
 
-@pytest.mark.parametrize("name", ["lost adapter", "off by one", "groups"])
+@pytest.mark.parametrize("name", ["lost adapter", "groups"])
 def test_a_fault_in_a_job_gets_its_side_and_its_explanation(cli, name):
     """`nox -s audits` has all of them, on vLLM."""
     fault, keys, side, title = IN_REAL_RUNS[name]
