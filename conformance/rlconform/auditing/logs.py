@@ -13,14 +13,15 @@ from rlconform.protocol.request import Settings
 LINE_LENGTH, MOST_KEYS, STEPS_AT_ONCE = 1 << 20, 10_000, 1000
 COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 PREFIX = re.compile(r".*?\((?:\w+ )?pid=(\d+)[^)]*\) ")
-STEP = re.compile(r"\bstep:(\d{1,9}) - ")
-NUMBER = re.compile(r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))")
+STEP = re.compile(r"step(?<!\wstep):(\d{1,9}) - ")
+NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?))"
 TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 ITEM = re.compile(
     rf"'(?P<key>[\w./-]+)' *: *(?:(?P<section>{{)|(?P<value>{TEXT}|\[[^][]*]|[\w.+-]+)(?= *[,}}]))?|{TEXT}|}}"
 )
 CONFIG = "{'actor_rollout_ref': {"
 KEPT = ("actor/", "critic/", "response_length/", "prompt_length/", "rollout_corr/k", "training/rollout_probs", "train/")
+METRIC = re.compile(rf" - ((?:{'|'.join(KEPT)})[^: ]*):{NUMBER}")
 
 
 class Printout:
@@ -64,9 +65,8 @@ def _step_in(line: str) -> RecordedStep | None:
             return {"number": int(logged["step"]), "metrics": {k: float(v) for k, v in given if k.startswith(KEPT)}}
     if "step:" not in line or not (found := STEP.search(line)):
         return None
-    parts = line[found.end() :].split(" - ")[: None if line.endswith("\n") else -1]
-    pairs = (part.partition(":")[::2] for part in parts if part.startswith(KEPT))
-    metrics = {key: float(number[1]) for key, value in pairs if (number := NUMBER.match(value))}
+    end = len(line) if line.endswith("\n") else line.rfind(" - ")
+    metrics = {key: float(number) for key, number in METRIC.findall(line, found.end() - 3, end)}
     return {"number": int(found[1]), "metrics": metrics}
 
 
