@@ -246,3 +246,8 @@ def test_a_file_that_is_cut_or_garbled_gets_a_result_or_a_message(tmp_path_facto
     report = audited(folder, data[: int(kept * len(data))], "--html", folder / "page.html", name=name)
     assert report["status"] in (0, 1, 2, 125)
     assert report["complete"] or report["out"].startswith("rlconform: ")
+
+
+def test_a_kl_that_is_a_sum_is_not_counted_as_judged(audit):
+    report = audit(log(BROKEN["law.first-kl"], 1, config={f"{ACTOR}.loss_agg_mode": "seq-mean-token-sum"}))
+    assert "law.first-kl" not in report["runs"][0]["laws"]

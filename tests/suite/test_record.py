@@ -161,3 +161,17 @@ def test_the_recorder_needs_only_its_folder_and_the_standard_library(cli, tmp_pa
     cli("record", "-o", "record", "--", "true")
     code = "from rlconform.recording import reference, trl, verl"
     subprocess.run([sys.executable, "-S", "-c", code], cwd=tmp_path / "record/hook/lib", env={}, check=True)
+
+
+def test_two_records_with_no_token_in_common_are_no_pass(cli, tmp_path):
+    other = edited(tmp_path, lambda row, _: row.update(response=[303 - id for id in row["response"]]))
+    run = audit(cli, STORED / "record-on-cpu.json", "--beside", other)
+    assert (run.status, "too few tokens in common" in run.out.splitlines()[-1]) == (125, True)
+
+
+def test_a_sampler_that_nothing_can_be_held_to_does_not_pass(cli, tmp_path):
+    record = json.loads((STORED / "record-on-cpu.json").read_text())
+    record["settings"]["old_policy"] = "sampler"
+    del record["steps"][0]["weights"]
+    (tmp_path / "resumed.json").write_text(json.dumps(record))
+    assert audit(cli, "resumed.json", *WITH_THE_MODEL).cases["law.sampler-log-probs/run 1"]["outcome"] == "unsupported"

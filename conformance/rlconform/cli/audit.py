@@ -89,3 +89,5 @@ def _compare(records: list[Record], oracle: Oracle, report: Report) -> None:
         title = f"The two runs first part at their {stage['name']}"
         finding = Finding(title=title, level="must", certain=True, new=True, cases=[], harm="biases")
         report["findings"].insert(0, finding | {"error": stage["note"]})
+    elif all(stage["outcome"] == "not compared" for stage in report["stages"][2:]):  # Past settings and prompts.
+        report["not_judged"].append("the two records have too few tokens in common to compare any number.")

@@ -125,12 +125,12 @@ def first_kl(record: Record, oracle: Oracle) -> None:
     """
     settings = record["settings"]
     step = next((step for step in record["steps"] if step["number"] == 1), record["steps"][0])  # 0 may only validate.
-    names = ["actor/reward_kl_penalty", "critic/kl", *["actor/kl_loss"] * settings.get("one_update", False)]
-    names = [name for name in names if name in step["metrics"]]
+    is_a_mean = "sum" not in settings.get("loss", {"loss_agg_mode": "sum"}).get("loss_agg_mode", "")
+    in_the_loss = ["actor/kl_loss"] if is_a_mean and settings.get("one_update") else []
+    names = [name for name in ("actor/reward_kl_penalty", "critic/kl", *in_the_loss) if name in step["metrics"]]
     if settings["other_reference"] or step["number"] > 1 or not names:
-        raise Unsupported("the run has no KL from before its first update")
-    sums = "sum" in settings.get("loss", {"loss_agg_mode": "sum"}).get("loss_agg_mode", "")
-    for name in (name for name in names if not (sums and name == "actor/kl_loss")):
+        raise Unsupported("the run has no mean KL from before its first update")
+    for name in names:
         if abs(step["metrics"][name]) > 2 * MEAN_LOG_RATIO:  # `abs` does not average rounding away.
             raise _broken(step, name, "the reference policy differs from the first weights", "0")
 

@@ -215,11 +215,12 @@ def hold_the_sampler(record: Record, oracle: Oracle) -> None:
     steps = [s for s in record["steps"] if s.get("weights") == record["model"] or not settings.get("may_be_stale")]
     if settings.get("inexact_sampler") or not steps:
         raise Unsupported("the job's sampler is quantised, has penalties or constraints, or is allowed to lag")
-    for witness in (Witness(record, step, oracle) for step in steps_to_score(steps)):
+    steps = steps_to_score(steps)
+    if settings.get("old_policy") == "sampler" and not any(step.get("weights") for step in steps):
+        raise Unsupported("the record has neither a step's weights nor the actor's own log-probabilities")
+    for witness in (Witness(record, step, oracle) for step in steps):
         if folder := witness.step.get("weights"):
             witness.hold_to_the_pass(SAMPLER, folder)
             actor_is_sound = witness.agrees(ACTOR, folder)
         elif actor_is_sound and witness.has(ACTOR):
             witness.hold_the_sampler_to_the_actor()
-        elif len(steps) == 1:
-            raise Unsupported("the record has neither the step's weights nor the actor's own log-probabilities")

@@ -25,9 +25,8 @@ def observation(case: Entry) -> str:
 
 def same_observation(recorded: str, seen: str) -> bool:
     if (old := RAISED.fullmatch(recorded)) and (new := RAISED.fullmatch(seen)):
-        types = {match["type"].replace("NotImplemented", "Runtime") for match in (old, new)}  # By torch's release.
-        functions = {old["function"], new["function"]} - {None}  # Reports and lists of 0.1.0 have only the type.
-        return len(types) == 1 and len(functions) <= 1
+        # Reports and lists of 0.1.0 have only the type.
+        return old[0] == new[0] or (old["type"] == new["type"] and None in (old["function"], new["function"]))
     shorter, longer = map(_parsed, sorted((recorded, seen), key=len))
     return any(_agree(shorter, value) for value in [longer, *_parts(longer)])
 
