@@ -51,7 +51,7 @@ def _with_the_model(record: Record, model: str | None) -> Record:
     """A later step's weights count if they are still in their place. A dump's first step had the model's."""
     recorded = record.pop("model", None)
     for step in record.get("steps", []):
-        weights = step.pop("weights", None if recorded or step.get("number") != 1 else recorded or "")
+        weights = step.pop("weights", None if recorded or step["number"] != 1 else "")
         if model and weights is not None:
             if weights in (recorded, ""):
                 step["weights"] = model
@@ -78,7 +78,7 @@ def _judge(run: Run, record: Record, oracle: Oracle, model: str) -> None:
         if id in run.broken:
             continue
         if not law.steps_of(record):
-            run.unjudged.setdefault(id, _why_not(law, record, model))
+            run.unjudged[id] = run.unjudged.get(id) or _why_not(law, record, model)
             continue
         try:
             law(record, oracle)

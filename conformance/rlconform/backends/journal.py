@@ -1,7 +1,6 @@
 """What the adapters of `run_job` share: the script that the sampler follows, and the record of the run."""
 
 import json
-import numbers
 import re
 import shutil
 import tempfile
@@ -17,7 +16,7 @@ from rlconform.protocol.jobs import MARK, Job, Logged, Sampling
 from rlconform.protocol.record import SamplerAnswer
 from rlconform.protocol.settings import job_settings
 from rlconform.protocol.tokens import Sampled
-from rlconform.recording.rows import BatchRow
+from rlconform.recording.rows import BatchRow, numbers_in
 
 PEFT_PREFIX = "base_model.model."  # An engine takes an adapter's names with and without it.
 LORA_SETTINGS = ("r", "lora_alpha", "target_modules", "exclude_modules", "peft_type")
@@ -133,8 +132,7 @@ class Journal(Watch):
         self.rows += [row.row() for row in rows]
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        plain = {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
-        values = {key: float(value) for key, value in plain.items() if isinstance(value, numbers.Real)}
+        values = numbers_in(metrics)
         actor, critic = self.current["actor"], self.current["critic"]
         self.logged.append({"step": step, "metrics": values, "rows": self.rows, "actor": actor, "critic": critic})
         if "actor" in self.projections:

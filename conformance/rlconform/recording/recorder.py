@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import json
-import numbers
 import sys
 import time
 import traceback
@@ -15,7 +14,7 @@ from typing import Any
 from rlconform.files import replace_file
 from rlconform.protocol.record import FORMAT, OPTIONS, RECORD, TOKENS, TROUBLE, JobSettings, Record, RecordedStep
 from rlconform.protocol.secrets import redacted
-from rlconform.recording.rows import BatchRow, groups_of, whole_groups
+from rlconform.recording.rows import BatchRow, groups_of, numbers_in, whole_groups
 
 LIBRARIES = ("torch", "torch-npu", "transformers", "peft", "vllm", "sglang", "megatron-core")
 
@@ -100,9 +99,7 @@ class Recorder:
 
     def add_metrics(self, number: int, metrics: Mapping[str, Any]) -> None:
         for step in (step for step in self.steps if step["number"] == number and not self.has_stopped):
-            plain = {key: value.item() if getattr(value, "ndim", 1) == 0 else value for key, value in metrics.items()}
-            values = {key: float(value) for key, value in plain.items() if isinstance(value, numbers.Real)}
-            step["metrics"] = step.get("metrics", {}) | values
+            step["metrics"] = step.get("metrics", {}) | numbers_in(metrics)
             self.write()
 
     def write(self) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from rlconform.protocol.record import Row
@@ -89,3 +90,8 @@ def whole_groups(rows: Sequence[BatchRow], groups: Sequence[int], tokens: int) -
             kept.add(group)
             tokens -= sizes[group]
     return [row.row() | {"group": group} for row, group in zip(rows, groups, strict=True) if group in kept]
+
+
+def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
+    plain = {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
+    return {key: float(value) for key, value in plain.items() if isinstance(value, Real)}

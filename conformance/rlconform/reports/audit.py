@@ -7,7 +7,7 @@ from rlconform.reports.html import render
 from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED
 from rlconform.reports.schema import AuditedRun, Gaps, Report
 from rlconform.reports.terminal import Terminal
-from rlconform.reports.text import counted, one_line
+from rlconform.reports.text import counted, errors_and_warnings, one_line
 
 WIDTH, HEIGHT = 260, 130  # Of a plot.
 
@@ -19,9 +19,8 @@ def exit_status(report: Report) -> int:
 
 
 def verdict(report: Report) -> str:
-    errors = sum(finding["certain"] for finding in report["findings"])
-    counts = f"{counted(errors, 'error')} and {counted(len(report['findings']) - errors, 'warning')}"
-    if errors:
+    counts = errors_and_warnings(report["findings"])
+    if exit_status(report) == DEVIATES:
         return f"This run has a fault: {counts}."
     if report["not_judged"]:
         return f"Not audited: {one_line(report['not_judged'][0])[:600]}"

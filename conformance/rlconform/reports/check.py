@@ -7,7 +7,7 @@ from rlconform.reports.html import render
 from rlconform.reports.report import CONFORMS, DEVIATES, NOTHING_JUDGED
 from rlconform.reports.schema import LaunchEntry, Report
 from rlconform.reports.terminal import Terminal
-from rlconform.reports.text import counted, describe_backend, one_line, printable
+from rlconform.reports.text import counted, describe_backend, errors_and_warnings, one_line, printable
 
 
 def exit_status(report: Report) -> int:
@@ -18,10 +18,9 @@ def exit_status(report: Report) -> int:
 
 
 def verdict(report: Report) -> str:
-    errors = sum(finding["certain"] for finding in report["findings"])
-    counts = f"{counted(errors, 'error')} and {counted(len(report['findings']) - errors, 'warning')}"
+    counts = errors_and_warnings(report["findings"])
     checked = sum(launch["checked"] for launch in report["launches"])
-    if errors:
+    if exit_status(report) == DEVIATES:
         return f"This job would meet a fault: {counts}."
     if gaps := report["not_judged"]:
         return f"Not checked. {one_line(gaps[0])[:600]}" + (

@@ -62,6 +62,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
 
+def errors_and_warnings(findings: list[Finding]) -> str:
+    errors = sum(finding["certain"] for finding in findings)
+    return f"{counted(errors, 'error')} and {counted(len(findings) - errors, 'warning')}"
+
+
 def tags(finding: Finding) -> str:
     """What it is ordered by."""
     if "certain" in finding:
