@@ -18,12 +18,17 @@ REFERENCE_PYTHON = os.environ.get("RLCONFORM_REFERENCE_PYTHON", sys.executable)
 
 
 def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=None):
-    """Run the command as a user would. `run` also writes a report, which comes back parsed."""
+    """Run the command as a user would. `run` also writes a report, which comes back parsed.
+
+    It carries results over only in a test that has a cache of its own.
+    """
     report = Path(cwd) / "report.json"
     report.unlink(missing_ok=True)
     words = [*command, *map(str, arguments)]
     if arguments[0] == "run" and "--json" not in arguments:
         words += ["--json", str(report)]
+    if arguments[0] == "run" and "XDG_CACHE_HOME" not in (env or {}):
+        words.append("--fresh")
     env = os.environ | {"GITHUB_STEP_SUMMARY": ""} | (env or {})
     done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     parsed = json.loads(report.read_text()) if report.exists() else None
@@ -33,7 +38,7 @@ def run_cli(*arguments, cwd, command=(sys.executable, "-m", "rlconform"), env=No
 
 FORBID = """
 import errno, os, platform, sys
-from rlconform.scripts import sandbox
+from rlconform import sandbox
 numbers = {"namespaces": {"x86_64": 272, "aarch64": 97}[platform.machine()], "landlock": 444}
 refusals = [each for name in sys.argv[1].split() for each in sandbox.answering(numbers[name], errno.EPERM)]
 sandbox.install_filter([*refusals, (sandbox.RETURN, 0, 0, sandbox.ALLOW)])

@@ -28,6 +28,10 @@ class UnclearRefusal(Deviation):
     """The stack refuses what it may, without saying why. That is no pass, and only a `should` fails."""
 
 
+class Excused(Deviation):
+    """The stack does not run the job as usual, and may be right not to. That passes, unless a baseline does run it."""
+
+
 class BackendError(BaseException):
     """The worker died or hung, or the adapter or an oracle broke: `error`.
 

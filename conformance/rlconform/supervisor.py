@@ -10,9 +10,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE = 1, 36, 4
 STOPPING = {signal.SIGTERM, signal.SIGHUP}
@@ -33,13 +34,22 @@ def run_supervised(command: Sequence[str | Path], environment: Mapping[str, str]
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
 
-def _start(command: list[str]) -> int:
+def supervise(is_wanted: Callable[[], bool], linger: float = 0) -> int | None:
+    """Fork, and return None in the child. Here, return its status once it and all its descendants have ended."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGINT, *STOPPING})
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     if child := os.fork():
-        return child
+        status = _wait(child, is_wanted, linger)
+        _kill_descendants()
+        return status
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return None
+
+
+def _become(command: list[str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
         os.execvp(command[0], command)
     except OSError as error:
@@ -47,11 +57,11 @@ def _start(command: list[str]) -> int:
     os._exit(127)
 
 
-def _wait(child: int, parent: int, linger: float) -> int:
+def _wait(child: int, is_wanted: Callable[[], bool], linger: float) -> int:
     """The command's status, which is negative for a signal."""
     status, deadline = -signal.SIGTERM, float("inf")
     with suppress(ChildProcessError):  # No descendant is left.
-        while os.getppid() == parent and time.monotonic() < deadline:
+        while is_wanted() and time.monotonic() < deadline:
             ended, how = os.waitpid(-1, os.WNOHANG)
             if ended == child:
                 status, deadline = os.waitstatus_to_exitcode(how), time.monotonic() + linger
@@ -74,10 +84,8 @@ def _kill_descendants() -> None:
 
 
 def main(parent: int, linger: float, command: list[str]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGINT, *STOPPING})
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-    status = _wait(_start(command), parent, linger)
-    _kill_descendants()
+    if (status := supervise(lambda: os.getppid() == parent, linger)) is None:
+        _become(command)
     if status < 0:
         ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0)
         with suppress(OSError):  # SIGKILL has no other handler.

@@ -206,7 +206,7 @@ def write_defaults():
 def judged(name, *selection, **environment):
     """The report stays, for a look at what is not explained."""
     report = source(name).with_name(f"{name}{selection[0]}.json")
-    command = [sys.executable, "-m", "rlconform", "run", *flags(name), *selection, "--json", report]
+    command = [sys.executable, "-m", "rlconform", "run", *flags(name), *selection, "--fresh", "--json", report]
     subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | environment, check=False)
     return json.loads(report.read_bytes())
 

@@ -115,14 +115,14 @@ def test_a_case_that_is_no_longer_judged_fails_the_run_and_says_why(compare):
 def test_a_second_run_asks_the_base_nothing_until_the_base_changes(compare, judge, tmp_path):
     def base_was_asked():
         asked = "/base/" in (tmp_path / "requests").read_text()
-        (tmp_path / "requests").unlink()
+        (tmp_path / "requests").write_text("")
         return asked
 
     first = compare(blind_to("gemma4"), SOUND)
     assert base_was_asked()
-    assert judge("base").cases == first.cases
+    assert judge("base").cases == {name: case | {"carried_over": True} for name, case in first.cases.items()}
     assert not base_was_asked()
-    write(tmp_path / "base", SOUND)
+    write(tmp_path / "base", blind_to("none"))
     assert changes(judge("base")) == {}
     assert base_was_asked()
 

@@ -15,6 +15,7 @@ from mutation import RLREF, first_objection, mutable_reference
 from rlconform.laws import explanations
 from rlconform.resources import GOLDEN
 from rlconform.rules import all_rules
+from rlconform.rules.sweep.choices import GENERATED, Job
 from rlconform.testing import Scope
 
 RULES = {rule.id: rule for rule in all_rules()}
@@ -39,6 +40,8 @@ def test_the_rule_catches_it(sessions, fault):
         sources[file] = text.replace(old, new)
     session = sessions(fault.device, fault.own)
     cases = [case for case in RULES[fault.rule].cases(session.scope) if re.search(fault.cases, case.id)]
+    if fault.rule == GENERATED:
+        cases = [Job.named(f"{GENERATED}/{fault.cases}").case]
     if fault in WORST:
         cases = [case for case in cases if case.tier == "quick"]
     objection = first_objection(session, sources, cases)
@@ -60,7 +63,7 @@ def test_a_rule_says_what_why_and_from_where(rule):
     assert rule.why
     assert rule.source
     assert re.fullmatch(r"[a-z]+\.[a-z0-9-]+", rule.id)
-    assert rule.cases(Scope()) or rule.area in ("recipe", "device")
+    assert rule.cases(Scope()) or rule.area in ("recipe", "device", "sweep")
 
 
 def test_goldens_are_strict_json():

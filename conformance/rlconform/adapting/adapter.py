@@ -12,6 +12,7 @@ from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Description, Method, Offers
 from rlconform.protocol.unsupported import WrongUsage
 from rlconform.standins import trials
+from rlconform.standins.probes import kept_in
 
 
 class StackRaised(Exception):
@@ -39,6 +40,7 @@ class Adapter:
     package = ""  # The stack's top-level package. What is raised in it is the stack's answer, not an adapter's error.
     stand_ins: tuple[str, ...] = ()  # What the adapter replaces without a `StandIn`, for the report.
     own: tuple[Method, ...] = ()  # What the stack has changed on purpose, as `--own` takes it.
+    can_be_forked = False  # Whether it holds no process, connection or device once it has described itself.
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
@@ -55,9 +57,7 @@ class Adapter:
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:
         """What `make` returns, kept for later requests."""
-        if key not in self.cache:
-            self.cache[key] = make()
-        return self.cache[key]
+        return kept_in(self.cache, key, make)
 
     def describe(self) -> Description:
         """What is being tested. Raising here means that the backend does not start."""
@@ -88,6 +88,9 @@ class Adapter:
     def offers(self) -> Offers:
         """Above all the names that the stack registers. Each gets the general rules."""
         return {}
+
+    def warm_up(self) -> None:
+        """Import and compose what every job would, before this worker is forked for each of many."""
 
     def try_engines(self, engines: list[str], model: str) -> None:
         for engine in engines:

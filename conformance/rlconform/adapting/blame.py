@@ -123,15 +123,16 @@ def origin(error: BaseException, adapter: Adapter | None) -> dict[str, str]:
     return {"place": "", "function": ""}
 
 
-def raised(error: BaseException, adapter: Adapter | None) -> dict[str, str]:
+def raised(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     """The stack's exception, for an answer. A bare `assert` says what is wrong only in its `line`."""
     error = (error.__cause__ or error) if isinstance(error, StackRaised) else error
     if isinstance(error, RankRaised):
         return error.args[0]
     *_, first = _chain(error)
     frames = traceback.extract_tb(first.__traceback__)
-    line = frames[-1].line or "" if frames and not str(first) else ""
-    return {"type": type(error).__name__, "message": message_of(error), "line": line, **origin(error, adapter)}
+    line = frames[-1].line or "" if frames else ""
+    about = {"line": "" if str(first) else line, "is_deliberate": bool(REFUSES.match(line))}
+    return {"type": type(error).__name__, "message": message_of(error), **about, **origin(error, adapter)}
 
 
 def blame(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.unsupported import BY_CAUSE
 from rlconform.resources import PACKAGE
 from rlconform.standins import USED
-from rlconform.standins.probes import RAN
+from rlconform.standins.probes import note_all
 
 RELAYED = "relayed"  # In an adapter's cache: the devices of the first rank's results, and its precision.
 
@@ -40,8 +40,8 @@ def _start(rank: int, count: int, device: str, store: Path) -> Any:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
 
 
-def _dismiss(adapter: Adapter) -> None:
-    for worker in adapter.cache.pop("ranks", ((), []))[1]:
+def _dismiss(adapter: Adapter, slot: str) -> None:
+    for worker in adapter.cache.pop(slot, ((), []))[1]:
         worker.kill()
         worker.wait()
 
@@ -54,7 +54,7 @@ def _ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
     answers = [readers.submit(_answer_of, worker) for worker in workers]
     readers.shutdown(wait=False)
     answer = next((each for each in as_completed(answers) if "result" not in each.result()), answers[0]).result()
-    RAN.update(answer.get("ran", ()))
+    note_all(answer.get("ran", ()))
     USED.update(answer.get("stand_ins", ()))
     return answer
 
@@ -70,16 +70,17 @@ def on_ranks(adapter: Adapter, op: str, args: dict[str, Any]) -> Any:
     forks = bool(engines) and adapter.device == "cpu"
     greeting = adapter.greeting | ({"engines": engines, "forks": forks} if engines else {})
     kind, answer = (engines, size := 1 if forks else count), {"result": None}
-    if adapter.cache.get("ranks", [None])[0] != kind:
-        _dismiss(adapter)
+    slot = f"ranks on {engines}" if forks and args.get("apart") else "ranks"  # A sweep takes the engines in turn.
+    if adapter.cache.get(slot, [None])[0] != kind:
+        _dismiss(adapter, slot)
         store = Path(tempfile.mkdtemp(dir=Path.cwd()), "store")
-        adapter.cache["ranks"] = kind, [_start(rank, size, adapter.device, store) for rank in range(size)]
-        answer = _ask(adapter.cache["ranks"][1], {"op": "start", "args": greeting})
+        adapter.cache[slot] = kind, [_start(rank, size, adapter.device, store) for rank in range(size)]
+        answer = _ask(adapter.cache[slot][1], {"op": "start", "args": greeting})
     if started := "result" in answer:
-        answer = _ask(adapter.cache["ranks"][1], {"op": op, "args": args})
+        answer = _ask(adapter.cache[slot][1], {"op": op, "args": args})
     # After a failure, another rank may be waiting in a collective. An engine leaves its state in a process.
     if not (forks and started and "id" in answer) and (engines or "result" not in answer):
-        _dismiss(adapter)
+        _dismiss(adapter, slot)
     _raise_unless_answered(answer)
     adapter.cache[RELAYED] = {key: answer[key] for key in ("devices", "precision")}
     return answer["result"]

@@ -65,7 +65,7 @@ class HeldWeights:
 
         if self._saved is None:
             folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
-            shutil.copyfile(self.model / "config.json", folder / "config.json")
+            shutil.copytree(self.model, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
             save_file(self.tensors, folder / "model.safetensors", {"format": "pt"})
             if self.adapter:
                 (folder / "lora_adapter").mkdir()

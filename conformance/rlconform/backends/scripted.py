@@ -94,6 +94,8 @@ def write_files(files: list[StoredRows]) -> list[str]:
         rows = with_pictures(columns, save)
         if file["format"] == "jsonl":
             paths[-1].write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        elif file["format"] == "json":
+            paths[-1].write_text(json.dumps(rows, indent=2))
         else:
             inferred = pyarrow.Table.from_pylist(rows).schema
             table = pyarrow.Table.from_pylist(rows, pyarrow.schema(_in_order(pyarrow.struct(inferred), rows)))
@@ -101,6 +103,11 @@ def write_files(files: list[StoredRows]) -> list[str]:
                 table = table.replace_schema_metadata({"huggingface": json.dumps(AS_DATASETS_WRITES_IMAGES)})
             pyarrow.parquet.write_table(table, paths[-1])
     return [str(path) for path in paths]
+
+
+def one_or_several(files: list[str]) -> str | list[str]:
+    """As a user gives them."""
+    return files if files[1:] else files[0]
 
 
 def walk(

@@ -16,6 +16,7 @@ from rlconform.engine.judging import describe_backend, run_cases
 from rlconform.engine.reach import STEP
 from rlconform.engine.selection import all_cases
 from rlconform.engine.session import Session, open_session
+from rlconform.engine.team import Team
 from rlconform.errors import BackendError, Deviation, NothingJudged, UsageError
 from rlconform.findings import findings_in, known_faults
 from rlconform.protocol import Unsupported
@@ -148,7 +149,7 @@ def _of_the_cases(
     session.client.options = replace(session.client.options, model=own_model(job))
     cases, sure = cases_of(job, all_cases(session.scope), faults.values(), through_its_module)
     runs: dict[str, frozenset[str]] = {}
-    cases = run_cases(session, cases, report | {"cases": results}, runs)
+    cases = run_cases(Team(session), cases, report | {"cases": results}, runs)
     sure |= {case.id for case in cases if case.rule.id == STEP and not job.own_module}
     gaps += [f"{case['id']}: {case['reason']}" for case in results if case["outcome"] == "error"]
     stuck = [f"{case['id']}: {case['reason']}" for case in results if case["rule"] == STEP]

@@ -8,6 +8,7 @@ from rlconform.engine.reach import STEP
 from rlconform.reports.report import exit_status, load_complete
 from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
+from rlconform.rules.sweep.choices import GENERATED
 
 ABSENT: Entry = {"outcome": "unsupported", "reason": "the newer report lacks it"}
 
@@ -22,7 +23,9 @@ def main(arguments: argparse.Namespace) -> int:
     old, new = load_complete(arguments.old), load_complete(arguments.new)
     baseline = baseline_of(old["cases"], arguments.old)
     cases = {case["id"]: _uncompared(case) | ABSENT for case in old["cases"] if case["id"] in baseline}
-    cases = {case_id: case for case_id, case in cases.items() if case["rule"] != STEP}  # A run adds it where it must.
+    cases = {
+        case_id: case for case_id, case in cases.items() if case["rule"] not in (STEP, GENERATED)
+    }  # Runs add them.
     for case in new["cases"]:
         accepted = case["outcome"] == "known" and case["id"] not in baseline  # By its own list, on a wider selection.
         cases[case["id"]] = case if accepted else _uncompared(case)

@@ -16,7 +16,7 @@ from rlconform.reports.junit import as_junit
 from rlconform.reports.schema import Report
 from rlconform.reports.terminal import Terminal
 from rlconform.reports.text import verdict
-from rlconform.testing.options import Options
+from rlconform.testing.options import TIERS, Options
 
 WRITERS = {"json": reports.as_json, "junit": as_junit, "html": as_html}
 
@@ -24,8 +24,12 @@ WRITERS = {"json": reports.as_json, "junit": as_junit, "html": as_html}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
     parser.add_argument(
-        "--tier", choices=["quick", "full"], help="full adds two ranks, longer runs, and every crossing"
+        "--tier", choices=TIERS, help="full adds two ranks, longer runs and every crossing, and sweep generated jobs"
     )
+    parser.add_argument(
+        "--budget", type=float, metavar="MINUTES", help=f"for a sweep's generated jobs (default: {Options.budget:g})"
+    )
+    parser.add_argument("--fresh", action="store_true", help="judge every case, and carry no earlier result over")
     parser.add_argument("--engine", action="append", choices=ENGINES, help="only the cases on this real engine")
     parser.add_argument("--rule", action="append", metavar="GLOB", help="only these rules, such as 'wiring.*'")
     parser.add_argument("--case", action="append", metavar="ID", help="only this case")

@@ -85,6 +85,8 @@ def options_from(arguments: argparse.Namespace) -> Options:
         read_file(file)
     if not options.timeout > 0:
         raise UsageError(f"--timeout {options.timeout:g}: give a number of seconds above 0.")
+    if "budget" in values and not (options.sweeps and options.budget >= 0):
+        raise UsageError(f"--budget {options.budget:g}: it takes minutes, from 0 on, and is for --tier sweep.")
     if options.jobs is not None and options.jobs < 1:
         raise UsageError(f"--jobs {options.jobs}: give a number from 1 on.")
     check_selection(options)

@@ -53,7 +53,9 @@ def accepted(report: Report, existing: str | None = None) -> str:
         tables.append(_deviation(reason, [device] if others else [], map(_line, cases)))
 
     # A case that erred is not accepted, and so has to pass.
-    passed = {case["id"] for case in report["cases"] if case["outcome"] in ("passed", "error")}
+    passed = {
+        case["id"] for case in report["cases"] if case["outcome"] in ("passed", "error") and "excused" not in case
+    }
     passed -= earlier.deviations.keys() - outdated
     _write_passed(judged, device, passed | (earlier.passed.keys() - settled))
     for name, kept in (("deviation", [table for table in tables if table["cases"]]), ("judged", judged)):

@@ -3,8 +3,9 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from rlconform.engine.cache import keep_base, used
@@ -27,6 +28,14 @@ class Base:
     name: str  # For a verdict.
     commit: str | None = None
     found_as: str | None = None  # How `auto` came to it.
+
+    def counterparts_of(self, folders: Iterable[str]) -> Iterator[str]:
+        """Its packages of the same names, as far as one can tell without starting it."""
+        for name in (Path(folder).name for folder in folders):
+            found = (path for depth in ("", "*/", "*/*/") for path in sorted(self.folder.glob(depth + name)))
+            yield from map(
+                str, islice((path for path in found if path.is_file() or (path / "__init__.py").exists()), 1)
+            )
 
 
 def find(package: str | None, upstream: str | None) -> Base:

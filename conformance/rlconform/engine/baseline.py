@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from rlconform.reports.observations import observation, same_observation
 from rlconform.reports.schema import Entry
@@ -51,7 +51,7 @@ def baseline_of(cases: Iterable[Entry], name: str) -> Baseline:
     for case in cases:
         if case["outcome"] in ("failed", "known"):
             baseline[case["id"]] = Expected("failed", observation(case), f"{name} fails in the same way.")
-        elif case["outcome"] != "unsupported":
+        elif case["outcome"] != "unsupported" and "excused" not in case:
             baseline[case["id"]] = Expected("passed")
     return baseline
 
@@ -59,6 +59,8 @@ def baseline_of(cases: Iterable[Entry], name: str) -> Baseline:
 def compared(case: Entry, baseline: Baseline) -> Entry:
     """The case's entry as `known` if the baseline accepts its failure, or with its `change` if it has one."""
     before = baseline.get(case["id"], NO_VERDICT)
+    if before.outcome == "passed" and "excused" in case:
+        case = cast(Entry, {key: value for key, value in case.items() if key != "excused"} | case["excused"])
     if before.outcome == case["outcome"] == "failed" and before.matches(case):
         return case | {"outcome": "known", "known": before.reason}
     if not (change := CHANGES.get((before.outcome, case["outcome"]))):

@@ -1,8 +1,7 @@
-"""The cache: bases, their results, and the stacks' compiled modules. Any entry may be deleted at any time."""
+"""The cache: bases, earlier results, and the stacks' compiled modules. Any entry may be deleted at any time."""
 
 import hashlib
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -14,9 +13,8 @@ from rlconform.errors import NothingJudged
 from rlconform.resources import CACHE
 
 MOST_DAYS = 30  # Since an entry was last used.
-MOST_ENTRIES = {"bases": 20, "results": 50, "probed": 10_000}
+MOST_ENTRIES = {"bases": 20, "results": 30, "probed": 10_000}
 CODE = (".py", ".yaml", ".yml", ".json", ".toml", ".jinja", ".sh", ".safetensors")
-VARIABLE = re.compile(rb"\b[A-Z][A-Z0-9_]{2,}\b")
 
 
 @contextmanager
@@ -35,6 +33,12 @@ def used(entry: Path) -> bool:
     with suppress(OSError):
         os.utime(entry)
     return os.path.exists(entry)  # noqa: PTH110
+
+
+def last_use(entry: Path) -> float:
+    with suppress(OSError):
+        return entry.stat().st_mtime
+    return 0
 
 
 def keep_base(fill: Callable[[Path], str]) -> Path:
@@ -77,16 +81,23 @@ def _has_code(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("*.py", "*.sh", "*/__init__.py"))
 
 
-def digest(files: Iterable[Path], with_variables: bool = False) -> str:
-    """Of their names and content, and of the environment's variables that they mention. Weights count by their date."""
+def digest(files: Iterable[Path], root: str = "") -> str:
+    """Of their content, and of their names below `root`. Weights count by their date."""
     hashed = hashlib.sha256()
-    mentioned: set[bytes] = set()
     for file in files:
-        hashed.update(os.fsencode(file))
+        hashed.update(os.fsencode(str(file).removeprefix(root)))
         with suppress(OSError):
-            status = file.stat()
-            content = file.read_bytes() if status.st_size < 5e6 else f"{status.st_size} {status.st_ctime_ns}".encode()
-            hashed.update(hashlib.sha256(content).digest())
-            mentioned.update(VARIABLE.findall(content) if with_variables and file.suffix != ".json" else ())
-    hashed.update(repr(sorted(item for item in os.environb.items() if item[0] in mentioned)).encode())
+            hashed.update(hashlib.sha256(file.read_bytes() if file.stat().st_size < 5e6 else _dated(file)).digest())
     return hashed.hexdigest()
+
+
+def digest_of_dates(files: Iterable[str]) -> str:
+    """For the thousands of files that libraries have."""
+    return hashlib.sha256(b"".join(map(_dated, files))).hexdigest()
+
+
+def _dated(file: str | Path) -> bytes:
+    with suppress(OSError):
+        status = os.stat(file)  # noqa: PTH116
+        return f"{status.st_size} {status.st_ctime_ns},".encode()
+    return b","

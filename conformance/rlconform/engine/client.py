@@ -5,9 +5,10 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlconform import protocol
 from rlconform.engine.process import WorkerLost, WorkerProcess
@@ -51,18 +52,27 @@ def worker_environment(folder: Path) -> dict[str, str]:
     return environment | WORKER_ENVIRONMENT | caches
 
 
+class ForkServer(NamedTuple):
+    """A worker that has imported the stack, and from which others are forked."""
+
+    folder: Path
+    description: Description
+
+
 class Client:
     """One worker, replaced when it is lost."""
 
     def __init__(self, options: Options, folder: Path) -> None:
         self.options, self.folder = options, folder
         self._worker: WorkerProcess | None = None
+        self.server: ForkServer | None = None
+        self._own_server: WorkerProcess | None = None
         self._description: Description | None = None
         self._number = 0
         self._losses: Counter[str] = Counter()
         self._total_losses = 0
         self._answers: dict[str, str] = {}
-        self.ran_at_start: set[str] = set()  # The stack's functions.
+        self.ran_at_start: set[str] = set()  # The stack's functions, with their marks.
         self.modules: set[str] = set()  # The files that its workers have imported.
 
     def greeting(self) -> dict[str, Any]:
@@ -76,7 +86,10 @@ class Client:
 
     def launch(self) -> WorkerProcess:
         """Start the worker if none runs, without waiting for it."""
-        if self._worker is None:
+        if self._worker is None and self.server:
+            self._worker = WorkerProcess(self.server.folder, self.environment(), self.folder)
+            self._description = self.server.description
+        elif self._worker is None:
             self._worker = WorkerProcess(self.command(), self.environment(), self.folder)
             self._worker.send({"id": 0, "op": "start", "args": self.greeting()})
             self._description = None
@@ -91,7 +104,7 @@ class Client:
             except WorkerLost as loss:
                 answer = {"error": f"{loss}{_last_words(worker.output())}"}
             if "result" not in answer:
-                self.close()
+                self.dismiss_the_worker()
                 if "usage" in answer:
                     flag = "" if answer["error"].startswith("--") else f"--backend {self.options.backend}: "
                     raise UsageError(f"{flag}{answer['error']}.")
@@ -103,18 +116,31 @@ class Client:
                 self._description = checked(answer["result"], Description, "describe")
                 self._description.setdefault("stand_ins", []).extend(answer.get("stand_ins", ()))
             except Malformed as problem:
-                self.close()
+                self.dismiss_the_worker()
                 raise NothingJudged(f"the adapter's answer is malformed: {problem}") from None
         return self._description
+
+    def become_a_fork_server(self, for_jobs: bool = False) -> None:
+        """If its worker can. Its later workers are forks of that, as are those of a client that gets its `server`."""
+        description = self.describe()
+        answer = self._send("serve_forks", {"for_jobs": for_jobs}, 1)[0] if self.options.device == "cpu" else {}
+        self.ran_at_start.update(answer.get("ran", ()))
+        if answer.get("result"):
+            self.server, self._own_server, self._worker = ForkServer(self.folder, description), self._worker, None
 
     def _note(self, modules: Iterable[str]) -> None:
         """Those in the run's scratch folder are the cases' own, and end with it."""
         self.modules.update(file for file in modules if not file.startswith(f"{self.folder.parent}{os.sep}"))
 
-    def close(self) -> None:
+    def dismiss_the_worker(self) -> None:
         if self._worker:
             self._worker.stop()
         self._worker = None
+
+    def close(self) -> None:
+        self.dismiss_the_worker()
+        if self._own_server:
+            self._own_server.stop()
 
     def forget(self) -> None:
         """Ask anew from here on."""
@@ -156,13 +182,13 @@ class Client:
         except WorkerLost as loss:
             self._losses[kind] += 1
             self._total_losses += 1
-            self.close()
+            self.dismiss_the_worker()
             raise BackendError(f"{loss}{_last_words(worker.output())}") from None
         self._note(answer.pop("modules", ()))
         self._losses[kind] = self._losses[kind] + 1 if "replace" in answer and "error" in answer else 0
         self._total_losses += bool(self._losses[kind])
         if "replace" in answer:  # Its device or its host has failed.
-            self.close()
+            self.dismiss_the_worker()
         return answer, worker.output()
 
 
@@ -182,6 +208,20 @@ class BackendClient(Client):
             "is_base": self.options.is_base,
             "external_libs": [str(Path(file).absolute()) for file in self.options.external_lib],
         }
+
+    def _send(self, op: str, args: dict[str, Any], patience: float) -> tuple[dict[str, Any], str]:
+        """A request that runs `apart` has a worker to itself, as one on an engine has anyway."""
+        if not args.get("apart"):
+            return super()._send(op, args, patience)
+        if args.get("engines"):
+            self._losses.clear()
+            self._total_losses = 0
+            return super()._send(op, args, patience)
+        with closing(BackendClient(self.options, self.folder.with_name("apart"))) as alone:
+            alone.server = self.server
+            answer = Client._send(alone, op, args, patience)
+        self.modules |= alone.modules
+        return answer
 
 
 class KernelClient(BackendClient):

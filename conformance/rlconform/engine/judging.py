@@ -1,14 +1,12 @@
 """A run from its start to its report."""
 
-from collections.abc import Callable, Collection, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from rlconform.engine.against import judge_base
 from rlconform.engine.base import Base, find
 from rlconform.engine.baseline import ANY_FAILURE, Baseline, Expected, compared
-from rlconform.engine.coverage import changed_functions, functions_of
-from rlconform.engine.jobs import run_shared, start_helpers
+from rlconform.engine.code import changed_functions, functions_of, texts_of
 from rlconform.engine.known import KnownList
 from rlconform.engine.plugin import Result
 from rlconform.engine.reach import engines_left_out, not_judged, plainest_jobs, worth_reporting
@@ -17,13 +15,17 @@ from rlconform.engine.selection import (
     cases_before_skipping,
     check_engines,
     check_skips,
+    generated_case,
     only_the_project,
     select_cases,
 )
-from rlconform.engine.session import Session, open_session
+from rlconform.engine.session import Session
+from rlconform.engine.sweeping.start import start
+from rlconform.engine.team import Team, open_team
 from rlconform.findings import failures, findings_in
 from rlconform.findings.faults import release
 from rlconform.protocol.engines import ENGINES
+from rlconform.protocol.functions import functions_among
 from rlconform.reports.schema import Entry, Report
 from rlconform.reports.terminal import Terminal
 from rlconform.stacks import RELEASES
@@ -37,16 +39,19 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
     changed: list[str] = []
     of_the_base: Baseline = {}
     try:
-        with start_helpers(options) as helpers, open_session(options) as session:
-            describe_backend(session, report)
+        with open_team(options) as team:
+            describe_backend(session := team.session, report)
             description, scope = session.client.describe(), session.scope
             if options.against == "auto":
                 base = find(description.get("path"), options.upstream)
             cases = _choose_cases(session, listed, report)
             terminal.header(report, cases, options, only_the_project(scope))
             with terminal.progress(cases) as advance:
-                cases = run_cases(session, cases, report, runs, helpers, advance)
-        complete, ran = len(report["cases"]) == len(cases), session.client.ran_at_start.union(*runs.values())
+                cases = run_cases(team, cases, report, runs, advance)
+            if options.sweeps:
+                cases += _run_generated_jobs(team, base, listed, report, runs, terminal)
+        complete = len(report["cases"]) == len(cases)
+        ran = functions_among(session.client.ran_at_start).union(*runs.values())
         if reasons := not_judged(options, cases, report["cases"]):
             report["not_judged"] = reasons
         if left_out := engines_left_out(scope, cases, report["cases"]):
@@ -54,14 +59,14 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
         folders = description.get("folders", [])
         if base and complete:
             of_the_base = judge_base(report, scope, description, cases, base, terminal)
-            edited = changed = changed_functions(folders, report["against"].pop("folders") or [])
+            edited = changed = changed_functions(texts_of(folders), texts_of(report["against"].pop("folders") or []))
             if folders:
                 report["against"]["functions"] = _by_whether_they_ran(changed, ran)
             if not report["against"].get("has_the_project", True):  # All of that is new, and sets no failure apart.
                 changed = [name for name in changed if name.startswith(f"{Path(folders[0]).name}/")]
             _keep_the_sources_own_trainers(report, edited)
         if options.coverage and folders:
-            report["functions"] = _by_whether_they_ran(functions_of(folders), ran)
+            report["functions"] = _by_whether_they_ran(dict(functions_of(texts_of(folders))), ran)
         report["complete"] = complete
     finally:
         has_baseline = "against" in report or bool(options.known)
@@ -105,39 +110,66 @@ def _cured_by_kernels(report: Report) -> Baseline:
 
 
 def run_cases(
-    session: Session,
+    team: Team,
     cases: list[Case],
     report: Report,
     runs: dict[str, frozenset[str]],
-    helpers: Sequence[Connection] = (),
     advance: Callable[[Entry], None] = lambda _: None,
 ) -> list[Case]:
     """Fills `report` and `runs`. Returns the cases, with the plainest job of each trainer that does not take it."""
     trainers: dict[str, dict[str, bool]] = {}
-    entries, backend = report["cases"], report["backend"]
+    entries = report["cases"]
 
     def keep(result: Result) -> None:
-        entries.append(entry := result.entry)
-        runs[entry["id"]], trainers[entry["id"]] = result.ran, result.trainers
-        backend["stand_ins"] = sorted({*backend["stand_ins"], *result.stand_ins})
+        _add(result, report, runs)
+        trainers[result.entry["id"]] = result.trainers
 
     def keep_and_advance(result: Result) -> None:
         keep(result)
         advance(result.entry)
 
-    cases, scope, tried = list(cases), session.scope, dict[str, Result]()
+    cases, scope, tried = list(cases), team.session.scope, dict[str, Result]()
     everything = all_cases(scope)
     try:
-        run_shared(session, cases, helpers, keep_and_advance)
+        team.run(cases, keep_and_advance)
         plainest, needed = plainest_jobs(scope.options, everything, entries, trainers)
-        steps = session.run(plainest, on_result=lambda result: tried.update({result.entry["id"]: result}))
-        for entry in worth_reporting(steps, needed):
+        team.run(plainest, lambda result: tried.update({result.entry["id"]: result}))
+        for entry in worth_reporting([result.entry for result in tried.values()], needed):
             cases += [case for case in plainest if case.id == entry["id"]]
             keep(tried[entry["id"]])
     finally:
         order = {case.id: place for place, case in enumerate(everything)}
-        entries.sort(key=lambda entry: order[entry["id"]])
+        entries.sort(key=lambda entry: order.get(entry["id"], len(order)))
     return cases
+
+
+def _add(result: Result, report: Report, runs: dict[str, frozenset[str]]) -> None:
+    report["cases"].append(result.entry)
+    runs[result.entry["id"]] = result.ran
+    if not result.stand_ins.issubset(stand_ins := report["backend"]["stand_ins"]):
+        report["backend"]["stand_ins"] = sorted(result.stand_ins.union(stand_ins))
+
+
+def _run_generated_jobs(
+    team: Team,
+    base: Base | None,
+    listed: KnownList,
+    report: Report,
+    runs: dict[str, frozenset[str]],
+    terminal: Terminal,
+) -> list[Case]:
+    folders, options = team.session.client.describe().get("folders", []), team.session.scope.options
+    changed = changed_functions(texts_of(folders), texts_of(base.counterparts_of(folders))) if base else []
+    found = start(team, frozenset().union(*runs.values()), changed, [*listed.deviations, *listed.passed])
+    try:
+        with terminal.sweeping(options.budget) as advance:
+            team.work(found.take, lambda result: advance(found.learn(result)))
+    finally:
+        results = [result for result in found.worth_reporting() if result.entry["id"] not in runs]
+        for result in results:
+            _add(result, report, runs)
+        report["sweep"] = found.progress()
+    return [generated_case(result.entry["id"]) for result in results]
 
 
 def describe_backend(session: Session, report: Report) -> None:
@@ -165,5 +197,5 @@ def _choose_cases(session: Session, listed: KnownList, report: Report) -> list[C
     return cases
 
 
-def _by_whether_they_ran(names: Collection[str], ran: set[str]) -> dict[str, list[str]]:
+def _by_whether_they_ran(names: Collection[str], ran: Collection[str]) -> dict[str, list[str]]:
     return {"ran": [name for name in names if name in ran], "not_run": [name for name in names if name not in ran]}

@@ -9,7 +9,7 @@ from typing import Any
 import tomli
 
 from rlconform.engine.baseline import Baseline, Expected
-from rlconform.engine.selection import nearest
+from rlconform.engine.selection import is_generated, nearest
 from rlconform.errors import UsageError
 from rlconform.findings.faults import faults_of, release
 from rlconform.rules import all_rules
@@ -32,7 +32,11 @@ class KnownList:
         deviating = [case_id for case_id in self.deviations if whole_run or _rule_of(case_id) in rules]
         # A script that was deleted is no loss of coverage.
         passed = [i for i in sorted(self.passed) if _rule_of(i) in rules and not i.startswith("recipe.")]
-        return [case_id for case_id in deviating + passed if case_id not in defined and "/own-" not in case_id]
+        return [
+            case_id
+            for case_id in deviating + passed
+            if not (case_id in defined or "/own-" in case_id or is_generated(case_id))
+        ]
 
 
 def _rule_of(case_id: str) -> str:

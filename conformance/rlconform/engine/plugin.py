@@ -10,8 +10,9 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 
 from rlconform.engine.methods import allowing_for_a_method
-from rlconform.errors import BackendError, Deviation
+from rlconform.errors import BackendError, Deviation, Excused
 from rlconform.protocol import Unsupported
+from rlconform.protocol.functions import functions_among
 from rlconform.protocol.host import is_full
 from rlconform.protocol.secrets import redacted
 from rlconform.reports.schema import Entry, entry_of
@@ -35,6 +36,7 @@ class Result(NamedTuple):
     ran: frozenset[str]  # The stack's functions.
     trainers: dict[str, bool]  # The entrypoints that it asked, and whether for a step.
     stand_ins: frozenset[str]
+    marked: frozenset[str]  # What else it depends on, as `rlconform.protocol.functions` marks it.
 
 
 class Plugin:
@@ -101,7 +103,8 @@ class Plugin:
             evidence = EVIDENCE.get()
             entry = allowing_for_a_method(_entry(item.stash[CASE], ending, evidence), self._offers)
             entry = self._workspace.portable(entry)
-            self._on_result(Result(entry, frozenset(evidence.ran), _trainers(evidence), frozenset(evidence.stand_ins)))
+            ran, stand_ins = functions_among(evidence.ran), frozenset(evidence.stand_ins)
+            self._on_result(Result(entry, ran, _trainers(evidence), stand_ins, frozenset(evidence.ran - ran)))
         # In place of pytest's own report, which would spend longer on a traceback than most cases take.
         location = (str(item.path), None, item.name)
         return pytest.TestReport(
@@ -112,7 +115,8 @@ class Plugin:
 def _ending(error: BaseException) -> Entry:
     if isinstance(error, Deviation):
         entry = Entry(outcome="failed", reason=error.reason, expected=error.expected, observed=error.observed)
-        return entry | cast(Entry, error.details)
+        entry |= cast(Entry, error.details)
+        return {"outcome": "passed", "excused": dict(entry)} if isinstance(error, Excused) else entry
     if isinstance(error, Unsupported):
         return {"outcome": "unsupported", "reason": str(error), "cause": error.cause}
     if isinstance(error, BackendError):

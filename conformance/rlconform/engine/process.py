@@ -3,7 +3,9 @@
 import json
 import os
 import queue
+import select
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -12,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlconform.protocol.host import fork_address
 from rlconform.supervisor import supervised
 
 LOG_TAIL_BYTES = 200_000
@@ -21,22 +24,56 @@ class WorkerLost(Exception):
     """The process ended, or did not answer in time."""
 
 
+class Fork:
+    """Of a fork server's process. It stands in for a `Popen`."""
+
+    def __init__(self, server: Path, log: int, environment: Mapping[str, str], folder: Path) -> None:
+        (their_input, our_input), (our_output, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(our_input, "wb"), os.fdopen(our_output, "rb")
+        self._connection = socket.socket(socket.AF_UNIX)
+        self._status: int | None = None
+        variables = {name: value for name, value in environment.items() if Path(value).is_relative_to(folder)}
+        with suppress(OSError), fork_address(server) as address:  # If the server is gone, so is this.
+            self._connection.connect(address)
+            message = json.dumps([str(folder), variables]).encode()
+            socket.send_fds(self._connection, [message], [their_input, their_output, log])
+        os.close(their_input)
+        os.close(their_output)
+
+    def wait(self, timeout: float | None = None) -> int:
+        if self._status is None:
+            if not select.select([self._connection], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired("fork", timeout or 0)
+            self._status = -signal.SIGKILL
+            with suppress(OSError, ValueError), self._connection:
+                self._status = int(self._connection.recv(16))
+        return self._status
+
+    def poll(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self.wait(0)
+        return self._status
+
+    def terminate(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+
 class WorkerProcess:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, origin: Sequence[str] | Path, environment: Mapping[str, str], folder: Path) -> None:
+        """`origin` is a command, or the folder of a fork server."""
         folder.mkdir(parents=True, exist_ok=True)
         self._log, self._log_read = folder / "output.log", 0
         self._log.write_bytes(b"")
         with self._log.open("ab") as log:
-            # In a session of its own it has no terminal to prompt on.
-            self._process = subprocess.Popen(
-                supervised(command),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=folder,
-                env=environment,
-                start_new_session=True,
-            )
+            self._process: Fork | subprocess.Popen[bytes]
+            if isinstance(origin, Path):
+                self._process = Fork(origin, log.fileno(), environment, folder)
+            else:  # In a session of its own it has no terminal to prompt on.
+                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+                self._process = subprocess.Popen(
+                    supervised(origin), **pipes, cwd=folder, env=environment, start_new_session=True
+                )
         self._inbox: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         for pump in (self._read, self._write):

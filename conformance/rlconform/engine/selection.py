@@ -12,9 +12,10 @@ from pathlib import Path
 from rlconform.errors import NothingJudged, UsageError
 from rlconform.protocol.engines import ENGINES
 from rlconform.rules import all_rules, import_ours
+from rlconform.rules.sweep.choices import GENERATED, Job
 from rlconform.testing.catalog import RULES, Case, Rule, Scope
 from rlconform.testing.laws import LAWS
-from rlconform.testing.options import Options
+from rlconform.testing.options import TIERS, Options
 
 
 def load_rule_files(files: Iterable[str]) -> None:
@@ -56,6 +57,18 @@ def all_cases(scope: Scope) -> list[Case]:
     return cases
 
 
+def generated_case(case_id: str) -> Case:
+    """Its id says all that it is."""
+    try:
+        return Job.named(case_id).case
+    except ValueError as error:
+        raise UsageError(f"no case has the id {case_id!r}: {error}.") from None
+
+
+def is_generated(case_id: str) -> bool:
+    return case_id.startswith(f"{GENERATED}/")
+
+
 def _areas() -> set[str]:
     return {rule.area for rule in all_rules()}
 
@@ -84,6 +97,8 @@ def check_selection(options: Options) -> None:
     for case_id in options.case:
         if (rule_id := case_id.partition("/")[0]) not in RULES:
             raise UsageError(f"no case has the id {case_id!r}: there is no such rule.{nearest(rule_id, RULES)}")
+        if is_generated(case_id):
+            generated_case(case_id)
 
 
 def select_cases(scope: Scope) -> list[Case]:
@@ -93,8 +108,10 @@ def select_cases(scope: Scope) -> list[Case]:
 def check_skips(scope: Scope) -> None:
     everything = all_cases(scope)
     for glob in scope.options.skip:
-        if not any(case.matches(glob) for case in everything) and not any(
-            fnmatchcase(name, glob) for name in (*RULES, *_areas())
+        if (
+            not is_generated(glob)
+            and not any(case.matches(glob) for case in everything)
+            and not any(fnmatchcase(name, glob) for name in (*RULES, *_areas()))
         ):
             hint = nearest(glob, [*RULES, *_areas(), *(case.id for case in everything)])
             raise UsageError(f"--skip {glob}: no rule or case matches it.{hint}")
@@ -103,7 +120,7 @@ def check_skips(scope: Scope) -> None:
 def cases_before_skipping(scope: Scope) -> list[Case]:
     """Those of the tier that `--rule` matches, and those that `--case` names, whatever their tier."""
     options = scope.options
-    everything = all_cases(scope)
+    everything = all_cases(scope) + [generated_case(each) for each in dict.fromkeys(options.case) if is_generated(each)]
     ids = [case.id for case in everything]
     for case_id in options.case:
         if case_id not in ids:
@@ -113,12 +130,18 @@ def cases_before_skipping(scope: Scope) -> list[Case]:
         case
         for case, case_id in zip(everything, ids, strict=True)
         if case_id in options.case
-        or (case.rule.id in chosen and case.tier in ("quick", options.tier) and _suits_the_engines(case, scope))
+        or (
+            case.rule.id in chosen
+            and case.tier in TIERS[: TIERS.index(options.tier) + 1]
+            and _suits_the_engines(case, scope)
+        )
     ]
     for glob in options.rule if options.tier == "quick" else ():
         ids_of_glob = {rule.id for rule in matching_rules([glob])}
         if {case.tier for case in everything if case.rule.id in ids_of_glob} == {"full"} and not selected:
             raise NothingJudged(f"--rule {glob} has cases only in the full tier. Add --tier full.")
+    if not (selected or options.sweeps) and chosen == {GENERATED}:
+        raise NothingJudged(f"--rule {options.rule[0]} has only generated jobs. Add --tier sweep.")
     if options.rule or options.case or options.engine:
         return selected
     if own := [case for case in selected if case.own]:
@@ -133,7 +156,7 @@ def _suits_the_engines(case: Case, scope: Scope) -> bool:
     if options.engine:
         return at_hand and not needed.isdisjoint(options.engine)
     is_named = any(glob.partition(".")[0] == case.rule.area for glob in options.rule)
-    return not needed or is_named or (at_hand and options.tier == "full" and options.device != "sim")
+    return not needed or is_named or (at_hand and options.tier != "quick" and options.device != "sim")
 
 
 def check_engines(scope: Scope) -> None:

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from rlconform.engine.client import BackendClient, KernelClient, OracleClient
+from rlconform.engine.client import BackendClient, ForkServer, KernelClient, OracleClient
 from rlconform.engine.plugin import Plugin, Result
 from rlconform.errors import NothingJudged
 from rlconform.protocol.host import is_full
@@ -73,8 +73,12 @@ def open_session(
     start_oracles: bool = True,
     inside: Path | None = None,
     client: Callable[[Options, Path], BackendClient] = BackendClient,
+    servers: tuple[ForkServer | None, ForkServer | None] = (None, None),
 ) -> Iterator[Session]:
-    """Without `start_oracles`, they start at their first request. Its scratch folder may be put `inside` another."""
+    """Without `start_oracles`, they start at their first request. Its scratch folder may be put `inside` another.
+
+    `servers` are those of another session's backend and oracles.
+    """
     with tempfile.TemporaryDirectory(prefix="rlconform-", dir=inside, ignore_cleanup_errors=True) as scratch:
         root = Path(scratch).resolve()
         if is_full(root):
@@ -85,6 +89,7 @@ def open_session(
             closing(OracleClient(options, root / "oracle")) as oracle,
             closing(KernelClient(options, root / "kernels")) as kernels,
         ):
+            backend.server, oracle.server = servers
             try:
                 if start_oracles:
                     oracle.launch()  # It imports its libraries while the backend does.

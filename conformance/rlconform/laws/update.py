@@ -20,6 +20,7 @@ NEEDS = ["settings.loss", "weights", "rows", "updates.gradient"]
 FIELDS = {name: name for name in ("old_log_probs", "ref_log_probs", "advantages", "weights", "returns")}
 FIELDS["old_values"] = "values"
 SUBJECTS = {"actor": "The actor", "critic": "The critic", "sft": "The SFT trainer"}
+NO_GRADIENT = 1e-6
 FEW_ROWS = 4  # Up to so many, every way to fill the micro-batches is tried.
 
 
@@ -106,6 +107,8 @@ def gradient(record: Record, oracle: Oracle) -> None:
         if plain.role == "actor" and not all({"advantages", "old_log_probs"} <= row.keys() for row in plain.rows):
             raise Unsupported("the record has no advantages, or no old log-probabilities")
         right, update, tolerance = plain.compute(plain.rows), plain.update, plain.tolerance
+        if max(right["gradient"][0], update["gradient"]) < NO_GRADIENT:
+            raise Unsupported("the batch has no gradient but rounding")
         seen, expected = plain.scaled(right)
         with explained(SUBJECTS[plain.role], "trainer", plain.causes(right)):
             expect("gradient", seen, expected, tolerance)

@@ -2,10 +2,17 @@
 
 import ast
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+# Beside the names of those that ran, an answer has these marks. One stands before a function whose effect may outlive
+# the request, and the other before a pattern that the adapter looked for in the stack's source.
+LASTING, READING = "!", "?"
+
+
+def functions_among(ran: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for name in ran if not name.startswith((LASTING, READING)))
 
 
 def is_readable(file: Path) -> bool:

@@ -1,7 +1,10 @@
-"""Failures of the host, which say nothing of a stack."""
+"""What both sides know of the host: its failures, which say nothing of a stack, and where a fork server listens."""
 
+import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 # By their text, since libraries wrap them in types of their own. A case that fills the disk says `(simulated)`.
@@ -18,3 +21,13 @@ def is_full(folder: Path) -> bool:
     """Some file systems give no size."""
     usage = shutil.disk_usage(folder)
     return usage.total > 0 and usage.free < LEAST_FREE_BYTES
+
+
+@contextmanager
+def fork_address(folder: Path) -> Iterator[str]:
+    """Of the socket in that folder, whose own path may be longer than an address can be."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/forks"
+    finally:
+        os.close(descriptor)

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from rlconform.protocol.record import JobSettings, Row, SamplerAnswer, WeightUpdate
 from rlconform.protocol.request import Request, Settings
-from rlconform.protocol.tokens import Sampled, ToolSchema
+from rlconform.protocol.tokens import Sampled, StoredRows, ToolSchema
 from rlconform.protocol.training import Move
 
 MARK = r"@(\d+)@"  # A prompt's text has one, and the script knows the prompt by its number.
@@ -63,6 +63,9 @@ class RunJob(Request[Job]):
     held, or null if it could not have sampled. An `exporter` writes the policy of step 1 to a checkpoint. Either may
     have a `lora_adapter` folder in it. `function_tools` is a user's file of tools, without its import of the decorator
     `function_tool`. An `agent_loop` is a user's too: the `smallest`, or one that is `scoring` a response by its length.
+
+    A generated job may have its rows in other `files` than one of Parquet, and `plug_ins` that the adapter has named.
+    It runs `apart`, in a worker of its own, and the adapter is not sent that field.
     """
 
     entrypoint: str
@@ -78,6 +81,9 @@ class RunJob(Request[Job]):
     exporter: str | None = None
     engines: list[str] | None = None
     ranks: int = 1
+    files: list[StoredRows] | None = None
+    plug_ins: list[str] | None = None
+    apart: bool = False
 
 
 class EngineCalls(TypedDict):

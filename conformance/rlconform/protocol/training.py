@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypedDict
 
 from rlconform.protocol.request import Request, Rows, Settings
 from rlconform.protocol.shapes import Malformed, Shape
+from rlconform.protocol.tokens import StoredRows
 
 PROJECTIONS = 4
 
@@ -107,7 +108,7 @@ class Train(Request[Trained]):
     """A whole run in `folder`, which resumes from what is there. The sampler gives each prompt its `samples`.
 
     The run may be killed after so many steps, or its disk be full after so many updates. A synced reference moves
-    towards the policy every `actor_rollout_ref.ref.sync_steps`.
+    towards the policy every `actor_rollout_ref.ref.sync_steps`. The last three fields are as in `run_job`.
     """
 
     entrypoint: str
@@ -121,3 +122,6 @@ class Train(Request[Trained]):
     disk_full_after: int | None = None
     engines: list[str] | None = None
     ranks: int = 1
+    files: list[StoredRows] | None = None
+    plug_ins: list[str] | None = None
+    apart: bool = False

@@ -1,6 +1,6 @@
 """Why a case, or a whole run, gets no verdict."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 Cause = Literal["not-applicable", "not-adapted", "environment"]
 
@@ -20,7 +20,7 @@ class NotAdapted(Unsupported):
 class Obstructed(NotAdapted):
     """The stack raises even on the plainest request of a route. `update.step` reports that, once."""
 
-    def __init__(self, message: str, raised: dict[str, str], advice: str) -> None:
+    def __init__(self, message: str, raised: dict[str, Any], advice: str) -> None:
         super().__init__(message)
         self.raised, self.advice = raised, advice
 

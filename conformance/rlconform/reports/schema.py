@@ -45,6 +45,8 @@ class Entry(TypedDict, total=False):
     change: str
     base: dict[str, str]
     stale: str
+    excused: dict[str, Any]
+    carried_over: bool
 
 
 class Finding(TypedDict, total=False):
@@ -146,6 +148,7 @@ class Report(TypedDict, total=False):
     skipped: dict[str, Any]
     against: dict[str, Any]
     functions: dict[str, list[str]]
+    sweep: dict[str, int]
     script: str
     launches: list[LaunchEntry]
     path: str

@@ -18,6 +18,7 @@ from rlconform.reports.text import (
     describe_backend,
     details,
     explain,
+    extent,
     nearness,
     one_line,
     partly_judged,
@@ -100,13 +101,19 @@ class Terminal:
             yield advance
 
     @contextmanager
-    def working(self) -> Iterator[Callable[[str], None]]:
-        """What goes on: beside a spinner in a terminal, and in a log every few seconds."""
+    def sweeping(self, minutes: float) -> Iterator[Callable[[int], None]]:
+        began = time.monotonic()
+        with self.working(every=60) as say:
+            yield lambda jobs: say(f"[{(time.monotonic() - began) / 60:.0f}/{minutes:g} min] {jobs} generated jobs")
+
+    @contextmanager
+    def working(self, every: float = 5) -> Iterator[Callable[[str], None]]:
+        """What goes on: beside a spinner in a terminal, and in a log `every` so many seconds."""
         said = [time.monotonic()]
 
         def say(what: str) -> None:
             status.update(Text(what))
-            if not self.console.is_terminal and time.monotonic() - said[0] > 5:
+            if not self.console.is_terminal and time.monotonic() - said[0] > every:
                 said[0] = time.monotonic()
                 self.line(what)
 
@@ -239,6 +246,8 @@ class Terminal:
         if stand_ins := report["backend"].get("stand_ins"):
             named = stand_ins if verbose else [text.partition(": ")[0] for text in stand_ins]
             self.line(("Stand-ins: ", "bold"), ("; " if verbose else ", ").join(named))
+        for label, text in extent(report):
+            self.line((f"{label.capitalize()}: ", "bold"), text)
         if functions := report.get("functions"):
             ran, total = len(functions["ran"]), sum(map(len, functions.values()))
             self.line(f"The cases ran {ran} of the stack's {total} functions. The JSON report names them.")

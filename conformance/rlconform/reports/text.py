@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlconform.laws.explanations import UNEXPLAINED
@@ -135,6 +135,21 @@ def describe_backend(report: Report) -> list[tuple[str, str]]:
         lines.append(("against", f"{against['ref']} ({against['version']}, from {against['path']})"))
         lines.append(("base", nearness(against)))
     return [(label, printable(str(text))) for label, text in lines if text]
+
+
+def extent(report: Report) -> Iterator[tuple[str, str]]:
+    """What was not run now, and what is left."""
+    if carried := sum("carried_over" in case for case in report["cases"]):
+        yield (
+            "carried over",
+            f"{carried} of {len(report['cases'])} cases, which no edit reaches. --fresh runs them too.",
+        )
+    if sweep := report.get("sweep"):
+        refused = sum("raised_at" in case.get("excused", ()) for case in report["cases"])
+        alone, pairs = sweep["all_alone"] - sweep["alone"], sweep["all_pairs"] - sweep["pairs"]
+        left = f"Left: {alone} of {sweep['all_alone']} choices alone, and {pairs} of {sweep['all_pairs']} pairs"
+        more = f"{left} of those that passed. The next run goes on from here." if alone or pairs else "None is left."
+        yield "sweep", f"{sweep['jobs']} generated jobs, of which the stack refuses {refused} and says why. {more}"
 
 
 def partly_judged(report: Report) -> str:

@@ -28,6 +28,7 @@ AREAS = (
     "megatron",
     "recipe",
     "device",
+    "sweep",
 )
 
 

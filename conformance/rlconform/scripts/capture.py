@@ -15,11 +15,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlconform import sandbox
 from rlconform.protocol import Unsupported, WrongEnvironment
 from rlconform.protocol.host import is_full
 from rlconform.protocol.secrets import redacted, remember, secrets_in
 from rlconform.resources import RECIPES
-from rlconform.scripts import sandbox
 from rlconform.scripts.launches import Launch, launch_in
 from rlconform.scripts.mirror import Mirror
 from rlconform.supervisor import supervised

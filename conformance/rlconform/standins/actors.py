@@ -53,6 +53,9 @@ def _loop(name: str) -> asyncio.AbstractEventLoop:
     return loop
 
 
+os.register_at_fork(after_in_child=_loop.cache_clear)
+
+
 def _among_the_actors() -> bool:
     return threading.current_thread().name == "actors"
 
@@ -141,7 +144,7 @@ def _get(references: Any, **_: Any) -> Any:
     return [_get(reference) for reference in references] if isinstance(references, list) else references.result()
 
 
-def _connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
+def connect_within_the_host(endpoint: socket.socket, address: Any) -> None:
     """A fork's tools and judges may cost money to call. A real engine's processes meet on the loopback address."""
     if endpoint.family != socket.AF_UNIX and not (address[0] == "127.0.0.1" and "vllm" in sys.modules):
         raise NotAdapted(f"the stack needs a service at {address}, and the adapter lets it reach none")
@@ -156,6 +159,9 @@ def _unless_vllm_asks() -> bool:
 @functools.cache
 def _callers_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
+
+
+os.register_at_fork(after_in_child=_callers_loop.cache_clear)
 
 
 @contextmanager
@@ -173,7 +179,7 @@ def ray_in_process() -> Iterator[None]:
         RAY.patch(ray, get=_get, put=_put, nodes=lambda: [NODE], get_actor=lambda name, **_: NAMED[name]),
         RAY.patch(ray.util, get_node_ip_address=lambda: "127.0.0.1"),
         RAY.patch(ray, is_initialized=_unless_vllm_asks, get_runtime_context=lambda: context),
-        RAY.patch(socket.socket, connect=_connect_within_the_host),
+        RAY.patch(socket.socket, connect=connect_within_the_host),
         tap(pprint.PrettyPrinter, pprint=do_nothing),  # It would print the whole config.
     ):
         yield

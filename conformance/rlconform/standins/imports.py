@@ -69,7 +69,8 @@ def padding_helpers() -> Any:
 @functools.cache
 def _guarded_lines(file: str) -> set[int]:
     """Those in the body of a `try`."""
-    tries = [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.Try)]
+    source = Path(file).read_bytes()
+    tries = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Try)] if b"try:" in source else []
     return {
         line for node in tries for line in range(node.lineno, node.handlers[0].lineno if node.handlers else node.lineno)
     }

@@ -1,4 +1,4 @@
-"""Which of the stack's functions run.
+"""What an answer depends on: above all, which of the stack's functions ran.
 
 The stack's modules are compiled with a probe at the start of each function, which costs nothing in a library's code.
 """
@@ -9,48 +9,102 @@ import functools
 import hashlib
 import marshal
 import os
+import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
+from typing import Any
 
-from rlconform import __version__
 from rlconform.files import replace_file
-from rlconform.protocol.functions import functions_in
+from rlconform.protocol.functions import LASTING, READING, Function, functions_in
 from rlconform.resources import CACHE
 from rlconform.standins import StandIn
 
+PASSES_BLAME = True
+
 PROBES = StandIn("probes", "each function of the stack notes that it ran")
-PROBE = "_rlconform_ran"
+PROBE, REMEMBERS, FORM = "_rlconform_ran", "_rlconform_lasting", 2  # The last is that of the compiled code.
+MUTATIONS = ("add", "append", "extend", "insert", "register", "setdefault", "update")
 RAN: set[str] = set()  # Since the worker's last answer.
+_listeners: list[Callable[[str], object]] = [RAN.add]
+
+
+def _note(name: str) -> None:
+    for listen in _listeners:
+        listen(name)
+
+
+def note_all(names: Iterable[str]) -> None:
+    """That ran earlier, or in another process."""
+    for name in names:
+        _note(name)
+
+
+@contextmanager
+def _listening(listen: Callable[[str], object]) -> Iterator[None]:
+    _listeners.append(listen)
+    try:
+        yield
+    finally:
+        _listeners.remove(listen)
+
+
+def lasting() -> AbstractContextManager[None]:
+    """A later request may depend on what runs inside, and not run it again."""
+    return _listening(_note_as_lasting)
+
+
+def _note_as_lasting(name: str) -> None:
+    RAN.add(name if name.startswith((LASTING, READING)) else LASTING + name)
+
+
+def note_reading(pattern: str) -> None:
+    _note(READING + pattern)
+
+
+def kept_in(cache: dict[str, Any], key: str, make: Callable[[], Any]) -> Any:
+    """What `make` returns. Each request that gets it has run what `make` ran."""
+    if key not in cache:
+        with _listening((ran := set[str]()).add):
+            cache[key] = make()
+        cache[f"what ran for {key}"] = ran
+    note_all(cache.get(f"what ran for {key}", ()))
+    return cache[key]
 
 
 def record_calls(folders: Sequence[Path]) -> None:
     """Before their code is imported."""
-    get_code = SourceFileLoader.get_code
+    get_code, exec_module = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
     def get_probed_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        file = Path(loader.path)
-        if not (folder := next(filter(file.is_relative_to, folders), None)):
+        if not loader.path.startswith(places) or not (
+            folder := next(filter(Path(loader.path).is_relative_to, folders), None)
+        ):
             return get_code(loader, fullname)
-        return _cached(file, file.relative_to(folder.parent).as_posix())
+        return _cached(file := Path(loader.path), file.relative_to(folder.parent).as_posix())
 
-    vars(builtins)[PROBE] = RAN.add
-    PROBES.install(SourceFileLoader, get_code=get_probed_code)
+    def import_once(loader: SourceFileLoader, module: ModuleType) -> None:
+        with lasting():
+            exec_module(loader, module)
+
+    places = tuple(map(str, folders))
+    vars(builtins).update({PROBE: _note, REMEMBERS: lasting})
+    PROBES.install(SourceFileLoader, get_code=get_probed_code, exec_module=import_once)
 
 
 def write_calls_to(file: Path) -> None:
     """From here on, in this process and in its forks, a line for each function."""
     descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-    vars(builtins)[PROBE] = functools.cache(lambda name: os.write(descriptor, f"{name}\n".encode()))
+    _listeners[0] = functools.cache(lambda name: os.write(descriptor, f"{name}\n".encode()))
 
 
 def _cached(file: Path, label: str) -> CodeType:
     """Compiling verl takes a third as long as importing it."""
     source = file.read_bytes()
-    key = hashlib.sha256(repr([__version__, sys.version, sys.flags.optimize, label]).encode() + source).hexdigest()
+    key = hashlib.sha256(repr([FORM, sys.version, sys.flags.optimize, label]).encode() + source).hexdigest()
     kept = CACHE / "probed" / key[:32]
     with suppress(OSError, EOFError, ValueError):
         code = _moved(marshal.loads(kept.read_bytes()), str(file))
@@ -70,9 +124,31 @@ def _moved(code: CodeType, file: str) -> CodeType:
 
 
 def _with_probes(source: bytes, file: Path, label: str) -> CodeType:
+    """A closure may run long after the function that made it, and so has that one's probe too."""
     tree = ast.parse(source, file)
-    for name, function in functions_in(tree):
-        probe = ast.Expr(ast.Call(ast.Name(PROBE, ast.Load()), [ast.Constant(f"{label}:{name}")], []))
-        ast.fix_missing_locations(ast.copy_location(probe, function))
-        function.body.insert(0 if ast.get_docstring(function) is None else 1, probe)
-    return compile(tree, file, "exec", dont_inherit=True)
+    for name, outer in functions_in(tree):
+        remembers = _remembers(outer)
+        for function in [node for node in ast.walk(outer) if isinstance(node, Function)]:
+            start = 0 if ast.get_docstring(function) is None else 1
+            body: list[ast.stmt] = [ast.Expr(_call(PROBE, ast.Constant(f"{label}:{name}"))), *function.body[start:]]
+            function.body[start:] = [ast.With([ast.withitem(_call(REMEMBERS))], body)] if remembers else body
+    return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+
+def _call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
+
+
+def _remembers(function: Function) -> bool:
+    """Whether it is under a cache, or writes to a module or a class, as a cache that is written by hand does."""
+    nodes = list(ast.walk(function))
+    own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own |= {node.arg for node in nodes if isinstance(node, ast.arg)} - {"cls"}
+    written = [n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript) and isinstance(n.ctx, ast.Store)]
+    written += [node for node in nodes if isinstance(node, ast.Attribute) and node.attr in MUTATIONS]
+    roots = (re.split(r"[.\[]", ast.unparse(node))[0] for node in written)
+    return (
+        any("cache" in ast.unparse(each) for node in nodes for each in getattr(node, "decorator_list", ()))
+        or any(isinstance(node, ast.Global) for node in nodes)
+        or any(root.isidentifier() and root not in (*own, "torch") for root in roots)
+    )

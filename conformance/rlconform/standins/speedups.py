@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+from rlconform.resources import LLAMA
 from rlconform.standins import StandIn
 
 CACHES = StandIn("config caches", "in OmegaConf, which change no value")
@@ -37,6 +38,16 @@ def speed_up_configs() -> None:
     CACHES.install(base, parse=functools.cache(grammar_parser.parse))
     CACHES.install(base.Metadata, __deepcopy__=copy_metadata)
     CACHES.install(PretrainedConfig, __repr__=object.__repr__)  # It is formatted for a log line that is off.
+
+
+def load_a_model() -> None:
+    """The first one in a process has transformers import and index hundreds of modules."""
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(LLAMA)
+    transformers.AutoModelForCausalLM.from_pretrained(LLAMA)
+    for name in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_CAUSAL_LM_MAPPING"):
+        getattr(transformers, name, {}).keys()
 
 
 def loading_tokenizers_once() -> Any:

@@ -37,6 +37,7 @@ class Refusal:
     function: str = ""  # Which has that line.
     caller: str = ""  # The innermost place in a project, if that called verl.
     statement: str = ""  # `raise` or `assert`, if a project's own code refused with that.
+    is_deliberate: bool = False  # Whether any code, a library's too, first raised it with such a statement.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -129,6 +130,10 @@ class Backend:
     def call(self, request: Request[Answer], *, patience: float = 1) -> Answer:
         """For valid input: the case fails if the stack raises. `patience` multiplies the timeout."""
         return self._send(request, patience).answer
+
+    def reply_to(self, request: Request[Answer], *, patience: float = 1) -> Reply[Answer]:
+        """For a rule that weighs an exception itself."""
+        return self._send(request, patience)
 
     def output_of(self, request: Request[Any]) -> str:
         """What the stack prints or logs on valid input."""

@@ -3,9 +3,12 @@
 import shlex
 import sys
 from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
 
 from rlconform.protocol.secrets import redacted
 from rlconform.testing.own import is_hub_id
+
+TIERS = ("quick", "full", "sweep")  # Each has the cases of those before it.
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Options:
     oracle_python: str | None = None
     rules: tuple[str, ...] = ()
     jobs: int | None = None
+    budget: float = 15.0
+    fresh: bool = False
     coverage: bool = False
     verbose: bool = False
     external_lib: tuple[str, ...] = ()
@@ -49,6 +54,12 @@ class Options:
         return "*" in self.rule or not (self.rule or self.case or self.engine or own)
 
     @property
+    def sweeps(self) -> bool:
+        """Whether jobs are generated."""
+        named = any(fnmatchcase(name, glob) for glob in self.rule for name in ("sweep", "sweep.job"))
+        return self.tier == "sweep" and (self.selects_all or named or (bool(self.engine) and not self.rule))
+
+    @property
     def needs_network(self) -> bool:
         """A real accelerator's collectives choose an interface of the host."""
         return self.network or self.device in ("cuda", "npu") or (self.model is not None and is_hub_id(self.model))
@@ -58,7 +69,7 @@ class Options:
         words = ["rlconform", "run"]
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.name in ("rule", "case", "engine", "skip", "jobs", "coverage", "verbose"):
+            if field.name in ("rule", "case", "engine", "skip", "jobs", "budget", "fresh", "coverage", "verbose"):
                 continue
             flag = f"--{field.name.replace('_', '-')}"
             if value is True:

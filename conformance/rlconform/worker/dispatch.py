@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rlconform.adapting.adapter import Adapter
 from rlconform.adapting.blame import blame, host_failure
@@ -28,8 +28,10 @@ from rlconform.protocol.unsupported import WrongUsage
 from rlconform.resources import FIXTURES
 from rlconform.standins import USED
 from rlconform.standins.isolation import KERNELS, isolate
-from rlconform.standins.probes import RAN, record_calls
+from rlconform.standins.probes import RAN, lasting, record_calls
+from rlconform.worker.confinement import confine
 from rlconform.worker.examination import engine_versions, library_versions
+from rlconform.worker.fork_server import ForkServer
 from rlconform.worker.forks import in_forks
 from rlconform.worker.network import leave_the_network
 
@@ -41,8 +43,9 @@ class Dispatcher:
         self.adapter: Adapter | None = None
         self.package = "rlconform.oracles"  # Whose modules answer without an adapter.
         self.switches: precision.Switches | None = None
-        self.imported: set[str] = set()
+        self.imported, self.module_count = set[str](), 0
         self.forks = False  # Whether each request is answered by forks of this process.
+        self.fork_server: ForkServer | None = None
 
     def answer(self, request: dict[str, Any]) -> str:
         if self.forks:
@@ -85,13 +88,19 @@ class Dispatcher:
 
     def _traces(self) -> dict[str, list[str]]:
         """Since the last answer: the stack's functions that ran, the stand-ins that were used, and the imports."""
-        names = sys.modules.keys() - self.imported if len(sys.modules) != len(self.imported) else set()
-        self.imported |= names
-        files = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in names)
+        names = (
+            [n for n in list(sys.modules) if n not in self.imported] if len(sys.modules) != self.module_count else []
+        )
+        self.imported.update(names)
+        self.module_count = len(sys.modules)
+        found = ((name, inspect.getattr_static(sys.modules.get(name), "__file__", None)) for name in names)
+        files = {name: file for name, file in found if isinstance(file, str)}
+        if self.fork_server and files:
+            self.fork_server.tell_of(files)
         traces = {"ran": sorted(RAN.copy()), "stand_ins": sorted(USED.copy())}
         RAN.clear()
         USED.clear()
-        return traces | {"modules": [file for file in files if isinstance(file, str)]}
+        return traces | {"modules": list(files.values())}
 
     def _lost_device(self, error: BaseException | None) -> dict[str, Any]:
         """The answer, if the request has left the accelerator unusable. Kernels fail late, so no place is known."""
@@ -103,15 +112,30 @@ class Dispatcher:
 
     def perform(self, op: str, args: dict[str, Any]) -> Any:
         if op == "start":
-            return self._start(**args)
+            with lasting():
+                return self._start(**args)
+        if op == "serve_forks":
+            if args["for_jobs"]:
+                self._warm_up()
+            self.fork_server = ForkServer.unless_unsafe(self.adapter)
+            return self.fork_server is not None
         if self.adapter is None:
             module, _, function = op.partition(".")
             return getattr(importlib.import_module(f"{self.package}.{module}"), function)(**args)
         if op.startswith("_") or not callable(operation := getattr(self.adapter, op, None)):
             raise NotAdapted(f"the adapter has no `{op}` operation")
-        if unknown := _not_taken(operation, args):  # The adapter is older than the field.
+        fields = {name: value for name, value in args.items() if name != "apart"}
+        if unknown := _not_taken(operation, fields):  # The adapter is older than the field.
             raise NotAdapted(f"the adapter's `{op}` takes no `{unknown[0]}`")
-        return on_ranks(self.adapter, op, args) if args.get("engines") and not is_a_rank() else operation(**args)
+        if args.get("engines") and not is_a_rank():
+            return on_ranks(self.adapter, op, args)
+        if args.get("apart"):
+            confine()
+        return operation(**fields)
+
+    def _warm_up(self) -> None:
+        with suppress(Exception):  # The plainest job will show it.
+            cast(Adapter, self.adapter).warm_up()
 
     def _start(
         self,
@@ -176,6 +200,8 @@ class Dispatcher:
             raise Unsupported(f"the adapter's `offers` is malformed: {problem}") from None
         if "entrypoint" not in offers and not (is_base and entrypoint):
             _require_the_source(self.adapter, description)
+        if forks:
+            self._warm_up()
         if self.adapter.own:
             offers["own"] = list(self.adapter.own)
         if unknown := set(description.get("offers", {}).get("conventions", ())) - set(USUAL):

@@ -34,13 +34,15 @@ def serve() -> None:
     from rlconform.worker.dispatch import Dispatcher
 
     dispatcher = Dispatcher()
-    for line in requests:
+    while line := requests.readline():
         answer = dispatcher.answer(json.loads(line))
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream and not stream.closed:
                 stream.flush()
         answers.write(b"\n" + answer.encode() + b"\n")
         answers.flush()
+        if dispatcher.fork_server and dispatcher.fork_server.serve():
+            requests, answers = claim_streams()
     os._exit(0)  # Whatever threads the stack has left.
 
 

@@ -16,6 +16,7 @@ from rlconform.protocol.offers import Description, Offers
 from rlconform.resources import DATA, IN_CHECKOUT, PACKAGE
 from rlconform.standins import vllm
 from rlconform.standins.isolation import hide_packages
+from rlconform.standins.speedups import load_a_model
 
 
 class ReferenceAdapter(VerlLike):
@@ -26,6 +27,11 @@ class ReferenceAdapter(VerlLike):
         recipes = self._scripts.recipes()
         own: Offers = {"recipes": recipes, "pinned_recipes": list(recipes), "conventions": USUAL}
         return self._maths.offers() | self._training.job_offers() | own | {"traits": ["suppresses placeholders"]}
+
+    def warm_up(self) -> None:
+        for module in ("main_ppo", "main_sft", "training.ppo"):
+            importlib.import_module(f"rlref.{module}")
+        load_a_model()
 
     def describe(self) -> Description:
         if "vllm" in self.engines:

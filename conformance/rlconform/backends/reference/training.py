@@ -25,7 +25,12 @@ class ReferenceTraining(Training):
         from rlref import main_ppo, main_sft
         from rlref.training.tracking import Tracking
 
-        with tap(Tracking, log=lambda _, step, metrics: watch.log(step, metrics)):
+        def log_here_too(own: Any, step: int, metrics: Any) -> None:
+            watch.log(step, metrics)
+            log(own, step, metrics)
+
+        log = Tracking.log
+        with tap(Tracking, log=log_here_too):
             (main_sft.run_sft if entrypoint == "sft" else main_ppo.run_ppo)(config)
 
     def one_update(self, request: Update, config: Any, watch: Watch) -> Any:

@@ -1,5 +1,6 @@
 """The adapter of TRL's GRPO, RLOO and SFT trainers. They have no critic, and one reward for each response."""
 
+from rlconform.backends.trl.arguments import Arguments
 from rlconform.backends.trl.jobs import Jobs
 from rlconform.backends.trl.maths import Maths
 from rlconform.backends.trl.settings import LOSS_TYPES
@@ -9,10 +10,12 @@ from rlconform.backends.trl.updates import Updates
 from rlconform.protocol import NotAdapted
 from rlconform.protocol.conventions import Conventions
 from rlconform.protocol.offers import Description, Offers
+from rlconform.standins.speedups import load_a_model
 
 
-class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup):
+class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup, Arguments):
     name, package = "trl", "trl"
+    can_be_forked = True
     conventions = Conventions(
         groups="by position",
         rewards="by response",
@@ -30,6 +33,13 @@ class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup):
 
     def describe(self) -> Description:
         return super().describe() | {"config": "translated"}
+
+    def warm_up(self) -> None:
+        import trl
+
+        for kind in ("GRPO", "RLOO", "SFT"):
+            getattr(trl, f"{kind}Trainer")
+        load_a_model()
 
     def offers(self) -> Offers:
         if self.device != "cpu":

@@ -4,7 +4,7 @@ import inspect
 import re
 import runpy
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from rlconform.backends.intercept import results_of
 from rlconform.backends.journal import HeldWeights, Journal
 from rlconform.backends.keys import require_first_trainer
 from rlconform.backends.trl.engine import scripted_vllm
+from rlconform.backends.trl.plug_ins import plugged_in
 from rlconform.backends.trl.settings import Run, rl_run, sft_run
 from rlconform.backends.trl.trainers import Respond, Trainers, dataset_of, script_sampler
 from rlconform.backends.watch import SAMPLING, Watch
@@ -61,11 +62,11 @@ class Jobs(Trainers):
         logged: dict[str, float] = {}
         use_vllm = bool(held or run.arguments.get("vllm_importance_sampling_correction"))
         arguments = run.arguments | {"output_dir": folder} | ({"use_vllm": True} if use_vllm else {})
-        parts = parts | {"callbacks": [Logger()], "peft_config": run.lora}
+        parts = {"peft_config": run.lora} | parts | {"callbacks": [Logger()]}
         with watch, ExitStack() as patches:
             if respond and use_vllm:
                 patches.enter_context(scripted_vllm(respond, held or HeldWeights(model)))
-            trainer = self.trainer(run.kind, model, parts.pop("train_dataset"), parts, **arguments)
+            trainer = self.trainer(run.kind, parts.pop("model", model), parts.pop("train_dataset"), parts, **arguments)
             if respond and not use_vllm:
                 script_sampler(trainer, respond)
             if isinstance(watch, Journal):
@@ -84,6 +85,8 @@ class Jobs(Trainers):
         validation: bool,
         killed_after: int | None = None,
         disk_full_after: int | None = None,
+        files: Any = None,
+        plug_ins: Sequence[str] = (),
     ) -> Trained:
         require_first_trainer(entrypoint)
         watch, counts, rows = Watch(killed_after, disk_full_after), dict.fromkeys(samples, 0), []
@@ -100,10 +103,11 @@ class Jobs(Trainers):
             reply = {"completion": [{"role": "assistant", "content": bytes(responses[0][:-1]).decode()}]}
             about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
             rows.append({"prompt": [{"role": "user", "content": prompt}], **(reply if entrypoint == "sft" else about)})
-        dataset, keys = dataset_of([{"format": "parquet", "rows": rows}]), dict(config)
+        dataset, keys = dataset_of(files or [{"format": "parquet", "rows": rows}]), dict(config)
+        dataset = dataset.remove_columns("prompt") if files else dataset  # Those have whole `messages` too.
         parts = {"train_dataset": dataset, "eval_dataset": dataset if validation else None}
         if entrypoint == "sft":
-            self._run(sft_run(keys), model, folder, parts, watch, None)
+            self._run(sft_run(keys), model, folder, plugged_in(plug_ins, parts, model), watch, None)
         else:
             parts["reward_funcs"] = _reward_function(keys.pop(REWARD_FILE))
             if (run := rl_run(keys)).updates > 1:
@@ -121,13 +125,15 @@ class Jobs(Trainers):
         samples: Any = None,
         sync: str | None = None,
         exporter: str | None = None,
+        files: Any = None,
+        plug_ins: Sequence[str] = (),
     ) -> Job:
         require_first_trainer(entrypoint)
         keys = dict(config)
         file, run = keys.pop(REWARD_FILE, ""), rl_run(keys)
-        dataset, held = dataset_of([{"format": "parquet", "rows": rows}]), HeldWeights(model) if sync else None
+        dataset, held = dataset_of(files or [{"format": "parquet", "rows": rows}]), HeldWeights(model) if sync else None
         parts = {"train_dataset": dataset, "eval_dataset": dataset, "reward_funcs": _reward_function(file)}
-        journal = Journal(samples, held)
+        journal, parts = Journal(samples, held), plugged_in(plug_ins, parts, model)
         self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
         values = {f"{ACTOR}.optim.clip_grad": 1.0} | config
         if run.kind == "RLOO":
@@ -156,7 +162,8 @@ def _reward_function(file: str) -> Callable[..., Any]:
     """A user's function for one sample, as one for a batch's columns."""
     function = runpy.run_path(file)["compute_score"]
 
-    def call_each(completions: Any, data_source: Any, reward_model: Any, extra_info: Any, **_: Any) -> list[Any]:
+    def call_each(completions: Any, data_source: Any, reward_model: Any, extra_info: Any = None, **_: Any) -> list[Any]:
+        extra_info = extra_info or [None] * len(completions)
         with stack_call():
             return [
                 function(

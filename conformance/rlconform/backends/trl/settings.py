@@ -8,6 +8,7 @@ from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 
+OWN = "args"  # The section in which a generated job has the arguments under their own names.
 LOSS_TYPES = {
     "token-mean": "dapo",
     "seq-mean-token-mean": "grpo",
@@ -33,6 +34,7 @@ PLAIN: dict[str, str | None] = {
     "data.apply_chat_template_kwargs": "chat_template_kwargs",
     "data.shuffle": "shuffle_dataset",
     "data.seed": "seed",
+    "trainer.logger": None,
     "trainer.total_epochs": "num_train_epochs",
     "trainer.val_before_train": "eval_on_start",
     "trainer.max_ckpt_to_keep": "save_total_limit",
@@ -88,7 +90,7 @@ def _optimizer_arguments(optim: Settings) -> Settings:
 
 def _schedule_arguments(keys: Settings, updates: int) -> Settings:
     """TRL counts updates, of which a step has so many."""
-    arguments: Settings = {}
+    arguments: Settings = {"report_to": ["tensorboard"]} if "tensorboard" in keys.get("trainer.logger", ()) else {}
     if steps := keys.pop("trainer.total_training_steps", None):
         arguments["max_steps"] = steps * updates
     for key, name in (("save_freq", "save"), ("test_freq", "eval")):
@@ -128,14 +130,15 @@ class Run:
 
 
 def sft_run(config: Settings) -> Run:
-    keys = dict(config)
+    own = section(keys := dict(config), OWN)
     arguments = _optimizer_arguments(section(keys, "optim")) | _schedule_arguments(keys, 1)
     arguments["per_device_train_batch_size"] = keys.pop("data.train_batch_size")
-    return Run("SFT", arguments | translated(keys, PLAIN))
+    return Run("SFT", arguments | translated(keys, PLAIN) | own)
 
 
 def rl_run(config: Settings) -> Run:
     keys = {key: value for key, value in config.items() if not key.startswith("critic.")}
+    own = section(keys, OWN)
     kind = chosen(keys.pop("algorithm.adv_estimator"), {"grpo": "GRPO", "rloo": "RLOO"})
     group = keys[f"{ROLLOUT}.n"]
     sampled, trained = (keys.pop(key) * group for key in ("data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"))
@@ -151,4 +154,4 @@ def rl_run(config: Settings) -> Run:
     }
     arguments |= _optimizer_arguments(section(keys, f"{ACTOR}.optim")) | _schedule_arguments(keys, updates)
     arguments |= _algorithm_arguments(kind, keys)
-    return Run(kind, arguments | translated(keys, PLAIN), updates, lora)
+    return Run(kind, arguments | translated(keys, PLAIN) | own, updates, lora)

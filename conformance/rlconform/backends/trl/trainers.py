@@ -1,5 +1,6 @@
 """Starting one of TRL's trainers, and scripting its sampler."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,11 +26,16 @@ class Trainers(Adapter):
         import trl
 
         common = {"disable_tqdm": True, "model_init_kwargs": {"dtype": "float32"}, "logging_steps": 1}
+        if not isinstance(model, str):
+            del common["model_init_kwargs"]
         rewards = {} if kind == "SFT" else {"reward_funcs": lambda score, **_: score}
-        if not isinstance(rows, datasets.Dataset):
+        if isinstance(rows, list | None):
             rows = datasets.Dataset.from_list(rows or [{"prompt": "?", "score": 0.0}] * 8)
+        config_class = getattr(trl, f"{kind}Config")
+        if lacking := arguments.keys() - inspect.signature(config_class).parameters.keys():
+            raise Unsupported(f"the stack has no `{min(lacking)}` in its {kind}Config")
         with stack_call():
-            config = getattr(trl, f"{kind}Config")(**ON_THE_CPU | common | arguments)
+            config = config_class(**ON_THE_CPU | common | arguments)
         trainer = getattr(trl, f"{kind}Trainer")(
             model=model, args=config, train_dataset=rows, **rewards | (parts or {})
         )
@@ -58,7 +64,9 @@ def dataset_of(files: list[StoredRows]) -> Any:
     if any("images_as" in file for file in files):
         raise Unsupported("TRL takes images only as the datasets library decodes them")
     paths = write_files(without_placeholders(files))
-    parts = [DatasetConfig(path="json" if path.endswith("jsonl") else "parquet", data_files=path) for path in paths]
+    parts = [
+        DatasetConfig(path="json" if path.endswith(("json", "jsonl")) else "parquet", data_files=path) for path in paths
+    ]
     return get_dataset(DatasetMixtureConfig(datasets=parts))["train"]
 
 

@@ -28,8 +28,11 @@ from rlconform.protocol.request import Settings
 from rlconform.protocol.unsupported import WrongEnvironment, WrongUsage
 from rlconform.standins import StandIn, do_nothing
 from rlconform.standins.host import stand_in_for_the_host
+from rlconform.standins.speedups import load_a_model
 
 NEED_VERLS_TRAINER = ("distillation", "reward model", "asynchronous trainer", "sequence parallelism", "NPU patches")
+IN_EVERY_JOB = ["TaskRunner", "verl.trainer.ppo.v1", "verl.workers.engine_workers", "AgentLoopWorker", "Tracking"]
+IN_EVERY_JOB += ["RewardLoopWorker", "RLHFDataset", "apply_monkey_patch", "CheckpointEngineManager"]
 NO_NPU_PATCHES = StandIn("no NPU patches", "verl puts no fused kernels into the models, except in kernel cases")
 
 
@@ -86,6 +89,15 @@ class VerlAdapter(VerlLike):
 
     def _trainers(self) -> list[str]:
         return list(layout.trainers_in(Path(self.source), self._stack.code, self.folders[1:])) if self.source else []
+
+    def warm_up(self) -> None:
+        stack = self._startup.stack
+        for entrypoint in stack.can.entrypoints:
+            stack.keys(entrypoint).optional_keys(self._training.engine_keys(entrypoint, "float32", False, 1))
+            stack.main_module(entrypoint)
+        for name in filter(stack.has, IN_EVERY_JOB):
+            stack.public(name)
+        load_a_model()
 
     def _patch_for_an_npu(self) -> None:
         """Older generations patch the models as the module is imported."""

@@ -62,7 +62,7 @@ def capabilities_of(code: Source, has: Callable[[str], bool], config: Any) -> Ca
         weight_sync=has("CheckpointEngineManager") or (has("_ROLLOUT_REGISTRY") and code.uses("rollout_mode")),
         processors=has("hf_processor"),
         renders_with_processor=any("processor" in ast.unparse(x) for c in renders for x in (c.func, *c.args[:1])),
-        json_lines=code.uses(".jsonl", code.module_of("RLHFDataset")),
+        json_lines="v1" in entrypoints or code.uses(".jsonl", code.module_of("RLHFDataset")),  # They came before v1.
         importance_weights=code.uses("rollout_is_weights"),
         importance_lower_bound=any("str" in ast.unparse(annotation) for annotation in thresholds),
         named_rejection=code.uses("seq_mean_k1"),

@@ -184,6 +184,9 @@ class VerlCheckout(Checkout):
     def required_keys(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         return self.keys(entrypoint).required_keys(values)
 
+    def declares(self, entrypoint: str, key: str) -> bool:
+        return self.keys(entrypoint).has(key)
+
     def spelling(self, key: str) -> str:
         return self.keys("v0").spelling(key) or key
 

@@ -90,6 +90,12 @@ class Runs(VerlPart):
     ) -> Iterator[Cluster]:
         """`log` gets the metrics that the stack reports."""
         tracking = self.stack.public("Tracking")
+        to_the_loggers = getattr(tracking, method := self.stack.member(tracking, "log"))
+
+        def log_here_too(own: Any, data: Any, step: int, **others: Any) -> None:
+            log(step, data)
+            to_the_loggers(own, data=data, step=step, **others)
+
         script = Script(
             sample,
             token_output=self.stack.token_output(),
@@ -100,7 +106,7 @@ class Runs(VerlPart):
         with (
             SAMPLER.patch(Script, current=script, create=True),
             local_cluster(self.stack, entrypoint, dtype, syncs) as cluster,
-            tap(tracking, **{self.stack.member(tracking, "log"): lambda _, data, step, **__: log(step, data)}),
+            tap(tracking, **{method: log_here_too}),
         ):
             yield cluster
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.protocol.functions import python_files
+from rlconform.standins.probes import note_reading
 
 DEFINITION = re.compile(r"^(?:(?:async def|def|class) (\w+)|(\w+)(?::[^=\n]+)? =)", re.MULTILINE)
 # A name that one of these modules has is taken from there. Recipes keep edited copies of them.
@@ -33,13 +34,15 @@ class Source:
             self.texts[module] = file.read_text("utf-8", errors="replace")
             for names in DEFINITION.findall(self.texts[module]):
                 self._definitions.setdefault("".join(names), []).append(module)
-        self.mentions = functools.cache(self._mentions)
+        self._has = functools.cache(lambda pattern: any(map(re.compile(pattern).search, self.texts.values())))
 
-    def _mentions(self, pattern: str) -> bool:
-        return any(map(re.compile(pattern).search, self.texts.values()))
+    def mentions(self, pattern: str) -> bool:
+        note_reading(pattern)
+        return self._has(pattern)
 
     def nodes(self, word: str, module: str = "") -> Iterator[ast.AST]:
         """The syntax of each module that has the word, or of one."""
+        note_reading(f".*{re.escape(word)}.*")
         for name in [module] if module else self.texts:
             if word in self.texts.get(name, ""):
                 with suppress(SyntaxError):  # It may be for a later Python.

@@ -19,6 +19,7 @@ class VerlLike(Adapter):
     """A subclass creates the parts: `_stack` is a `Checkout`, and each of the others a `Part` over that."""
 
     _stack: Any
+    can_be_forked = True
 
     configure = answered_by("_configs.configure")
     unread_schema_keys = answered_by("_configs.unread_schema_keys")
@@ -44,6 +45,7 @@ class VerlLike(Adapter):
     update = answered_by("_training.update")
     train = answered_by("_training.train")
     run_job = answered_by("_training.run_job")
+    list_settings = answered_by("_training.list_settings")
     score_answer = answered_by("_training.score_answer")
     compose_command = answered_by("_scripts.compose_command")
     rehearse = answered_by("_scripts.rehearse")

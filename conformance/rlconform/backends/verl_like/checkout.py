@@ -8,6 +8,7 @@ from typing import Any
 from rlconform.adapting.adapter import Adapter
 from rlconform.backends.keys import under
 from rlconform.protocol.request import Settings
+from rlconform.standins.probes import kept_in
 
 
 def schema_of(entrypoint: str) -> str:
@@ -31,9 +32,7 @@ class Checkout:
         self.cache: dict[str, Any] = {}
 
     def once(self, key: str, make: Callable[[], Any]) -> Any:
-        if key not in self.cache:
-            self.cache[key] = make()
-        return self.cache[key]
+        return kept_in(self.cache, key, make)
 
     def compose(self, name: str, command: Sequence[str] = (), folder: str | None = None) -> Any:
         """The stack's config `name`, or the user's file of that name in `folder`, under a command line."""
@@ -58,6 +57,11 @@ class Checkout:
     def required_keys(self, entrypoint: str, values: Mapping[str, Any]) -> Settings:
         """The same for keys that a case depends on. One that the stack lacks makes the case `unsupported`."""
         return dict(values)
+
+    def declares(self, entrypoint: str, key: str) -> bool:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.select(self.unset(entrypoint), key, default=...) is not ...
 
     def spelling(self, key: str) -> str:
         return key

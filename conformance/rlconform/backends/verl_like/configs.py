@@ -12,6 +12,7 @@ from rlconform.backends.verl_like.checkout import Part, as_override, model_keys
 from rlconform.protocol.functions import python_files
 from rlconform.protocol.request import Settings
 from rlconform.resources import LLAMA
+from rlconform.standins.probes import note_reading
 
 # Their keys are handed to another program as they are, or are another engine's.
 PASSED_ON = re.compile(r"_target_|.*kwargs|override_.*|.*profiler|.*_nsight_options|lora|megatron|turbo_config|veomni")
@@ -104,6 +105,7 @@ def _leaves(prefix: str, node: Any) -> Iterator[str]:
 
 def names_read(folders: Sequence[Path]) -> set[str]:
     """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
+    note_reading(".+")
     names = set[str]()
     for file in (file for folder in folders for file in python_files(folder)):
         code = re.sub(NO_READING, "", file.read_text("utf-8", errors="replace"))

@@ -3,18 +3,25 @@
 import copy
 import os
 import zlib
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlconform.backends.journal import HeldWeights, Journal
-from rlconform.backends.keys import under
-from rlconform.backends.scripted import write_files
+from rlconform.backends.keys import leaves, under
+from rlconform.backends.schema import Key, keys_of_dataclass, schema_of
+from rlconform.backends.schema.names import Names
+from rlconform.backends.scripted import one_or_several, write_files
+from rlconform.backends.verl_like.plug_ins import plug_in_keys, plug_ins_of
 from rlconform.backends.verl_like.training import Training
 from rlconform.protocol import Unsupported
 from rlconform.protocol.jobs import Job, RunJob
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, ROLLOUT
+from rlconform.protocol.sweep import Schema
 from rlconform.protocol.tokens import ToolSchema
+from rlconform.resources import LLAMA
 
 
 class Jobs(Training):
@@ -27,6 +34,7 @@ class Jobs(Training):
     def size_keys(self, request: RunJob) -> Settings:
         """Micro-batch sizes with which a mini-batch goes through each model at once, which is fastest."""
         size = request.config[f"{ACTOR}.ppo_mini_batch_size"] * request.config[f"{ROLLOUT}.n"]
+        size = max(size // request.ranks, 1)
         passes = ("actor.ppo", "rollout.log_prob", "ref.log_prob")
         return {f"actor_rollout_ref.{name}_micro_batch_size_per_gpu": size for name in passes}
 
@@ -50,13 +58,36 @@ class Jobs(Training):
         """`trusted` says whether the run was allowed to execute the code in its checkpoint."""
         return checkpoint / "actor/huggingface"
 
+    def list_settings(self, entrypoint: str, config: Settings, engines: Any = None) -> Schema:
+        """Those of the config files, and those that only a section's dataclass has."""
+        from hydra.utils import get_object
+        from omegaconf import OmegaConf
+
+        own = self.run_keys(entrypoint, LLAMA, "job") | self.engine_keys(entrypoint, "float32", False, 1)
+        plain = self.stack.launch_config(entrypoint, own | config)
+        defaults: Any = OmegaConf.to_container(self.stack.unset(entrypoint))
+        keys = dict[str, Key]()
+        for name, target in ((name, value) for name, value in leaves(defaults) if name.endswith("._target_")):
+            with suppress(ImportError, TypeError):
+                keys |= {key.name: key for key in keys_of_dataclass(get_object(target), name.rpartition(".")[0])}
+        keys = {name: key for name, key in keys.items() if isinstance(key.default, bool | int | float | str)} | {
+            name: replace(keys.get(name, Key(name, None, None)), default=default) for name, default in leaves(defaults)
+        }
+        for key in keys.values():
+            value = OmegaConf.select(plain, key.name, default=key.value, throw_on_resolution_failure=False)
+            key.value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+            key.default = key.value if str(key.default).startswith(("${", "???")) else key.default
+        names = self.stack.once("names", lambda: Names(self.adapter.folders))
+        return schema_of(keys.values(), names, [*plug_ins_of(self.stack, entrypoint)])
+
     def run_job(self, entrypoint: str, **fields: Any) -> Job:
         import transformers
         from omegaconf import OmegaConf
 
         request = RunJob(entrypoint=entrypoint, **fields)
         model, rows = request.model, request.rows
-        (file,) = self.stack.once(f"rows {rows}", lambda: write_files([{"format": "parquet", "rows": rows}]))
+        stored: Any = request.files or [{"format": "parquet", "rows": rows}]
+        file = one_or_several(self.stack.once(f"rows {stored}", lambda: write_files(stored)))
         keys = self.run_keys(entrypoint, model, request.folder) | self.engine_keys(
             entrypoint, "float32", False, request.ranks
         )
@@ -69,9 +100,10 @@ class Jobs(Training):
             keys |= self.function_tool_keys(entrypoint, request.function_tools)
         if request.agent_loop:
             keys |= self.agent_loop_keys(entrypoint, request.agent_loop)
+        plugged = plug_in_keys(self.stack, entrypoint, request.plug_ins or ())
         transformers.set_seed(0)  # For the first weights of a LoRA adapter.
         journal = Journal(request.samples, HeldWeights(model) if request.sync else None, self.takes_any_prompt)
-        composed = self.stack.launch_config(entrypoint, keys | request.config)
+        composed = self.stack.launch_config(entrypoint, keys | request.config | plugged)
         as_launched = copy.deepcopy(composed)  # A trainer may write to it.
         with journal, self.watching(journal):
             self.journaled_run(entrypoint, composed, journal, request.sync)

@@ -11,8 +11,9 @@ from typing import Any
 
 from rlconform.adapting.ranks import is_a_rank, on_ranks
 from rlconform.backends.keys import under
-from rlconform.backends.scripted import write_files
+from rlconform.backends.scripted import one_or_several, write_files
 from rlconform.backends.verl_like.checkout import Part, model_keys
+from rlconform.backends.verl_like.plug_ins import plug_in_keys
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol.request import Settings
 from rlconform.protocol.training import Train, Trained, Update, Updated
@@ -103,10 +104,11 @@ class Training(Part):
             messages = [*question, {"role": "assistant", "content": tokenizer.decode(responses[0][:-1])}]
             about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
             rows.append({"prompt": question, "messages": messages, **about})
-        (file,) = write_files([{"format": "parquet", "rows": rows}])
+        file = one_or_several(write_files(request.files or [{"format": "parquet", "rows": rows}]))
         keys = self.run_keys(entrypoint, model, request.folder)
         keys |= self.engine_keys(entrypoint, "float32", False, request.ranks)
         keys |= {"data.train_files": file, "data.val_files": file if request.validation else None}
+        keys |= plug_in_keys(self.stack, entrypoint, request.plug_ins or ())
         with Watch(request.killed_after, request.disk_full_after) as watch, self.watching(watch):
 
             def respond(ids: list[int], sampling: Mapping[str, Any]) -> tuple[list[int], list[float]]:

@@ -31,7 +31,7 @@ import json, os, numpy
     os.makedirs({folder!r}, exist_ok=True)
     with open(os.path.join({folder!r}, "calls.jsonl"), "a") as file:
         file.write(json.dumps(call, default=lambda value: getattr(value, "tolist", value.__repr__)()) + "\\n")
-    score = len(solution_str) / 8 + int(ground_truth)
+    score = len(solution_str) / 8 + int(numpy.ravel(ground_truth)[0])
     {lines}
 """
 WITH_EXTRAS = (
@@ -223,7 +223,9 @@ class FinishedJob:
             return trained
         prompt, text, plan = prompt_of(trained), text_of(trained["response"]), self.plan
         stored = plan.rows[prompt]
-        row = trained | {"group": prompt, "text": stored["prompt"][-1]["content"].replace("<image>", "")}
+        content = stored["prompt"][-1]["content"]
+        asked = content if isinstance(content, str) else content[-1]["text"]
+        row = trained | {"group": prompt, "text": re.sub("<image>|<video>", "", asked)}
         usual = {text: score_of(prompt, text)} if plan.texts and text in plan.texts[prompt] else {}
         if text in (rewards := usual if plan.rewards is None else plan.rewards):
             row["reward"] = rewards[text]

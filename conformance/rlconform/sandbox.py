@@ -12,10 +12,12 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF, MOUNT_SETATTR = 444, 445, 446, 442
 WRITE_FILE, REMOVE_AND_MAKE, REFER, TRUNCATE = 0x2, 0x1FF0, 0x2000, 0x4000
+REMOVE_FILE, MAKE_SOCKET = 0x20, 0x200
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 22, 38
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 MS_BIND, MS_PRIVATE, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = 0x1000, 0x40000, -100, 0x8000, 1
@@ -60,15 +62,21 @@ def _filter_syscalls() -> None:
     install_filter([*program, (RETURN, 0, 0, ALLOW)])
 
 
-def landlock(writable: list[str]) -> None:
+def restrict_writes(writable: list[str], for_sockets: Sequence[str] = ()) -> None:
     version = libc("syscall", LANDLOCK_CREATE_RULESET, None, 0, 1)
     rights = WRITE_FILE | REMOVE_AND_MAKE | REFER * (version >= 2) | TRUNCATE * (version >= 3)
     rules = libc("syscall", LANDLOCK_CREATE_RULESET, struct.pack("Q", rights), 8, 0)
-    for path in filter(os.path.exists, [*writable, *SINKS]):
-        allowed = rights if path in writable else rights & (WRITE_FILE | TRUNCATE)
+    places = dict.fromkeys(SINKS, WRITE_FILE | TRUNCATE) | dict.fromkeys(for_sockets, MAKE_SOCKET | REMOVE_FILE)
+    for path in filter(os.path.exists, [*writable, *places]):
+        allowed = rights if path in writable else rights & places[path]
         libc("syscall", LANDLOCK_ADD_RULE, rules, 1, struct.pack("=Qi", allowed, os.open(path, os.O_PATH)), 0)
-    _filter_syscalls()
+    libc("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     libc("syscall", LANDLOCK_RESTRICT_SELF, rules, 0)
+
+
+def landlock(writable: list[str]) -> None:
+    restrict_writes(writable)
+    _filter_syscalls()
 
 
 def namespaces(writable: list[str]) -> None:

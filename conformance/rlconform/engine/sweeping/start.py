@@ -1,0 +1,75 @@
+"""The generated jobs of a run: what the stack offers for them, and a sweep that begins with what is already known."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+
+from rlconform.engine.selection import is_generated
+from rlconform.engine.session import Session
+from rlconform.engine.sweeping.leads import Leads
+from rlconform.engine.sweeping.order import Candidate, Order
+from rlconform.engine.sweeping.sweep import Sweep
+from rlconform.engine.team import Team
+from rlconform.errors import BackendError, Deviation, NothingJudged
+from rlconform.protocol import Unsupported
+from rlconform.protocol.sweep import SPREAD, ListSettings
+from rlconform.rules.sweep.choices import ENTRYPOINTS, Job, name_of, setting
+from rlconform.rules.sweep.features import FEATURES
+from rlconform.rules.sweep.jobs import Draft
+from rlconform.testing import Oracle, Scope
+
+
+def _roots(scope: Scope) -> Iterator[Job]:
+    """A project has one trainer. An engine takes part where it is installed, and alone if it is asked for."""
+    offers, asked = scope.offers, set(scope.options.engine)
+    at_hand = {name for name in offers.get("engines", ()) if name in offers["installed"]}
+    at_hand |= {"flash_attn"} if "sequence parallelism" in offers.get("features", ()) else set()
+    entrypoints = ["v0"] if "entrypoint" in offers else [e for e in ENTRYPOINTS if e not in offers.get("lacks", ())]
+    yield from () if asked else map(Job, entrypoints)
+    for choice, feature in ((choice, FEATURES[choice]) for choice in FEATURES if name_of(choice) == "on"):
+        if set(feature.plan["engines"]) <= (asked or at_hand) and scope.options.device != "sim":
+            yield from (Job(each, frozenset([choice])) for each in entrypoints if each in feature.trainers)
+
+
+def menus_of(session: Session) -> dict[Job, list[str]]:
+    """The choices for each trainer and engine. One whose keys cannot be listed has only its plainest job."""
+    menus, refusals = dict[Job, list[str]](), list[str]()
+    for root in _roots(session.scope):
+        plain = Draft(root, session.workspace, Oracle(session.oracle_client)).requests()[0]
+        engines = ["megatron"] if plain.engines == ["megatron"] else None  # It has a config of its own.
+        try:
+            request = ListSettings(entrypoint=root.entrypoint, config=plain.config, engines=engines)
+            schema = session.backend.call(request, patience=3)
+        except (Unsupported, Deviation, BackendError) as error:
+            menus |= {} if isinstance(error, Unsupported) else {root: []}
+            refusals.append(str(error))
+            continue
+        choices = [each for each in FEATURES if name_of(each) != "on" and root.entrypoint in FEATURES[each].trainers]
+        choices += [f"model={name}" for name in schema["architectures"] if name != "llama"]
+        choices += [f"plug-in={name}" for name in schema["plug_ins"]]
+        choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
+        menus[root] = [each for each in choices if plain.ranks > 1 or not SPREAD.search(name_of(each))]
+    if not any(menus.values()):
+        raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[0]}. Use --tier full.")
+    return menus
+
+
+def start(team: Team, lit: Iterable[str], changed: Collection[str], listed: Iterable[str]) -> Sweep:
+    """`lit` has the functions that the other cases ran, and `listed` the ids in the list of known deviations."""
+    memory, options = team.memory, team.session.scope.options
+    assert memory
+    order = Order(Leads(memory.texts, changed), lit)
+    found = Sweep(menus_of(team.session), order, options.skip, options.budget)
+    for _, case_id in _jobs_among(memory.results, found):
+        found.learn(memory.results[case_id])
+    for job, case_id in _jobs_among(memory.outdated, found):
+        order.add(Candidate(job, "", memory.outdated[case_id]))
+    found.insist_on(job for job, _ in _jobs_among(listed, found))
+    return found
+
+
+def _jobs_among(ids: Iterable[str], found: Sweep) -> Iterator[tuple[Job, str]]:
+    """Those on the sweep's trainers and engines. A list may have one that this release would not generate."""
+    for case_id in filter(is_generated, list(ids)):
+        with suppress(ValueError):
+            if (job := Job.named(case_id)).root in found.menus and not found.is_skipped(job):
+                yield job, case_id

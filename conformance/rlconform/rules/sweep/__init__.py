@@ -1,0 +1,1 @@
+"""Generated jobs: how one is named, what it can be made of, and its verdict. `engine.sweeping` chooses them."""

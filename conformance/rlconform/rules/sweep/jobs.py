@@ -1,0 +1,104 @@
+"""From a generated job's choices to its requests, and to its record."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from rlconform.protocol import Unsupported, WrongEnvironment
+from rlconform.protocol.engines import ENGINES
+from rlconform.protocol.record import Record
+from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import ACTOR, MODEL
+from rlconform.protocol.sweep import FOLDER
+from rlconform.protocol.tokens import StoredRows
+from rlconform.protocol.training import Train
+from rlconform.resources import FIXTURES
+from rlconform.rules.shared.checkpoints import small_weights
+from rlconform.rules.shared.jobs import Plan, stored_row
+from rlconform.rules.sweep.choices import Job, name_of
+from rlconform.rules.sweep.features import EPISODES, feature_of
+from rlconform.testing import Backend, Oracle, Workspace
+
+STEPS = 2
+ROOMY = {"data.max_prompt_length": 1024, "data.max_response_length": 192}
+PACKED = {f"{MODEL}.use_remove_padding": True, f"{ACTOR}.megatron.use_remove_padding": True}
+
+
+class Draft:
+    def __init__(self, job: Job, files: Workspace, oracle: Oracle) -> None:
+        self.job, self._files = job, files
+        rows, config = [stored_row(number) for number in range(len(EPISODES))], Settings()
+        fields: dict[str, Any] = {"texts": EPISODES}
+        for choice in sorted(job.features, key=lambda choice: name_of(choice) == "on"):
+            if not (feature := feature_of(choice)) or job.entrypoint not in feature.trainers:
+                raise Unsupported(f"{choice} is not for the {job.entrypoint} trainer")
+            fields, config = fields | feature.plan, config | feature.config
+            for number, row in enumerate(rows):
+                feature.row(row, number)
+        if job.entrypoint != "sft":
+            has_tools = "tools" in fields or "function_tools" in fields
+            config |= ROOMY if has_tools else {"data.max_prompt_length": 128}
+            config |= PACKED if fields.get("engines") == ["megatron"] else {}
+        settings = {key: f"$FOLDER/{key}" if value == FOLDER else value for key, value in job.settings.items()}
+        fields["model"] = _checkpoint(fields.get("model", "llama"), files, oracle)
+        self.plan = Plan(job.entrypoint, config | settings, rows=rows, steps=STEPS, any_rows=True, **fields)
+
+    def require_its_engines(self, backend: Backend) -> None:
+        for name in (name for name in self.plan.engines or () if name in ENGINES):
+            if name not in backend.offers.get("engines", ()):
+                raise Unsupported(f"the stack has no {ENGINES[name].title}")
+            if name not in backend.offers["installed"]:
+                raise WrongEnvironment(ENGINES[name].absent_from(backend.options.python))
+
+    def requests(self) -> list[Any]:
+        """One for each start."""
+        chosen = dict(choice.partition("=")[::2] for choice in self.job.features)
+        whole = self._of_sft() if self.job.entrypoint == "sft" else self.plan.request(self._files)
+        plug_ins = [chosen["plug-in"]] if "plug-in" in chosen else None
+        whole = replace(whole, files=self._stored(chosen.get("files")), plug_ins=plug_ins, apart=True)
+        first = replace(whole, config=whole.config | {"trainer.total_training_steps": 1})
+        return [first, whole] if "resumed" in chosen else [whole]
+
+    def _stored(self, form: str | None) -> list[StoredRows]:
+        rows = self.plan.rows
+        if self.job.entrypoint == "sft":
+            replies = ({"role": "assistant", "content": texts[0]} for texts in EPISODES)
+            rows = [row | {"messages": [*row["prompt"], reply]} for row, reply in zip(rows, replies, strict=True)]
+        parts = [rows[:1], rows[1:]] if form == "two" else [rows]
+        return [{"format": form if form in ("json", "jsonl") else "parquet", "rows": part} for part in parts]
+
+    def _of_sft(self) -> Train:
+        plan, folder = self.plan, self.plan.folder(self._files)
+        config: Settings = {"data.train_batch_size": len(plan.rows), "trainer.total_epochs": STEPS}
+        config |= {"trainer.save_freq": -1, "trainer.test_freq": 1 if plan.validates else -1}
+        config |= {key: v.replace("$FOLDER", folder) if isinstance(v, str) else v for key, v in plan.config.items()}
+        place: Any = {"model": plan.model, "folder": folder, "engines": plan.engines, "ranks": plan.ranks}
+        return Train(entrypoint="sft", config=config, samples={}, log_prob=0, validation=plan.validates, **place)
+
+    def record(self, backend: Backend, answers: list[Any]) -> Record:
+        if self.job.entrypoint == "sft":
+            steps = (step for answer in answers for step in answer["steps"])
+            return {"steps": [{"number": step["step"], "updates": step["actor"]} for step in steps]}
+        record = self.plan.finished(backend, self._files, *answers).record
+        if any("16" in value for value in self.job.settings.values() if isinstance(value, str)):
+            record["settings"]["dtype"] = "bfloat16"  # Of the two half precisions, the coarser.
+        return record
+
+    @contextmanager
+    def in_an_empty_folder(self) -> Iterator[None]:
+        """A job resumes from what is there, and thousands of them would fill the disk."""
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.plan.folder(self._files), ignore_errors=True)
+
+
+def _checkpoint(model_type: str, files: Workspace, oracle: Oracle) -> str:
+    if (FIXTURES / "checkpoints" / model_type).exists():
+        return files.checkpoint(model_type, *[small_weights] * (model_type == "llama"))
+    fixture = {"qwen2_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_5", "qwen3_vl_moe": "qwen3_5"}.get(model_type, "llama")
+    folder = files.checkpoint(fixture, name=f"tiny-{model_type}")
+    oracle.call("architectures.rebuild", folder=folder, model_type=model_type)
+    return folder
