@@ -65,7 +65,7 @@ def faults() -> Iterator[str]:
         return " / ".join(map(str, numbers)) if any(numbers) else "no cases"
 
     verdicts = (sum(number for (_, how), number in count.items() if how != "unsupported") for count in counts)
-    rows = [[area, *(cell(count, area) for count in counts)] for area in AREAS]
+    rows = [[area, *(cell(count, area) for count in counts)] for area in AREAS if area != "sweep"]
     yield table(["area", *RELEASES], [*rows, ["**verdicts**", *(f"**{count:,}**" for count in verdicts)]])
 
 

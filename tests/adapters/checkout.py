@@ -6,7 +6,7 @@ from rlconform.backends import Adapter, Unsupported
 
 
 class Tiny(Adapter):
-    package, can_be_forked = "tiny", True
+    package, is_stateless = "tiny", True
 
     def choose_builder(self, model_type, processor, **_):
         import tiny

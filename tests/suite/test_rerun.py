@@ -82,6 +82,19 @@ def test_in_doubt_all_are_judged_again(judge, place):
     assert (rerun.status, judged(rerun)) == (1, set(rerun.cases))
 
 
+def test_an_adapter_may_keep_what_it_got_from_the_stack(judge, tmp_path):
+    (tmp_path / "keeping.py").write_text(
+        f"import sys; sys.path.append({str(ADAPTERS)!r})\nimport checkout, functools\n"
+        "class Keeping(checkout.Tiny):\n    is_stateless = False\n"
+        "    def choose_builder(self, model_type, **others):\n        return self.kept(others['processor'])\n"
+        "    @functools.cache\n    def kept(self, processor):\n"
+        "        return super().choose_builder('gemma4', processor)\n"
+    )
+    judge(PLAIN, "--backend", "keeping.py")
+    rerun = judge(edited("for_gemma", "return False"), "--backend", "keeping.py")
+    assert (rerun.cases[QWEN]["outcome"], rerun.cases[GEMMA]["outcome"]) == ("failed", "failed")
+
+
 def test_a_failure_names_the_line_that_raises_now(judge):
     text = edited("for_gemma", "raise ValueError")
     judge(text)

@@ -40,12 +40,15 @@ class Adapter:
     package = ""  # The stack's top-level package. What is raised in it is the stack's answer, not an adapter's error.
     stand_ins: tuple[str, ...] = ()  # What the adapter replaces without a `StandIn`, for the report.
     own: tuple[Method, ...] = ()  # What the stack has changed on purpose, as `--own` takes it.
-    can_be_forked = False  # Whether it holds no process, connection or device once it has described itself.
+    # Whether it holds no process or connection, and keeps nothing of the stack's but through `once`. Then its workers
+    # are forks of one, and a rerun judges only the cases that ran an edited function.
+    is_stateless = False
 
     def __init__(self, device: str = "cpu", source: str | None = None) -> None:
         self.device, self.source = device, source
         self.greeting: dict[str, Any] = {}  # The arguments of `start`, for starting more workers like this one.
         self.engines: list[str] = []  # The real ones that this worker runs the stack on.
+        self.is_apart = False  # Whether it serves one generated job, and then ends.
         self.cache: dict[str, Any] = {}
         self.folders: list[Path] = []  # That of `package`, and then those of a project's own code.
         self.packages = {self.package}  # The top-level names of the modules in them.

@@ -8,6 +8,7 @@ from rlconform.engine.base import locate
 from rlconform.engine.judging import judge
 from rlconform.engine.selection import check_skips, select_cases
 from rlconform.engine.session import open_session
+from rlconform.engine.sweeping.start import menus_of
 from rlconform.errors import UsageError
 from rlconform.protocol.engines import ENGINES
 from rlconform.reports import report as reports
@@ -69,11 +70,14 @@ def withdraw_reports(arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def _list(options: Options) -> int:
-    """The backend is started, since cases follow from the names that it offers."""
+    """The backend is started, since cases follow from the names that it offers. A sweep's pairs are not known yet."""
     with open_session(options, start_oracles=False) as session:
         check_skips(session.scope)
         for case in select_cases(session.scope):
             print(case.id)
+        for root, choices in menus_of(session).items() if options.sweeps else ():
+            jobs = filter(None, (root.with_([choice]) for choice in choices))
+            print(*(job.case.id for job in (root, *jobs) if not any(map(job.case.matches, options.skip))), sep="\n")
     return 0
 
 

@@ -44,7 +44,8 @@ def by_cause(
     """
     groups: dict[object, list[Entry]] = defaultdict(list)
     for case in smallest_first(failing, runs):
-        groups[_mistake(case) or case.get("raised_at") or (broken_rule(case), "raised_at" in case)].append(case)
+        alike = broken_rule(case), "raised_at" in case, case["params"].get("choices")  # Those of a generated job.
+        groups[_mistake(case) or case.get("raised_at") or alike].append(case)
     passes = Counter(name for case in passing for name in runs.get(case["id"], ()))
     causes: dict[object, Cause] = {}
     for key, cases in sorted(groups.items(), key=lambda group: _stage(group[1][0])):

@@ -16,6 +16,7 @@ from rlconform.protocol.request import Settings
 from rlconform.reports.observations import observation, same_observation
 from rlconform.reports.schema import Entry
 from rlconform.resources import FAULTS
+from rlconform.rules.sweep.choices import GENERATED
 from rlconform.stacks import STACKS
 from rlconform.testing.catalog import Harm
 
@@ -44,7 +45,12 @@ class Fault:
 
     def explains(self, case: Entry) -> bool:
         """Only if the case fails just as it does in a release. A fork's own fault must not get this one's name."""
-        return any(same_observation(recorded, observation(case)) for recorded in self.observed.get(case["id"], ()))
+        ids = (
+            [each for each in self.observed if _is_a_part_of(each, case["id"])]
+            if case["rule"] == GENERATED
+            else [case["id"]]
+        )
+        return any(same_observation(seen, observation(case)) for each in ids for seen in self.observed.get(each, ()))
 
     def is_triggered(self, value_of: Callable[[str], Any], changed: Collection[str]) -> bool:
         """`changed` has the keys that are not at their default."""
@@ -58,6 +64,12 @@ class Fault:
     def is_cured_in(self, backend: dict[str, Any]) -> bool:
         """A worker hides the kernels, and so shows the fault all the same."""
         return bool(self.cured_by) and set(self.cured_by) <= set(backend.get("kernels", ()))
+
+
+def _is_a_part_of(recorded: str, generated: str) -> bool:
+    """Whether it is a generated job on the same trainer whose choices that one has too."""
+    (start, _, few), (same_start, _, many) = recorded.rpartition("/"), generated.rpartition("/")
+    return start == same_start and set(few.split(",")) <= set(many.split(","))
 
 
 def fits(value: Any, wanted: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, cast
 from rlconform.findings.causes import Cause, Runs, broken_rule, explanation_of, smallest_first
 from rlconform.findings.faults import Fault
 from rlconform.reports.schema import Entry, Finding
+from rlconform.rules.sweep.choices import GENERATED
 from rlconform.testing.catalog import RULES, Harm, Keys
 from rlconform.testing.laws import LAWS
 
@@ -60,10 +61,17 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
     params = _distinguishing_parameters(failing, passed, own_rule.keys)
     conditions = [f"{key}={json.dumps(value)}" for key, value in own_rule.given.items() if keyed]
     condition = " and ".join([*conditions, *(f"{name} {_any_of(values)}" for name, values in params.items())])
-    what = re.sub(r", first at .*", "", " ".join(first["reason"].split())).replace("it raised ", "the stack raises ", 1)
+    trigger = own_rule.settings_of(params)
+    if own_rule.id == GENERATED:
+        condition, trigger = _of_generated_jobs(failing), {}
+    what = re.sub(r", (first at|expected) .*", "", " ".join(first["reason"].split())).replace(
+        "it raised ", "the stack raises ", 1
+    )
     if len(what) > TITLE_LENGTH:
         what = f"{what[:TITLE_LENGTH]}…"
-    title = explanation_of(first) or f"{'In a job' if rule.id in LAWS else rule.area.capitalize()}: {what}"
+    title = (
+        explanation_of(first) or f"{'In a job' if rule.id in (*LAWS, GENERATED) else rule.area.capitalize()}: {what}"
+    )
     harms = [case["harm"] for case in cause.cases if "harm" in case]
     return _finding(
         title + (f", with {condition}" if condition else ""),
@@ -72,11 +80,17 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
         harm="ruins" if "raised_at" in first else next(iter(harms), rule.harm) or HARMS.get(rule.area, "biases"),
         rule=rule.statement,
         effect=CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why),
-        trigger=own_rule.settings_of(params) if keyed else None,
+        trigger=trigger if keyed else None,
         workaround=first.get("workaround"),
         source=", called from ".join(filter(None, (first.get("raised_at"), first.get("called_from")))),
         suspects=cause.suspects,
     )
+
+
+def _of_generated_jobs(failing: list[Entry]) -> str:
+    """Their ids have been shrunk to what it takes."""
+    choices, trainers = ([*dict.fromkeys(case["params"][key] for case in failing)] for key in ("choices", "entrypoint"))
+    return f"{choices[0].replace(',', ' and ')}{', or others,' * bool(choices[1:])} on {_any_of(sorted(trainers))}"
 
 
 def _any_of(values: list[str]) -> str:

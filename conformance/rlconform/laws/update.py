@@ -104,6 +104,8 @@ def gradient(record: Record, oracle: Oracle) -> None:
         if settings.get("mini_batch_size", math.inf) < len(step["rows"]):
             raise Unsupported("the record does not say which rows the first update had")
         plain = PlainUpdate(record, step, oracle)
+        if not plain.rows:
+            raise Unsupported("the batch has no trained token")
         if plain.role == "actor" and not all({"advantages", "old_log_probs"} <= row.keys() for row in plain.rows):
             raise Unsupported("the record has no advantages, or no old log-probabilities")
         right, update, tolerance = plain.compute(plain.rows), plain.update, plain.tolerance

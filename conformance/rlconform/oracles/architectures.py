@@ -19,9 +19,6 @@ OTHERS: dict[str, Any] = dict.fromkeys(("num_local_experts", "n_routed_experts")
 }
 OTHERS |= dict.fromkeys(("n_group", "topk_group", "n_shared_experts", "first_k_dense_replace"), 1)
 OTHERS |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 16)
-OTHERS |= dict.fromkeys(
-    ("attn_pdrop", "embd_pdrop", "resid_pdrop", "dropout", "attention_dropout", "hidden_dropout"), 0.0
-)
 OTHERS |= {"ffn_dim": 128, "word_embed_proj_dim": 64, "vocab_size_per_layer_input": 304, "global_head_dim": 16}
 SHARED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 THREE_AXES = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
@@ -35,6 +32,7 @@ def _config(fixture: dict[str, Any], model_type: str) -> Any:
     if "vision_config" not in fixture:
         usual = transformers.AutoConfig.for_model(model_type)
         text |= {name: value for name, value in OTHERS.items() if hasattr(usual, name)}
+        text |= {name: 0.0 for name in vars(usual) if name.endswith(("dropout", "pdrop"))}
         text |= {"num_key_value_heads": text["num_attention_heads"]} if "kv_lora_rank" in text else {}
         return transformers.AutoConfig.for_model(model_type, **text, tie_word_embeddings=False)
     parts = {name: value for name, value in fixture.items() if name.endswith("_token_id")}
@@ -60,8 +58,8 @@ def _built(folder: str, model_type: str) -> Any:
 
 
 @torch.no_grad()
-def rebuild(folder: str, model_type: str) -> None:
-    """In a copy of a fixture. The weights are large, as the fixtures' are, so that no fault is lost in rounding."""
+def rebuild(folder: str, model_type: str, scale: float = 0.2) -> None:
+    """In a copy of a fixture. Weights of the fixtures' own `scale` lose no fault in rounding."""
     if model_type not in transformers.CONFIG_MAPPING:
         raise Unsupported(f"the stack has no {model_type} architecture")
     try:
@@ -71,5 +69,5 @@ def rebuild(folder: str, model_type: str) -> None:
     generator = torch.Generator().manual_seed(0)
     for _, weight in sorted(model.named_parameters()):
         start = weight.mean().round() if weight.dim() == 1 and not weight.std() else 0  # A norm's is 0 or 1.
-        weight.copy_((start + 0.2 * torch.randn(weight.shape, generator=generator)).bfloat16())
+        weight.copy_((start + scale * torch.randn(weight.shape, generator=generator)).bfloat16())
     model.save_pretrained(folder)

@@ -10,7 +10,7 @@ import jinja2
 
 from rlconform.reports.report import OUTCOMES
 from rlconform.reports.schema import Entry, Report
-from rlconform.reports.text import describe_backend, details, explain, printable, tags, verdict
+from rlconform.reports.text import describe_backend, details, explain, extent, printable, tags, verdict
 from rlconform.rules import all_rules
 
 WORST_FIRST = ("error", "failed", "known", "unsupported", "passed")
@@ -37,7 +37,7 @@ def as_html(report: Report) -> str:
         finding_of={case_id: number for number, finding in enumerate(findings) for case_id in finding["cases"]},
         links=True,
         verdict=verdict(report),
-        about=describe_backend(report),
+        about=[*describe_backend(report), *extent(report)],
         counts={outcome: sum(case["outcome"] == outcome for case in report["cases"]) for outcome in OUTCOMES},
         rules={rule.id: rule for rule in all_rules()},
         by_rule=by_rule,

@@ -145,11 +145,14 @@ def extent(report: Report) -> Iterator[tuple[str, str]]:
             f"{carried} of {len(report['cases'])} cases, which no edit reaches. --fresh runs them too.",
         )
     if sweep := report.get("sweep"):
-        refused = sum("raised_at" in case.get("excused", ()) for case in report["cases"])
+        excused = Counter("raised_at" in case["excused"] for case in report["cases"] if "excused" in case)
         alone, pairs = sweep["all_alone"] - sweep["alone"], sweep["all_pairs"] - sweep["pairs"]
         left = f"Left: {alone} of {sweep['all_alone']} choices alone, and {pairs} of {sweep['all_pairs']} pairs"
         more = f"{left} of those that passed. The next run goes on from here." if alone or pairs else "None is left."
-        yield "sweep", f"{sweep['jobs']} generated jobs, of which the stack refuses {refused} and says why. {more}"
+        passes = (
+            f"{excused[True]} are refused with a reason, and {excused[False]} have a method or a length of their own"
+        )
+        yield "sweep", f"{sweep['jobs']} generated jobs. {passes}. {more}"
 
 
 def partly_judged(report: Report) -> str:

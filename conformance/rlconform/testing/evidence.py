@@ -1,6 +1,7 @@
 """What the running case has asked and measured, for its entry in the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,17 @@ class Evidence:
 
 
 EVIDENCE: ContextVar[Evidence] = ContextVar("evidence")
+
+
+@contextmanager
+def as_a_control() -> Iterator[Evidence]:
+    """For a control. The case depends on what that runs, and does not show its requests."""
+    token = EVIDENCE.set(own := Evidence())
+    try:
+        yield own
+    finally:
+        EVIDENCE.reset(token)
+        current_evidence().ran |= own.ran
 
 
 def current_evidence() -> Evidence:

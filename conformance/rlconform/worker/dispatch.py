@@ -130,8 +130,10 @@ class Dispatcher:
         if args.get("engines") and not is_a_rank():
             return on_ranks(self.adapter, op, args)
         if args.get("apart"):
+            self.adapter.is_apart = True
             confine()
-        return operation(**fields)
+        with nullcontext() if self.adapter.is_stateless else lasting():
+            return operation(**fields)
 
     def _warm_up(self) -> None:
         with suppress(Exception):  # The plainest job will show it.

@@ -24,8 +24,7 @@ class ForkServer:
     def __init__(self, packages: Collection[str]) -> None:
         """`packages` are the stack's. They register things as they are imported, so that each fork imports its own."""
         self._packages, self._is_a_fork = packages, False
-        self._imports = Path("imports.txt").absolute()
-        self._imports.touch()
+        self._imports = Path("imports.txt").open("ab+", buffering=0)  # noqa: SIM115
         self._tried = set[str]()
         with fork_address(Path.cwd()) as address:
             self._listener = socket.create_server(address, family=socket.AF_UNIX)
@@ -37,7 +36,7 @@ class ForkServer:
         has_a_group = "torch.distributed" in sys.modules and sys.modules["torch.distributed"].is_initialized()
         if has_a_group or not all(each.name.startswith(OUR_THREADS) for each in threads):
             return None
-        return cls(adapter.packages if adapter else ()) if not adapter or adapter.can_be_forked else None
+        return cls(adapter.packages if adapter else ()) if not adapter or adapter.is_stateless else None
 
     def serve(self) -> bool:
         """Returns only in a fork: True as that begins, with the streams that it was sent."""
@@ -72,11 +71,10 @@ class ForkServer:
     def tell_of(self, files: Mapping[str, str]) -> None:
         """By name, the modules that a fork has imported. Later forks need not import a library's again."""
         names = (n for n in files if "-packages/" in files[n] and n.partition(".")[0] not in self._packages)
-        with self._imports.open("a") as stream:
-            stream.write("".join(f"{name}\n" for name in names))
+        self._imports.write("".join(f"{name}\n" for name in names).encode())
 
     def _import_what_forks_have(self) -> None:
-        for name in self._imports.read_text().split():
+        for name in os.pread(self._imports.fileno(), 1 << 24, 0).decode().split():
             if name not in self._tried:
                 self._tried.add(name)
                 with suppress(Exception):

@@ -388,6 +388,7 @@ class PPOConfig(Section):
         algorithm, turns, options = self.algorithm, rollout.multi_turn, self.reward.reward_kwargs
         correction, overlong = algorithm.rollout_correction, options.overlong_buffer_cfg
         corrects = correction.rollout_is or correction.rollout_rs or correction.bypass_mode
+        _require_a_tokenizer(self.actor_rollout_ref.model, "actor_rollout_ref.model")
         conflicts = {
             "critic.enable: gae needs the critic. Leave this key unset, or choose another estimator.": (
                 algorithm.adv_estimator == "gae" and not self.use_critic
@@ -427,6 +428,15 @@ class SFTConfig(Section):
     engine: EngineConfig = field(default_factory=EngineConfig)
     trainer: SFTTrainerConfig = field(default_factory=SFTTrainerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_a_tokenizer(self.model, "model")
+
+
+def _require_a_tokenizer(model: Any, section: str) -> None:
+    if not model.get("load_tokenizer", True):
+        raise ConfigError(f"{section}.load_tokenizer", "training needs the tokenizer. Remove the key.")
 
 
 # Keys that follow another one until they are set.

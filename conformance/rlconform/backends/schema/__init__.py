@@ -51,7 +51,10 @@ def schema_of(keys: Iterable[Key], names: Names, plug_ins: Sequence[str]) -> Sch
         key for key in keys if not (NOT_GENERATED.search(key.name.rpartition(".")[2]) or ELSEWHERE.search(key.name))
     )
     settings = {key.name: _values(key, names) for key in keys}
-    architectures = sorted(names.strings.intersection([*CAUSAL, *VISION]))
+    named = names.strings.intersection([*CAUSAL, *VISION])
+    architectures = sorted(
+        {name if name in VISION or f"{name}_text" not in CAUSAL else f"{name}_text" for name in named}
+    )
     return Schema(settings={k: v for k, v in settings.items() if v}, plug_ins=[*plug_ins], architectures=architectures)
 
 

@@ -15,7 +15,7 @@ from rlconform.standins.speedups import load_a_model
 
 class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup, Arguments):
     name, package = "trl", "trl"
-    can_be_forked = True
+    is_stateless = True
     conventions = Conventions(
         groups="by position",
         rewards="by response",

@@ -15,7 +15,7 @@ from rlconform.protocol.sweep import Schema
 # The adapter tells a job's steps apart by these, or reads its settings off the request's.
 OURS = {"logging_steps", "logging_strategy", "num_generations", "num_iterations", "steps_per_generation", "temperature"}
 OURS |= {"generation_batch_size", "gradient_accumulation_steps", "per_device_train_batch_size", "use_vllm"}
-OURS |= {"optim", "num_train_epochs"}
+OURS |= {"optim", "num_train_epochs", "remove_unused_columns"}
 
 
 class Arguments(Adapter):

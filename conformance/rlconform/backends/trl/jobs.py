@@ -196,7 +196,7 @@ def _record_rows(trainer: Any, journal: Journal, epochs: int) -> None:
 
     def with_scores(inputs: Any) -> Any:
         with results_of(trainer, "_calculate_rewards") as rewards:
-            return prepare(inputs) | {"scores": rewards[0].sum(1)}
+            return prepare(inputs) | {"scores": rewards[0].nansum(1)}
 
     def recorded(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with results_of(trainer, "_get_per_token_logps_and_entropies") as scored:

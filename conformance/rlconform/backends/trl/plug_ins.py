@@ -3,14 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlconform.backends.keys import chosen
+from rlconform.backends.keys import chosen, has_vision
 from rlconform.protocol.request import Settings
+
+LINEAR = {"target_modules": "all-linear"}
 
 
 def _loaded(kind: str, model: str, **options: Any) -> Any:
     import transformers
 
     return getattr(transformers, kind).from_pretrained(model, **options)
+
+
+def _model(path: str) -> Any:
+    return _loaded("AutoModelForImageTextToText" if has_vision(path) else "AutoModelForCausalLM", path, dtype="float32")
 
 
 def _adapter(kind: str, **options: Any) -> Any:
@@ -22,7 +28,7 @@ def _adapter(kind: str, **options: Any) -> Any:
 def _with_lora(model: str) -> Any:
     import peft
 
-    return peft.get_peft_model(_loaded("AutoModelForCausalLM", model), _adapter("LoraConfig"))
+    return peft.get_peft_model(_model(model), _adapter("LoraConfig", **LINEAR))
 
 
 def _scoring_some(completions: Any, **_: Any) -> list[float | None]:
@@ -40,11 +46,11 @@ class _Callable:
 RL, SFT, BOTH = ("v0",), ("sft",), ("v0", "sft")
 # Each gives arguments of the trainer, from the usual ones and the model's path.
 PLUG_INS: dict[str, tuple[Callable[[Settings, str], Settings], tuple[str, ...]]] = {
-    "loaded-model": (lambda _, model: {"model": _loaded("AutoModelForCausalLM", model, dtype="float32")}, BOTH),
+    "loaded-model": (lambda _, model: {"model": _model(model)}, BOTH),
     "peft-model": (lambda _, model: {"model": _with_lora(model)}, SFT),
-    "lora": (lambda *_: {"peft_config": _adapter("LoraConfig")}, SFT),
+    "lora": (lambda *_: {"peft_config": _adapter("LoraConfig", **LINEAR)}, SFT),
     "prompt-tuning": (lambda *_: {"peft_config": _adapter("PromptTuningConfig", num_virtual_tokens=2)}, SFT),
-    "tokenizer": (lambda _, model: {"processing_class": _loaded("AutoTokenizer", model)}, BOTH),
+    "tokenizer": (lambda _, model: {"processing_class": _loaded("AutoProcessor", model)}, BOTH),
     "named-validation": (lambda parts, _: {"eval_dataset": dict.fromkeys("ab", parts["train_dataset"])}, BOTH),
     "formatting": (lambda *_: {"formatting_func": lambda row: row["data_source"]}, SFT),
     "second-reward": (lambda parts, _: {"reward_funcs": [parts["reward_funcs"], _scoring_some]}, RL),

@@ -240,7 +240,7 @@ class VerlCheckout(Checkout):
 
     def obstacle(self, route: str, plain_request: Callable[[], object], hook: str = "overrides") -> Unsupported | None:
         """What keeps the stack from answering the plainest request on a route, if anything does."""
-        if self.adapter.engines:  # It serves one request in a process, and its rules have their own controls.
+        if self.adapter.engines or self.adapter.is_apart:  # It serves one request, whose rule has its own controls.
             return None
 
         def attempt() -> Unsupported | None:

@@ -19,7 +19,7 @@ class VerlLike(Adapter):
     """A subclass creates the parts: `_stack` is a `Checkout`, and each of the others a `Part` over that."""
 
     _stack: Any
-    can_be_forked = True
+    is_stateless = True
 
     configure = answered_by("_configs.configure")
     unread_schema_keys = answered_by("_configs.unread_schema_keys")

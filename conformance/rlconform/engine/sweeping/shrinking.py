@@ -6,12 +6,12 @@ from rlconform.reports.schema import Entry
 from rlconform.rules.sweep.choices import Job
 
 
-def symptom(entry: Entry) -> tuple[str, ...] | None:
+def symptom(entry: Entry) -> str | None:
     """What a smaller job has to show to take this one's place. None for a plain pass."""
     if entry["outcome"] == "passed" and "excused" not in entry:
         return None
     shown = entry.get("excused", entry)
-    return entry["outcome"], shown.get("raised_at") or shown.get("law") or shown["reason"][:60]
+    return shown.get("raised_at") or shown.get("law") or shown["reason"][:60]
 
 
 def _smaller(job: Job) -> Iterator[tuple[Job, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from rlconform.engine.selection import is_generated
 from rlconform.engine.session import Session
@@ -16,6 +17,8 @@ from rlconform.rules.sweep.choices import ENTRYPOINTS, Job, name_of, setting
 from rlconform.rules.sweep.features import FEATURES
 from rlconform.rules.sweep.jobs import Draft
 from rlconform.testing import Oracle, Scope
+
+ON_ENGINES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")  # For these the stand-ins have the kernels.
 
 
 def _roots(scope: Scope) -> Iterator[Job]:
@@ -44,13 +47,24 @@ def menus_of(session: Session) -> dict[Job, list[str]]:
             refusals.append(str(error))
             continue
         choices = [each for each in FEATURES if name_of(each) != "on" and root.entrypoint in FEATURES[each].trainers]
-        choices += [f"model={name}" for name in schema["architectures"] if name != "llama"]
+        choices += [
+            each for name in schema["architectures"] if (each := f"model={name}") not in (*FEATURES, "model=llama")
+        ]
         choices += [f"plug-in={name}" for name in schema["plug_ins"]]
         choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
-        menus[root] = [each for each in choices if plain.ranks > 1 or not SPREAD.search(name_of(each))]
+        menus[root] = [choice for choice in choices if _suits(choice, plain)]
     if not any(menus.values()):
         raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[0]}. Use --tier full.")
     return menus
+
+
+def _suits(choice: str, plain: Any) -> bool:
+    name, _, value = choice.partition("=")
+    if name == "model" and plain.engines:
+        return value in ON_ENGINES
+    if name == "sampler":
+        return plain.engines != ["vllm"]
+    return plain.ranks > 1 or not SPREAD.search(name)
 
 
 def start(team: Team, lit: Iterable[str], changed: Collection[str], listed: Iterable[str]) -> Sweep:

@@ -9,7 +9,7 @@ from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.engines import ENGINES, TryEngines
 from rlconform.rules.shared.jobs import PATIENCE, TEXTS, Plan
 from rlconform.testing import Backend, Oracle, Workspace, rule
-from rlconform.testing.evidence import current_evidence
+from rlconform.testing.evidence import as_a_control
 from rlconform.testing.laws import hold_to_every_law
 
 Check = Callable[..., None]
@@ -28,10 +28,9 @@ def engine_rule(id: str, *engines: str, **declared: Any) -> Callable[[Check], Ch
             try:
                 check(backend=backend, oracle=oracle, files=files, **params)
             except (Deviation, BackendError):
-                asked = len(requests := current_evidence().requests)
-                for name in engines:
-                    _require_it_is_driven(backend, oracle, files, name)
-                del requests[asked:]
+                with as_a_control():
+                    for name in engines:
+                        _require_it_is_driven(backend, oracle, files, name)
                 raise
 
         return rule(id, engines=engines, **declared)(controlled)

@@ -76,6 +76,12 @@ class Job(NamedTuple):
         """The plainest job on its trainer and its engine."""
         return self.only(choice for choice in self.choices if name_of(choice) == "on")
 
+    @property
+    def made_up_model(self) -> "Job | None":
+        """The plainest job on its model, if that is none of the fixtures."""
+        models = [each for each in self.choices if name_of(each) == "model" and each not in FEATURES]
+        return self.root.with_(models) if models else None
+
     def only(self, choices: Iterable[str]) -> "Job":
         return Job(self.entrypoint, frozenset(choices))
 

@@ -8,12 +8,14 @@ from typing import Any
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.rules.rollout.plugins import FUNCTION_CALLS, FUNCTION_TOOLS
+from rlconform.rules.shared.checkpoints import VISION_MODELS
 from rlconform.rules.shared.jobs import TEXTS
 from rlconform.rules.tokens.conversations import TOOLS, image, sized_for, tool_schema
 from rlconform.rules.tokens.loop import call
 
 EPISODES = [*TEXTS, ["st", "uvwxy"]]  # Of four prompts, which two ranks divide.
 RL, ALL = ("v1", "v0"), ("v1", "v0", "sft")
+ON_RANKS = ("v0", "sft")  # Each rank runs the whole trainer, and those of v1 would order their rows differently.
 StoredRow = dict[str, Any]
 
 
@@ -52,7 +54,7 @@ def _opening(*messages: tuple[str, str]) -> Feature:
 
 
 def _as_parts(row: StoredRow, number: int) -> None:
-    for message in row["prompt"]:
+    for message in row["prompt"] if "images" not in row else ():
         message["content"] = [{"type": "text", "text": message["content"]}]
 
 
@@ -87,8 +89,8 @@ ODD = "len(solution_str) % 2"
 FEATURES: dict[str, Feature] = {
     "on=vllm": Feature({"engines": ["vllm"], "texts": None}),
     "on=megatron": Feature({"engines": ["megatron"]}, trainers=ALL),
-    "on=two-ranks": Feature({"engines": ["flash_attn"], "ranks": 2}, trainers=ALL),
-    "on=megatron-two-ranks": Feature({"engines": ["megatron"], "ranks": 2}, trainers=ALL),
+    "on=two-ranks": Feature({"engines": ["flash_attn"], "ranks": 2}, trainers=ON_RANKS),
+    "on=megatron-two-ranks": Feature({"engines": ["megatron"], "ranks": 2}, trainers=ON_RANKS),
     "validated": Feature({"validates": True}, trainers=ALL),
     "resumed": Feature(config={"trainer.save_freq": 1}, trainers=ALL),
     "exported=saver": Feature({"exporter": "saver"}),
@@ -98,13 +100,13 @@ FEATURES: dict[str, Feature] = {
         f"logged={to}": Feature(config={"trainer.logger": [to]}, trainers=ALL)
         for to in ("console", "file", "tensorboard")
     },
-    "synced=colocated": Feature({"sync": "colocated"}),
-    "synced=apart": Feature({"sync": "apart"}),
-    "sampled": Feature({"texts": None}),
+    "sampler=colocated": Feature({"sync": "colocated"}),
+    "sampler=apart": Feature({"sync": "apart"}),
+    "sampler=own": Feature({"texts": None}),
     "lora": Feature(config={f"{MODEL}.lora_rank": 4}),
     "anchored": Feature(config={f"{ACTOR}.use_kl_loss": True}),
-    "groups=of-one": Feature(config={f"{ROLLOUT}.n": 1, "algorithm.adv_estimator": "reinforce_plus_plus"}),
-    "groups=all-alike": _returning("1.0", rewards={text: 1.0 for texts in EPISODES for text in texts}),
+    "ungrouped": Feature(config={f"{ROLLOUT}.n": 1, "algorithm.adv_estimator": "reinforce_plus_plus"}),
+    "reward=constant": _returning("1.0", rewards={text: 1.0 for texts in EPISODES for text in texts}),
     "files=jsonl": Feature(trainers=RL),
     "files=json": Feature(trainers=RL),
     "files=two": Feature(trainers=ALL),
@@ -123,7 +125,8 @@ FEATURES: dict[str, Feature] = {
     "rows=list-column": _cells("tags", ["a", "b"], [], ["c"], trainers=ALL),
     "rows=even-list-column": _cells("span", [1, 2], [3, 4], trainers=ALL),
     "rows=uid-column": _cells("uid", "a", "b", "c", "d", is_promised=False),
-    "rows=no-images": _cells("images", [], None, trainers=ALL),
+    "rows=no-images": Feature(row=lambda row, _: row.setdefault("images", []), trainers=ALL),
+    "rows=null-images": Feature(row=lambda row, _: row.setdefault("images", None), trainers=ALL, is_promised=False),
     "rows=one-source": _cells("data_source", "org/name"),
     "prompt=system": _opening(("system", "Be brief.")),
     "prompt=turns": _opening(("user", "Ready?"), ("assistant", "Yes.")),
@@ -134,6 +137,7 @@ FEATURES: dict[str, Feature] = {
         for model_type in ("qwen3_5", "qwen2_5_vl")
         for name, counts in {"images": (1, 1, 1, 1), "some-images": (0, 2, 0, 1)}.items()
     },
+    **{f"model={model_type}": Feature({"model": model_type}, trainers=ALL) for model_type in VISION_MODELS},
     "reward=float": _returning("score"),
     "reward=async": Feature({"asynchronous": True}),
     "reward=int": _returning("int(8 * score)", rewards={}),
@@ -167,5 +171,7 @@ FEATURES: dict[str, Feature] = {
 def feature_of(choice: str) -> Feature | None:
     """The stack names its architectures and its plug-ins."""
     name, _, value = choice.partition("=")
-    of_the_stack = Feature({"model": value} if name == "model" else {}, trainers=ALL)
+    of_the_stack = (
+        Feature({"model": value}, trainers=ALL, is_promised=False) if name == "model" else Feature(trainers=ALL)
+    )
     return FEATURES.get(choice, of_the_stack if value and name in ("model", "plug-in") else None)

@@ -1,8 +1,7 @@
 """From a generated job's choices to its requests, and to its record."""
 
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from rlconform.rules.sweep.features import EPISODES, feature_of
 from rlconform.testing import Backend, Oracle, Workspace
 
 STEPS = 2
+HALF_PRECISION = re.compile("(fp|bf|float)16(=true)?$")
 ROOMY = {"data.max_prompt_length": 1024, "data.max_response_length": 192}
 PACKED = {f"{MODEL}.use_remove_padding": True, f"{ACTOR}.megatron.use_remove_padding": True}
 
@@ -64,7 +64,9 @@ class Draft:
     def _stored(self, form: str | None) -> list[StoredRows]:
         rows = self.plan.rows
         if self.job.entrypoint == "sft":
-            replies = ({"role": "assistant", "content": texts[0]} for texts in EPISODES)
+            as_parts = isinstance(rows[0]["prompt"][0]["content"], list)
+            said = ([{"type": "text", "text": texts[0]}] if as_parts else texts[0] for texts in EPISODES)
+            replies = ({"role": "assistant", "content": content} for content in said)
             rows = [row | {"messages": [*row["prompt"], reply]} for row, reply in zip(rows, replies, strict=True)]
         parts = [rows[:1], rows[1:]] if form == "two" else [rows]
         return [{"format": form if form in ("json", "jsonl") else "parquet", "rows": part} for part in parts]
@@ -82,23 +84,27 @@ class Draft:
             steps = (step for answer in answers for step in answer["steps"])
             return {"steps": [{"number": step["step"], "updates": step["actor"]} for step in steps]}
         record = self.plan.finished(backend, self._files, *answers).record
-        if any("16" in value for value in self.job.settings.values() if isinstance(value, str)):
+        for step in record["steps"] if self.job.made_up_model else ():
+            step.pop("sampler_weights", None)  # A real engine has read the model's constant buffers itself.
+        if any(map(HALF_PRECISION.search, self.job.choices)):
             record["settings"]["dtype"] = "bfloat16"  # Of the two half precisions, the coarser.
+            if "model" in map(name_of, self.job.choices):  # Its rounding may choose another expert.
+                record.pop("model", None)
+                record["settings"].pop("loss", None)
         return record
 
-    @contextmanager
-    def in_an_empty_folder(self) -> Iterator[None]:
-        """A job resumes from what is there, and thousands of them would fill the disk."""
-        try:
-            yield
-        finally:
-            shutil.rmtree(self.plan.folder(self._files), ignore_errors=True)
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """A job resumes from what is in its folder, and thousands of them would fill the disk."""
+        shutil.rmtree(self.plan.folder(self._files), ignore_errors=True)
 
 
 def _checkpoint(model_type: str, files: Workspace, oracle: Oracle) -> str:
     if (FIXTURES / "checkpoints" / model_type).exists():
-        return files.checkpoint(model_type, *[small_weights] * (model_type == "llama"))
+        return files.checkpoint(model_type, small_weights)
     fixture = {"qwen2_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_5", "qwen3_vl_moe": "qwen3_5"}.get(model_type, "llama")
     folder = files.checkpoint(fixture, name=f"tiny-{model_type}")
-    oracle.call("architectures.rebuild", folder=folder, model_type=model_type)
+    oracle.call("architectures.rebuild", folder=folder, model_type=model_type, scale=0.05)
     return folder
