@@ -3,10 +3,12 @@
 import ast
 import functools
 import linecache
+import logging
 import re
 import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,6 +19,7 @@ from rlconform.protocol.functions import functions_in
 from rlconform.protocol.host import HOST_FAILURE
 from rlconform.protocol.secrets import redacted
 from rlconform.protocol.unsupported import Obstructed, WrongUsage
+from rlconform.standins import tap
 
 OTHER_VERSIONS = "install the versions of its libraries that the stack was written for"
 REFUSES = re.compile(r"\s*(raise|assert)\b")
@@ -133,6 +136,25 @@ def raised(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     line = frames[-1].line or "" if frames else ""
     about = {"line": "" if str(first) else line, "is_deliberate": bool(REFUSES.match(line))}
     return {"type": type(error).__name__, "message": message_of(error), **about, **origin(error, adapter)}
+
+
+@contextmanager
+def raising_what_was_logged() -> Iterator[None]:
+    """A stack may log each sample's exception, and later stop for want of samples. The first says more."""
+    logged, handle = list[BaseException](), logging.Logger.handle
+
+    def note(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1]:
+            logged.append(record.exc_info[1])
+        handle(logger, record)
+
+    try:
+        with tap(logging.Logger, handle=note):
+            yield
+    except Exception as error:
+        if logged and raised(error, None)["is_deliberate"]:
+            raise logged[0] from logged[0].__cause__
+        raise
 
 
 def blame(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:

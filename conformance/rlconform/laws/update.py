@@ -7,7 +7,7 @@ from typing import Any
 
 from rlconform.laws import explanations
 from rlconform.laws.explanations import Explanation, by_a_factor, explained
-from rlconform.oracles.losses import PER_RESPONSE, POLICY_LOSSES
+from rlconform.oracles.losses import KL_ALIASES, PER_RESPONSE, POLICY_LOSSES
 from rlconform.protocol import Unsupported
 from rlconform.protocol.record import Record, RecordedStep, Row
 from rlconform.protocol.request import Settings
@@ -88,7 +88,10 @@ def _has_one_gradient(loss: Settings) -> bool:
     name, mode = loss.get("policy_loss.loss_mode", "vanilla"), loss.get("loss_agg_mode")
     against_the_paper = name in PER_RESPONSE and mode != "seq-mean-token-mean"
     no_divisor = mode == "seq-mean-token-sum-norm" and "loss_scale_factor" not in loss
-    return name in POLICY_LOSSES and not (against_the_paper or no_divisor or loss.get("kl_loss_type") == "abs")
+    kl = loss.get("kl_loss_type", "k3").removesuffix("+")
+    return (
+        name in POLICY_LOSSES and KL_ALIASES.get(kl, kl) in ("k1", "k2", "k3") and not (against_the_paper or no_divisor)
+    )
 
 
 @law("law.gradient", needs=NEEDS, source=PLAIN_PASS, methods=("loss",))

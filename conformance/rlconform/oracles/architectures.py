@@ -19,6 +19,7 @@ OTHERS: dict[str, Any] = dict.fromkeys(("num_local_experts", "n_routed_experts")
 }
 OTHERS |= dict.fromkeys(("n_group", "topk_group", "n_shared_experts", "first_k_dense_replace"), 1)
 OTHERS |= dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 16)
+OTHERS |= {"norm_topk_prob": True}
 OTHERS |= {"ffn_dim": 128, "word_embed_proj_dim": 64, "vocab_size_per_layer_input": 304, "global_head_dim": 16}
 SHARED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 THREE_AXES = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}

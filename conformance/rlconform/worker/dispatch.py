@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from rlconform.adapting.adapter import Adapter
-from rlconform.adapting.blame import blame, host_failure
+from rlconform.adapting.blame import blame, host_failure, raising_what_was_logged
 from rlconform.adapting.ranks import RELAYED, is_a_rank, on_ranks
 from rlconform.devices import precision
 from rlconform.devices.accelerator import fault_of, open_device
@@ -132,6 +132,8 @@ class Dispatcher:
         if args.get("apart"):
             self.adapter.is_apart = True
             confine()
+            with raising_what_was_logged():
+                return operation(**fields)
         with nullcontext() if self.adapter.is_stateless else lasting():
             return operation(**fields)
 

@@ -27,7 +27,7 @@ class Order:
     def __init__(self, leads: Leads, lit: Iterable[str]) -> None:
         """`lit` has the functions that some case has run."""
         self.leads, self._lit = leads, set(lit)
-        self._tried, self._visits = Counter[str](), Counter[str]()
+        self._tried, self._visits = Counter[object](), Counter[str]()
         self._heap, self._count = list[tuple[float, int, Candidate]](), itertools.count()
 
     def add(self, candidate: Candidate) -> None:
@@ -37,8 +37,14 @@ class Order:
         self._lit |= ran
         self._visits.update(ran & self.leads.changed)
 
-    def note_trying(self, choice: str) -> None:
-        self._tried[_in_any_section(choice)] += 1
+    def note_trying(self, candidate: Candidate) -> None:
+        self._tried[self._kind_of(candidate)] += 1
+
+    def _kind_of(self, candidate: Candidate) -> object:
+        """A key's value is the same trial in any section, and on any trainer in which the same functions read it."""
+        name, value = terms_of(candidate.choice)[0], candidate.choice.partition("=")[2]
+        readers = self.leads.readers[name] & candidate.ran if is_a_setting(candidate.choice) else ()
+        return name, value, frozenset(readers) if "_" in name else candidate.choice
 
     def pop(self) -> Candidate | None:
         """A promise only fades, so that it is weighed anew only at the top."""
@@ -67,10 +73,4 @@ class Order:
         else:
             promise += 4
         promise *= 0.9 if job.entrypoint == "v0" else 1  # Where there is a newer trainer, that is the default.
-        return promise * TRIED ** min(self._tried[_in_any_section(choice)], 4) / cost_of(job)
-
-
-def _in_any_section(choice: str) -> str:
-    name, _, value = choice.partition("=")
-    last = name.split(".")[-1 if "_" in name.rpartition(".")[2] else -2 :]
-    return f"{'.'.join(last)}={value}"
+        return promise * TRIED ** min(self._tried[self._kind_of(candidate)], 4) / cost_of(job) ** 0.5

@@ -1,6 +1,6 @@
 """Delta debugging of a job that does not simply pass. Each smaller job is a case of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from rlconform.reports.schema import Entry
 from rlconform.rules.sweep.choices import Job
@@ -25,11 +25,12 @@ def _smaller(job: Job) -> Iterator[tuple[Job, int]]:
         yield job.only([]), 1
 
 
-def next_to_try(job: Job, symptoms: Mapping[Job, object]) -> Job | None:
+def next_to_try(job: Job, symptoms: Mapping[Job, object], fits: Callable[[Job], bool]) -> Job | None:
     """None if every job with one choice less is known. A part of one that passes is taken to pass."""
     passing = [other.choices for other, seen in symptoms.items() if not seen and other.entrypoint == job.entrypoint]
     for smaller, lacks in _smaller(job):
-        if smaller not in symptoms and (lacks == 1 or not any(smaller.choices <= each for each in passing)):
+        is_open = smaller not in symptoms and (smaller.root == job.root or fits(smaller))
+        if is_open and (lacks == 1 or not any(smaller.choices <= each for each in passing)):
             return smaller
     return None
 

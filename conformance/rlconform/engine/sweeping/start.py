@@ -12,13 +12,14 @@ from rlconform.engine.sweeping.sweep import Sweep
 from rlconform.engine.team import Team
 from rlconform.errors import BackendError, Deviation, NothingJudged
 from rlconform.protocol import Unsupported
+from rlconform.protocol.offers import Offers
 from rlconform.protocol.sweep import SPREAD, ListSettings
 from rlconform.rules.sweep.choices import ENTRYPOINTS, Job, name_of, setting
 from rlconform.rules.sweep.features import FEATURES
 from rlconform.rules.sweep.jobs import Draft
 from rlconform.testing import Oracle, Scope
 
-ON_ENGINES = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")  # For these the stand-ins have the kernels.
+ON_ENGINES = ("qwen3", "qwen3_moe")  # For these the stand-ins have the kernels.
 
 
 def _roots(scope: Scope) -> Iterator[Job]:
@@ -52,18 +53,21 @@ def menus_of(session: Session) -> dict[Job, list[str]]:
         ]
         choices += [f"plug-in={name}" for name in schema["plug_ins"]]
         choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
-        menus[root] = [choice for choice in choices if _suits(choice, plain)]
+        menus[root] = [choice for choice in choices if _suits(choice, plain, session.scope.offers)]
     if not any(menus.values()):
         raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[0]}. Use --tier full.")
     return menus
 
 
-def _suits(choice: str, plain: Any) -> bool:
+def _suits(choice: str, plain: Any, offers: Offers) -> bool:
     name, _, value = choice.partition("=")
     if name == "model" and plain.engines:
         return value in ON_ENGINES
     if name == "sampler":
-        return plain.engines != ["vllm"]
+        routes = [*offers.get("sync_routes", ()), *["own"] * ("own sampler" in offers.get("features", ()))]
+        return value in routes and plain.engines != ["vllm"] and (plain.ranks == 1 or value == "colocated")
+    if name == "exported":
+        return value in offers.get("exporters", [value]) and (value == "saver" or plain.engines != ["megatron"])
     return plain.ranks > 1 or not SPREAD.search(name)
 
 

@@ -41,11 +41,11 @@ class Sweep:
         return job not in self._taken and not self.is_skipped(job)
 
     def is_skipped(self, job: Job) -> bool:
-        return any(map(job.case.matches, self._skips))
+        return any(job.case.matches(glob) for glob in self._skips)
 
     def _to_shrink(self, in_time: bool) -> Job | None:
         for job in self._shrinking[:]:
-            smaller = None if has_a_smaller_one(job, self._symptoms) else next_to_try(job, self._symptoms)
+            smaller = None if has_a_smaller_one(job, self._symptoms) else next_to_try(job, self._symptoms, self._fits)
             if not smaller or not self._is_new(smaller):
                 if not smaller or smaller not in self._taken:
                     self._settle(job)
@@ -53,6 +53,10 @@ class Sweep:
                 self._effort["rows" if len(job.choices) > 3 else "alone"] += cost_of(smaller)
                 return smaller
         return None
+
+    def _fits(self, job: Job) -> bool:
+        """Without its engine, a job may have a key that is only that one's."""
+        return job.root not in self.menus or job.choices - job.root.choices <= self._on_the_menu[job.root]
 
     def _settle(self, job: Job) -> None:
         self._shrinking.remove(job)
@@ -72,7 +76,7 @@ class Sweep:
         while candidate := self._order.pop():
             job = candidate.job
             if self._is_new(job) and not (candidate.choice and self._has_a_failing_part(job)):
-                self._order.note_trying(candidate.choice)
+                self._order.note_trying(candidate)
                 self._effort["alone"] += cost_of(job)
                 return job
         return None

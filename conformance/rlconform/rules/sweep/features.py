@@ -85,6 +85,15 @@ def _echo_with(**properties: Any) -> Feature:
     return _calling(call("echo", "on"), tools=[schema])
 
 
+def _cached(section: str) -> Settings:
+    """The first step's samples are kept, and the second trains on them again."""
+    return {
+        f"skip.{section}.{key}": value for key, value in {"enable": True, "steps": [1, 2], "action": "repeat"}.items()
+    }
+
+
+PROFILED: Settings = {"global_profiler.tool": "torch", "global_profiler.steps": [1], f"{ACTOR}.profiler.enable": True}
+PROFILED |= {f"{ACTOR}.profiler.all_ranks": True, f"{ACTOR}.profiler.tool_config.torch.contents": ["cpu"]}
 ODD = "len(solution_str) % 2"
 FEATURES: dict[str, Feature] = {
     "on=vllm": Feature({"engines": ["vllm"], "texts": None}),
@@ -103,6 +112,9 @@ FEATURES: dict[str, Feature] = {
     "sampler=colocated": Feature({"sync": "colocated"}),
     "sampler=apart": Feature({"sync": "apart"}),
     "sampler=own": Feature({"texts": None}),
+    "profiled": Feature(config=PROFILED),
+    "cached=v0": Feature(config=_cached("rollout"), trainers=("v0",), is_promised=False),
+    "cached=v1": Feature(config=_cached("rollout_tq"), trainers=("v1",), is_promised=False),
     "lora": Feature(config={f"{MODEL}.lora_rank": 4}),
     "anchored": Feature(config={f"{ACTOR}.use_kl_loss": True}),
     "ungrouped": Feature(config={f"{ROLLOUT}.n": 1, "algorithm.adv_estimator": "reinforce_plus_plus"}),

@@ -21,8 +21,10 @@ from rlconform.rules.sweep.features import EPISODES, feature_of
 from rlconform.testing import Backend, Oracle, Workspace
 
 STEPS = 2
-HALF_PRECISION = re.compile("(fp|bf|float)16(=true)?$")
+DECIDES_THE_SAVES = re.compile("save_(freq|contents|strategy|lora_only)|ckpt_to_keep|val_only|critic_warmup")
+HALF_PRECISION = re.compile("(fp|bf|float)16(=True)?$")
 ROOMY = {"data.max_prompt_length": 1024, "data.max_response_length": 192}
+MEGATRON = [f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron", "critic.megatron"]
 PACKED = {f"{MODEL}.use_remove_padding": True, f"{ACTOR}.megatron.use_remove_padding": True}
 
 
@@ -37,10 +39,17 @@ class Draft:
             fields, config = fields | feature.plan, config | feature.config
             for number, row in enumerate(rows):
                 feature.row(row, number)
+        if "agent_loop" in fields and any(row.get("images") for row in rows):
+            raise Unsupported("the smallest agent loop takes no images")
+        if any(map(DECIDES_THE_SAVES.search, job.settings)):
+            fields.pop("exporter", None)
         if job.entrypoint != "sft":
             has_tools = "tools" in fields or "function_tools" in fields
             config |= ROOMY if has_tools else {"data.max_prompt_length": 128}
             config |= PACKED if fields.get("engines") == ["megatron"] else {}
+        if fields.get("engines") == ["megatron"] and "resumed" in job.choices:  # Its optimizer loads no float32 model.
+            sections = ["engine"] if job.entrypoint == "sft" else MEGATRON
+            config |= {f"{section}.dtype": "bfloat16" for section in sections}
         settings = {key: f"$FOLDER/{key}" if value == FOLDER else value for key, value in job.settings.items()}
         fields["model"] = _checkpoint(fields.get("model", "llama"), files, oracle)
         self.plan = Plan(job.entrypoint, config | settings, rows=rows, steps=STEPS, any_rows=True, **fields)
@@ -84,13 +93,16 @@ class Draft:
             steps = (step for answer in answers for step in answer["steps"])
             return {"steps": [{"number": step["step"], "updates": step["actor"]} for step in steps]}
         record = self.plan.finished(backend, self._files, *answers).record
+        is_half = any(HALF_PRECISION.search(f"{key}={value}") for key, value in self.plan.config.items())
+        if is_half:
+            record["settings"]["dtype"] = "bfloat16"  # Of the two, the coarser.
+        # Weights are handed on in bfloat16 too. Over many tokens, that rounding chooses another expert for one.
+        may_have_experts = self.job.made_up_model or any(choice.endswith("_moe") for choice in self.job.features)
+        if may_have_experts and (is_half or "tools" in map(name_of, self.job.choices)):
+            record.pop("model", None)
+            record["settings"].pop("loss", None)
         for step in record["steps"] if self.job.made_up_model else ():
             step.pop("sampler_weights", None)  # A real engine has read the model's constant buffers itself.
-        if any(map(HALF_PRECISION.search, self.job.choices)):
-            record["settings"]["dtype"] = "bfloat16"  # Of the two half precisions, the coarser.
-            if "model" in map(name_of, self.job.choices):  # Its rounding may choose another expert.
-                record.pop("model", None)
-                record["settings"].pop("loss", None)
         return record
 
     def __enter__(self) -> "Draft":

@@ -19,7 +19,7 @@ from rlconform.testing.laws import LAWS, hold_to_every_law
 
 STEM = 5  # Letters.
 UPDATED = "[an update was made]"
-NEEDS_A_DEVICE = re.compile(r"(?<![a-z])(cuda|nvidia|nvtx|triton|npu|accelerator|active drivers)(?![a-z])", re.I)
+NEEDS_A_DEVICE = re.compile(r"(?<![a-z])(cuda|nvidia|nvtx|triton|npu|accelerator|gloo|active drivers)(?![a-z])", re.I)
 NEEDS_A_CLUSTER = "RaySystemError"
 NEEDS_A_PACKAGE = re.compile(r"not installed|please install", re.IGNORECASE)
 OF_THE_ALGORITHM = re.compile(r"algorithm|advantage|loss|reward|objective|entropy|kl|clip|mask|importance|freeze|optim")
@@ -54,6 +54,8 @@ def generated(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
             current_evidence().laws.update(hold_to_every_law(record, oracle))
         except Deviation as broken:
             raise trial.without_numbers(broken) from None
+        except BackendError as error:
+            raise _unless_plain(draft.job, error, "the oracles") from None
     if (steps := len(record["steps"])) != STEPS:
         raise (Deviation if trial.is_promised else Excused)("wrong number of steps", STEPS, steps)
 
@@ -83,9 +85,7 @@ class Trial:
             try:
                 reply = self.backend.afresh().reply_to(request, patience=1 if request.engines else 0.5)
             except BackendError as error:
-                if draft.job == draft.job.root or HOST_FAILURE.search(str(error)):
-                    raise
-                raise NotAdapted(f"the stand-ins do not take the job: {error}") from None
+                raise _unless_plain(draft.job, error, "the stand-ins") from None
             if reply.refusal:
                 return answers, reply.refusal, bool(answers) or UPDATED in reply.output
             answers.append(reply.answer)
@@ -138,6 +138,13 @@ class Trial:
         return kind(reason, "every law", f"it breaks {' and '.join(broken.observed)}", details)
 
 
+def _unless_plain(job: Job, error: BackendError, whose: str) -> BaseException:
+    """Nobody has written them for every setting."""
+    if job == job.root or HOST_FAILURE.search(str(error)):
+        return error
+    return NotAdapted(f"{whose} do not take the job: {error}")
+
+
 def _may_be_a_method(key: str) -> bool:
     """Whether it speaks of the algorithm, and a record has no place for it."""
     in_a_record = list[str]()
@@ -151,12 +158,9 @@ def _level(level: str, is_sure: bool) -> dict[str, str]:
 
 
 def _names_a_choice(refusal: Refusal, job: Job) -> bool:
-    """By a word of a key's name or of its section's, or of its value."""
-    spelled = (
-        ".".join(name_of(choice).split(".")[-2:]) + choice.removeprefix(name_of(choice)) for choice in job.choices
-    )
-    words = [
-        word[:STEM] for each in spelled for word in re.findall("[a-z][a-z0-9]+", each.lower()) if word not in NO_NAMES
-    ]
-    words += [WORDS[name] for name in map(name_of, job.choices) if name in WORDS]
+    """By a word of its name or its value, or by the setting that it needs. A name of one word takes its section's."""
+    words = [WORDS[name] for name in map(name_of, job.choices) if name in WORDS] + [r"[a-z]+_\w+=\w"]
+    for name, _, value in (choice.lower().partition("=") for choice in job.choices):
+        parts = name.split(".")[-1 if "_" in name.rpartition(".")[2] else -2 :]
+        words += [word[:STEM] for word in re.findall("[a-z][a-z0-9]+", f"{parts} {value}") if word not in NO_NAMES]
     return any(re.search(f"(?<![a-z])({word})", f"{refusal.message} {refusal.line}", re.IGNORECASE) for word in words)
