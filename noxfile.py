@@ -115,10 +115,18 @@ def slow(session: nox.Session) -> None:
 
 
 @nox.session
+def sweeps(session: nox.Session) -> None:
+    """The reference passes its own sweep, and verl raises no alarm against itself or after harmless refactors."""
+    _install(session, *VERL)
+    session.run("rlconform", "run", "--fresh", "--tier", "sweep", "--rule", "sweep")
+    session.run("pytest", "tests/stacks/test_planted.py", "-k", "sweep", *session.posargs)
+
+
+@nox.session
 def planted(session: nox.Session) -> None:
     """Plant faults and harmless refactors in a copy of verl, and bisect a history with one of the faults."""
     _install(session, *VERL)
-    session.run("pytest", "tests/stacks/test_planted.py", *session.posargs)
+    session.run("pytest", "tests/stacks/test_planted.py", "-k", "not sweep", *session.posargs)
 
 
 @nox.session(python="3.12")
@@ -142,6 +150,7 @@ def benchmarks(session: nox.Session) -> None:
     _install(session, *VERL)
     for name in ("advantages", "tokens", "suite", "dataset"):
         session.run("python", f"tests/benchmarks/{name}.py")
+    session.run("python", "tests/benchmarks/suite.py", "sweep")
 
 
 @nox.session

@@ -1,46 +1,60 @@
-"""The time and memory of the quick tier and of `check`, beside the import of verl's entrypoints."""
+"""The time and memory of the suite's commands, beside the import of verl's entrypoints.
 
+Without an argument, all that take a minute or so. With `engines` or `sweep`, those alone.
+"""
+
+import os
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
 from large_job import write_large_job
 
+ENTRYPOINTS = "verl.trainer.main_ppo, verl.trainer.main_ppo_v0, verl.trainer.ppo.v1, verl.trainer.sft_trainer"
+FORMULA = ("verl/trainer/ppo/core_algos.py", "clipped_ratio.detach()", "(1.0 * clipped_ratio).detach()")
 
-def measure(*arguments, memory="rss"):
-    """Seconds, and the peak of the memory that the process and all its descendants use, in GB."""
+
+def measure(*arguments):
+    """Seconds, and the peak of the memory that the process and its descendants use, in GB. Forks share theirs."""
     start, peak = time.perf_counter(), 0
     with psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
-                peak = max(
-                    peak,
-                    sum(
-                        getattr(each.memory_full_info() if memory == "pss" else each.memory_info(), memory)
-                        for each in [process, *process.children(recursive=True)]
-                    ),
-                )
-            time.sleep(0.5)
+                peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(3)
     return time.perf_counter() - start, peak / 1e9
 
 
-imports, _ = measure(
-    "-c", "import verl.trainer.main_ppo, verl.trainer.main_ppo_v0, verl.trainer.ppo.v1, verl.trainer.sft_trainer"
-)
+def report(name, flags):
+    seconds, memory = measure("-m", "rlconform", *flags.split())
+    print(f"{name}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB", flush=True)
+
+
+imports = median(measure("-c", f"import {ENTRYPOINTS}")[0] for _ in range(3))
 print(f"importing verl's entrypoints: {imports:.1f} s")
-for engine in ("vllm", "megatron") if sys.argv[1:] == ["engines"] else ():
-    seconds, memory = measure(
-        "-m", "rlconform", "run", "--backend=verl", f"--engine={engine}", memory="pss"
-    )  # Forks share.
-    print(f"{engine}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")
-script = Path(__file__).with_name("grpo.sh")
 with TemporaryDirectory() as folder:
-    commands = ["run", "run --backend verl", "run --backend verl --case loss.kl/k3/ordinary"]
-    for flags in (*commands, f"check {script} {write_large_job(Path(folder))}"):
-        if sys.argv[1:] in ([], flags.split()[:1]):
-            seconds, memory = measure("-m", "rlconform", *flags.split())
-            print(f"{flags[:60]}: {seconds:.1f} s, {seconds / imports:.1f} times the import, {memory:.1f} GB")
+    os.environ["XDG_CACHE_HOME"] = folder
+    shutil.copytree(Path(find_spec("verl").origin).parent, Path(folder, "fork/verl"))
+    on_verl = f"run --backend verl --source {folder}/fork"
+    measure("-m", "rlconform", *on_verl.split(), "--rule=update.step")  # It compiles the modules with their probes.
+    if sys.argv[1:] == ["engines"]:
+        for engine in ("vllm", "megatron"):
+            report(engine, f"{on_verl} --engine {engine}")
+    elif sys.argv[1:] == ["sweep"]:
+        report("a sweep with the default budget", f"{on_verl} --tier sweep")
+    else:
+        report("the quick tier on the reference", "run")
+        report("the quick tier on verl", f"{on_verl} --fresh")
+        file = Path(folder, "fork", FORMULA[0])
+        file.write_text(file.read_text().replace(*FORMULA[1:]))
+        report("the same after an edit to one formula", on_verl)
+        report("one case", f"{on_verl} --case loss.kl/k3/ordinary")
+        report("check", f"check {Path(__file__).with_name('grpo.sh')} {write_large_job(Path(folder))}")

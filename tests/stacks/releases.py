@@ -1,7 +1,7 @@
 """The released stacks that have a shipped list.
 
 `python releases.py NAME...` writes those lists anew. `python releases.py NAME REPORT.json` adds to one what a run on
-a GPU, or under other libraries, showed besides.
+a GPU, under other libraries or of a sweep showed besides.
 """
 
 import json
@@ -25,6 +25,7 @@ from rlconform.findings.faults import Fault, release
 from rlconform.reports.observations import observation
 from rlconform.reports.schema import entry_of
 from rlconform.resources import FAULTS as SHIPPED
+from rlconform.rules.sweep.choices import GENERATED
 from rlconform.stacks import STACKS
 from rlconform.standins.vllm import OFFLINE
 from rlconform.testing.options import Options
@@ -32,6 +33,7 @@ from rlconform.testing.options import Options
 VERL = STACKS["verl"].releases
 OLDER_VERL = [f"verl-{version}" for version in STACKS["verl"].older]
 OWN_ENGINES = {"verl-0.8.0": ["vllm==0.20.2", "megatron-core==0.16.1", "mbridge==0.15.1", "transformers==5.3.0"]}
+SWEPT = (VERL[-1], STACKS["trl"].releases[-1])
 ON_ENGINES = {VERL[-1]: "full", "verl-0.8.0": "quick"}  # The lists that have the real engines' cases, and their tier.
 
 
@@ -105,6 +107,12 @@ def reproduced(name, faults):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def require_reproduced(name, faults):
+    kinds = ([fault for fault in sorted(faults) if bool(FAULTS[fault].engine) == kind] for kind in (False, True))
+    absent = faults - {fault for alike in kinds if alike for fault in reproduced(name, alike)}
+    assert not absent, f"{name}: a direct call does not show {absent}"
+
+
 def globs_of(ids, others):
     """Few patterns that match all of `ids` and none of `others`. Each is of what follows the rule in an id."""
     if not others:
@@ -149,9 +157,7 @@ def record(name, report):
         if case["outcome"] == "failed":
             observed[fault_of(name, case)][case["id"]] = observation(case)
     assert None not in observed, f"{name}: reproduce these directly, in tests/stacks/faults: {list(observed[None])}"
-    kinds = ([fault for fault in observed if bool(FAULTS[fault].engine) == kind] for kind in (False, True))
-    absent = observed.keys() - {fault for faults in kinds if faults for fault in reproduced(name, faults)}
-    assert not absent, f"{name}: a direct call does not show {absent}"
+    require_reproduced(name, set(observed))
     stack = STACKS[name.partition("-")[0]]
     with open_session(Options(backend=stack.name, source=str(source(name))), start_oracles=False) as session:
         run = {case["id"] for case in report["cases"]}
@@ -168,10 +174,22 @@ def record_elsewhere(name, report):
     """Run it where the report was made, with `--known NAME`. A failure that no record's pattern takes stays new."""
     seen, failed = release(name), [case for case in report["cases"] if case["outcome"] == "failed"]
     found = {case["id"]: fault for case in failed if (fault := fault_of(name, case, report["backend"]["libraries"]))}
-    absent = set(found.values()) - set(reproduced(name, set(found.values())))
-    assert not absent, f"{name}: a direct call does not show {absent}"
+    require_reproduced(name, set(found.values()))
     for case in (case for case in failed if case["id"] in found):
         seen["elsewhere"].setdefault(found[case["id"]], {})[case["id"]] = observation(case)
+    write(name, **seen)
+
+
+def record_sweep(name, report):
+    """Each `must` needs a reproduction. A `should` is left out unless it shows a confirmed fault."""
+    seen = release(name)
+    failed = [case for case in report["cases"] if case["rule"] == GENERATED and case["outcome"] == "failed"]
+    unexplained = [case["id"] for case in failed if case["level"] == "must" and not fault_of(name, case)]
+    assert not unexplained, f"{name}: reproduce these directly, in tests/stacks/faults: {unexplained}"
+    found = [(fault, case) for case in failed if (fault := fault_of(name, case))]
+    require_reproduced(name, {fault for fault, _ in found})
+    for fault, case in found:
+        seen["observed"].setdefault(fault, {})[case["id"]] = observation(case)
     write(name, **seen)
 
 
@@ -212,7 +230,8 @@ def judged(name, *selection, **environment):
 
 
 if __name__ == "__main__" and sys.argv[-1].endswith(".json"):
-    record_elsewhere(sys.argv[1], json.loads(Path(sys.argv[2]).read_bytes()))
+    given = json.loads(Path(sys.argv[2]).read_bytes())
+    (record_sweep if "sweep" in given else record_elsewhere)(sys.argv[1], given)
 elif __name__ == "__main__":
     for name in sys.argv[1:]:
         report = judged(name, "--skip=vllm", "--skip=megatron", "--tier=full")
@@ -221,5 +240,7 @@ elif __name__ == "__main__":
                 name, "--engine=vllm", "--engine=megatron", f"--tier={ON_ENGINES[name]}", **engines_of(name)
             )["cases"]
         record(name, report)
+        if name in SWEPT:
+            record_sweep(name, judged(name, "--tier=sweep", "--rule=sweep"))
     if VERL[-1] in sys.argv:
         write_defaults()

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import git, start_repository
+from helpers import git, run_cli, start_repository
 from releases import source
 
 ALGOS, TRAINER, V1 = "trainer/ppo/core_algos.py", "trainer/ppo/ray_trainer.py", "trainer/ppo/v1/trainer_base.py"
@@ -104,12 +104,16 @@ REFACTORS = {
 }
 
 
+def copy_to(folder):
+    shutil.copytree(source("verl-0.9.1") / "verl", folder / "fork/verl")
+    (folder / "fork/examples").mkdir()
+    (folder / "fork/verl" / SCRIPT).write_text(SCRIPT_TEXT)
+    return folder / "fork"
+
+
 @pytest.fixture
 def fork(tmp_path):
-    shutil.copytree(source("verl-0.9.1") / "verl", tmp_path / "fork/verl")
-    (tmp_path / "fork/examples").mkdir()
-    (tmp_path / "fork/verl" / SCRIPT).write_text(SCRIPT_TEXT)
-    return tmp_path / "fork"
+    return copy_to(tmp_path)
 
 
 def edit(fork, file, pattern, replacement):
@@ -132,6 +136,37 @@ def test_a_fault_is_caught(cli, fork, name):
     assert run.status == 1
     assert {(case["outcome"], case["level"]) for case in objections(run)} >= {("failed", "must")}
     assert len([finding for finding in run.report["findings"] if finding["new"]]) == 1
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    """A cache with the quick tier's results on the unedited copy."""
+    folder = tmp_path_factory.mktemp("earlier")
+    run_cli("run", "--backend", "verl", "--source", copy_to(folder), cwd=folder, env={"XDG_CACHE_HOME": str(folder)})
+    return folder / "rlconform"
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_rerun_gives_the_outcomes_of_a_fresh_run(cli, fork, earlier, tmp_path, name):
+    def outcomes(*flags):
+        run = cli("run", "--backend", "verl", "--source", fork, *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
+        print(f"{name}: {sum('carried_over' in case for case in run.cases.values())} of {len(run.cases)} carried over")
+        return {case["id"]: (case["outcome"], case.get("raised_at")) for case in run.cases.values()}, run
+
+    shutil.copytree(earlier, tmp_path / "rlconform")
+    edit(fork, *FAULTS[name][1:])
+    rerun, run = outcomes()
+    if any("carried_over" in case for case in run.cases.values()):  # Otherwise it was a fresh run.
+        assert rerun == outcomes("--fresh")[0]
+
+
+@pytest.mark.parametrize("refactored", [False, True])
+def test_a_sweep_raises_no_alarm_on_the_same_behaviour(cli, fork, refactored):
+    for change in REFACTORS.values() if refactored else ():
+        edit(fork, *change)
+    flags = ["--tier", "sweep", "--rule", "sweep", "--against", source("verl-0.9.1")]
+    run = cli("run", "--backend", "verl", "--source", fork, *flags)
+    assert (run.status, [case for case in run.cases.values() if "change" in case]) == (0, [])
 
 
 def test_no_refactor_is_flagged(cli, fork):

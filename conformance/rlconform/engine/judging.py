@@ -20,7 +20,8 @@ from rlconform.engine.selection import (
     select_cases,
 )
 from rlconform.engine.session import Session
-from rlconform.engine.sweeping.start import start
+from rlconform.engine.sweeping.start import menus_of, start
+from rlconform.engine.sweeping.sweep import Sweep
 from rlconform.engine.team import Team, open_team
 from rlconform.findings import failures, findings_in
 from rlconform.findings.faults import release
@@ -45,11 +46,13 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
             if options.against == "auto":
                 base = find(description.get("path"), options.upstream)
             cases = _choose_cases(session, listed, report)
+            menus = menus_of(session) if options.sweeps else {}
             terminal.header(report, cases, options, only_the_project(scope))
             with terminal.progress(cases) as advance:
                 cases = run_cases(team, cases, report, runs, advance)
-            if options.sweeps:
-                cases += _run_generated_jobs(team, base, listed, report, runs, terminal)
+            if menus:
+                sweep = start(team, menus, frozenset().union(*runs.values()), base, listed)
+                cases += _run_generated_jobs(team, sweep, report, runs, terminal)
         complete = len(report["cases"]) == len(cases)
         ran = functions_among(session.client.ran_at_start).union(*runs.values())
         if reasons := not_judged(options, cases, report["cases"]):
@@ -151,24 +154,16 @@ def _add(result: Result, report: Report, runs: dict[str, frozenset[str]]) -> Non
 
 
 def _run_generated_jobs(
-    team: Team,
-    base: Base | None,
-    listed: KnownList,
-    report: Report,
-    runs: dict[str, frozenset[str]],
-    terminal: Terminal,
+    team: Team, sweep: Sweep, report: Report, runs: dict[str, frozenset[str]], terminal: Terminal
 ) -> list[Case]:
-    folders, options = team.session.client.describe().get("folders", []), team.session.scope.options
-    changed = changed_functions(texts_of(folders), texts_of(base.counterparts_of(folders))) if base else []
-    found = start(team, frozenset().union(*runs.values()), changed, [*listed.deviations, *listed.passed])
     try:
-        with terminal.sweeping(options.budget) as advance:
-            team.work(found.take, lambda result: advance(found.learn(result)))
+        with terminal.sweeping(team.session.scope.options.budget) as advance:
+            team.work(sweep.take, lambda result: advance(sweep.learn(result)))
     finally:
-        results = [result for result in found.worth_reporting() if result.entry["id"] not in runs]
+        results = [result for result in sweep.worth_reporting() if result.entry["id"] not in runs]
         for result in results:
             _add(result, report, runs)
-        report["sweep"] = found.progress()
+        report["sweep"] = sweep.progress()
     return [generated_case(result.entry["id"]) for result in results]
 
 

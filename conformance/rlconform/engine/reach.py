@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rlconform.protocol.engines import ENGINES
 from rlconform.reports.report import has_verdict
 from rlconform.reports.schema import Entry
+from rlconform.rules.sweep.choices import GENERATED
 from rlconform.testing.catalog import Case, Scope
 from rlconform.testing.options import Options
 
@@ -34,7 +35,11 @@ def worth_reporting(tried: Sequence[Entry], needed: set[str]) -> list[Entry]:
 
 def not_judged(options: Options, cases: Sequence[Case], entries: Sequence[Entry]) -> list[str]:
     """A sentence for each thing without which the run is no pass, whatever a base or a list accepts."""
-    return [*_trainers(options, entries), *_named(options, cases, entries), *_engines(options, cases, entries)]
+    gaps = [*_trainers(options, entries), *_named(options, cases, entries), *_engines(options, cases, entries)]
+    generated = [entry for entry in entries if entry["rule"] == GENERATED]
+    if options.sweeps and generated and not any(entry["outcome"] == "passed" for entry in generated):
+        gaps.append(f"No generated job ran to its end: {generated[0]['reason'].rstrip('.')}. Use --tier full.")
+    return gaps
 
 
 def engines_left_out(scope: Scope, cases: Sequence[Case], entries: Sequence[Entry]) -> dict[str, bool]:

@@ -18,8 +18,9 @@ class Confirmed:
 FAULTS: dict[str, Confirmed] = {}
 
 
-def fault(title, *, cases, raises="", only="", engine="", **description):
-    """For a function in a module that is named after its stack."""
+def fault(title, *, cases="", jobs="", raises="", only="", engine="", **description):
+    """For a function in a module that is named after its stack. `jobs` is a pattern for generated ones."""
+    cases = "|".join(filter(None, [cases, jobs and rf"sweep\.job/(?:{jobs})"]))
 
     def register(function):
         stack = function.__module__.rpartition(".")[2].partition("_")[0]

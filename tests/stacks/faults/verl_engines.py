@@ -34,6 +34,7 @@ def megatron_on_one_rank():
     check="error",
     cases=r"megatron\.\S+whole-optimizer",
     engine="megatron",
+    jobs=r"\S*use_distributed_optimizer=false",
 )
 def megatron_needs_its_distributed_optimizer():
     """Megatron then keeps no buffer of the parameters, and verl reads that buffer's size."""

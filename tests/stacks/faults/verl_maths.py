@@ -148,6 +148,7 @@ def token_baselines_refuse_the_config():
     workaround="Set trainer.use_v1=false.",
     check="error",
     cases=r"advantage\.dispatch/(?=\S+/v1)",
+    jobs=r"v1/\S*adv_estimator=(remax|\w*baseline|gdpo)",
 )
 def v1_fetches_too_few_fields():
     """v1 does not fetch the fields that some estimators need, such as `remax` since 0.9, and crashes with them."""

@@ -56,6 +56,7 @@ def the_older_reward_key_is_ignored():
     trigger={"trainer.use_v1": True},
     workaround="Return float(score) from the reward function.",
     cases=r"reward\.placement/v1/\S+/numpy",
+    jobs=r"v1/reward=numpy$",
 )
 def v1_drops_a_numpy_score():
     """v1 cannot store a score of type `numpy.float32`, and loses each sample that has one."""
@@ -76,6 +77,7 @@ def v1_drops_a_numpy_score():
     check="warning",
     job={"own_rewards": True},
     cases=r"reward\.extras/v0",
+    jobs=r"v0/reward=some-extras$",
 )
 def the_first_row_decides_the_extra_keys():
     """v0 takes a reward's extra keys from the first row: others are lost, and a row without one raises KeyError."""
@@ -234,6 +236,7 @@ def an_aborted_sample_has_no_log_probs():
     trigger={"trainer.use_v1": True},
     workaround="Set num_turns in the loop's output.",
     cases=r"rollout\.agent-loop/v1/smallest",
+    jobs=r"v1/loop=smallest$",
 )
 def v1_needs_more_of_an_agent_loop():
     """v1 drops the fields that an agent loop left at their defaults, such as `num_turns`, and then raises for them."""

@@ -66,6 +66,7 @@ def the_critic_ignores_its_token_budget():
     check="error",
     job={"fsdp": True},
     cases=r"update\.speed-options/critic/\S*lora",
+    jobs=r"\S*critic.model.lora_rank",
 )
 def a_critic_cannot_have_lora():
     """A critic with `lora_rank` is wrapped as a causal language model, which raises AttributeError."""
@@ -369,6 +370,7 @@ def dumps_do_not_take_numpy_values():
     job={"model_type": ["qwen3_5", "qwen3_5_moe"], "fsdp": True},
     cured_by=["fla", "causal_conv1d"],
     cases=r"update\.\S+/qwen3_5/\S+/packed|device\.kernels/\S+/packed-linear-attention",
+    jobs=r"\S*use_remove_padding=true,model=qwen3_(5|next)",
 )
 def packed_qwen3_5_samples_mix():
     """Without the linear-attention kernels, as on a CPU, a packed Qwen3.5 sample depends on the one before it."""
@@ -384,6 +386,7 @@ def packed_qwen3_5_samples_mix():
     check="warning",
     job={"model_type": "qwen2_5_vl", "fsdp": True},
     cases=r"(update|rollout|vllm|device)\.\S+/qwen2_5_vl(/|$)",
+    jobs=r"\w+/(\S+,)?model=qwen2_5_vl(-some-images)?$",
 )
 def qwen2_5_vl_crashes_under_transformers_5():
     """verl's forward pass for Qwen2.5-VL takes the vision tower's output for a tensor, at least on rows of text."""
@@ -471,6 +474,7 @@ def the_kl_coefficient_is_not_saved():
     check="warning",
     job={"trainer": "sft", "saves": True},
     cases=r"run\.resume/sft",
+    jobs=r"sft/resumed$",
 )
 def sft_skips_an_epoch_after_resuming():
     """Resumed at an epoch's end, SFT finds its data loader exhausted and skips an epoch."""
@@ -486,6 +490,7 @@ def sft_skips_an_epoch_after_resuming():
     check="error",
     job={"trainer": "sft", "validates": False},
     cases=r"run\.no-validation",
+    jobs=r"sft/trainer.test_freq=2$",
 )
 def sft_crashes_without_validation():
     """SFT crashes after a step with `test_freq=0`, or with a `test_freq` and no validation files."""

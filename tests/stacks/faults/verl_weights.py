@@ -48,6 +48,7 @@ from faults.registry import fault
     job={"fsdp": True},
     sign="The sampler lacks the LoRA adapter",
     cases=r"sync\.weights/\S+/apart/lora$",
+    jobs=r"\w+/\S*lora\S*sampler=apart",
 )
 def the_adapter_never_reaches_a_sampler_apart():
     """With LoRA and a sampler on other devices, only the base weights are sent, so that it never sees an update."""
@@ -77,6 +78,7 @@ def the_adapter_never_reaches_a_sampler_apart():
     check="warning",
     cases=r"sync\.engine-arguments/vllm/enable_chunked_prefill",
     raises="Frozen",
+    jobs=r"\S*enable_chunked_prefill=false",
 )
 def chunked_prefill_cannot_be_turned_off():
     """With `enable_chunked_prefill=false`, the vLLM server writes to a frozen field of its config, and raises."""
@@ -115,6 +117,7 @@ def ignore_eos_does_not_reach_the_engine():
     check="error",
     job={"saves_hf_model": True, "fsdp": True},
     cases=r"export\.policy/\S+/saver/lora",
+    jobs=r"\w+/\S*(lora_rank=\S*exported=saver|exported=saver,lora)",
 )
 def a_saved_lora_model_has_no_weight_that_loads():
     """With LoRA, `hf_model` is saved under peft's names, so that `from_pretrained` makes up every weight."""

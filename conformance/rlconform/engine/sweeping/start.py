@@ -1,9 +1,12 @@
 """The generated jobs of a run: what the stack offers for them, and a sweep that begins with what is already known."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from rlconform.engine.base import Base
+from rlconform.engine.code import changed_functions, texts_of
+from rlconform.engine.known import KnownList
 from rlconform.engine.selection import is_generated
 from rlconform.engine.session import Session
 from rlconform.engine.sweeping.leads import Leads
@@ -71,17 +74,19 @@ def _suits(choice: str, plain: Any, offers: Offers) -> bool:
     return plain.ranks > 1 or not SPREAD.search(name)
 
 
-def start(team: Team, lit: Iterable[str], changed: Collection[str], listed: Iterable[str]) -> Sweep:
-    """`lit` has the functions that the other cases ran, and `listed` the ids in the list of known deviations."""
+def start(team: Team, menus: dict[Job, list[str]], lit: Iterable[str], base: Base | None, listed: KnownList) -> Sweep:
+    """`lit` has the functions that the other cases ran."""
     memory, options = team.memory, team.session.scope.options
     assert memory
+    folders = team.session.client.describe().get("folders", [])
+    changed = changed_functions(memory.texts, texts_of(base.counterparts_of(folders))) if base else []
     order = Order(Leads(memory.texts, changed), lit)
-    found = Sweep(menus_of(team.session), order, options.skip, options.budget)
+    found = Sweep(menus, order, options.skip, options.budget)
     for _, case_id in _jobs_among(memory.results, found):
         found.learn(memory.results[case_id])
     for job, case_id in _jobs_among(memory.outdated, found):
         order.add(Candidate(job, "", memory.outdated[case_id]))
-    found.insist_on(job for job, _ in _jobs_among(listed, found))
+    found.insist_on(job for job, _ in _jobs_among([*listed.deviations, *listed.passed], found))
     return found
 
 
