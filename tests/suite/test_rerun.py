@@ -33,6 +33,10 @@ HIDDEN = {
         f"{INNER}K = None\ndef sees():\n    global K\n    K = inner() if K is None else K\n    return K",
         "sees()",
     ),
+    "a class": (
+        f"{INNER}class C:\n k = None\n def sees(self):\n  type(self).k = self.k or [inner()]\n  return self.k[0]",
+        "C().sees()",
+    ),
     "a closure": ("def make():\n    def sees():\n        return bool(1)\n    return sees\nsees = make()", "sees()"),
 }
 

@@ -77,6 +77,14 @@ def test_a_generated_job_writes_nothing_of_the_users(verdicts):
     assert (verdicts["written"], verdicts["data.seed=3"][0]["outcome"]) == (False, "unsupported")
 
 
+def test_a_job_that_loses_its_worker_is_not_taken_for_the_bases(cli, tmp_path):
+    reference_with(tmp_path / "base", "pass")
+    reference_with(tmp_path / "fork", '__import__("os")._exit(1)')
+    flags = ["--python", REFERENCE_PYTHON, "--source", "fork", "--case", f"{JOB}/data.seed=4", "--against", "base"]
+    run = cli("run", *flags, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    assert (run.status, run.cases[f"{JOB}/data.seed=4"]["change"]) == (1, "no longer judged")
+
+
 def test_a_sweep_finds_the_edit_behind_a_forks_own_key_and_a_second_goes_on(cli, tmp_path):
     reference_with(tmp_path / "base", 'if settings.data.pace == "brisk":\n    pass')
     reference_with(tmp_path / "fork", 'if settings.data.pace == "brisk":\n    None.absent')

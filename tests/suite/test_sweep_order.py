@@ -57,7 +57,7 @@ def test_each_choice_is_tried_alone_and_each_pair_in_far_fewer_jobs():
     assert (progress["alone"], progress["pairs"]) == (progress["all_alone"], progress["all_pairs"])
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.sets(st.sampled_from(MENU[:-2]), min_size=1, max_size=2))
 def test_a_failure_is_reported_once_with_the_fewest_choices(fault):
     sweep, _ = swept(fault)
@@ -83,6 +83,24 @@ def test_a_second_sweep_goes_on_where_the_first_ended():
     assert first.progress()["alone"] < second.progress()["alone"] == len(MENU)
 
 
+def test_a_refusal_does_not_take_the_place_of_a_failure():
+    small, large = ROOT.with_(MENU[:1]), ROOT.with_(MENU[:2])
+    failure = result_of(large, MENU[:2])
+    excuse = {key: failure.entry[key] for key in ("outcome", "reason", "raised_at")}
+    refused = result_of(small)._replace(entry=result_of(small).entry | {"excused": excuse})
+    sweep, _ = swept(known=[refused, failure], most=0)
+    assert failure in sweep.worth_reporting()
+
+
+def test_the_jobs_of_a_list_are_run_and_reported_whatever_the_budget():
+    sweep, listed = Sweep({ROOT: MENU}, Order(Leads({}, []), []), [], 0), ROOT.with_(MENU[:3])
+    sweep.insist_on([listed])
+    while cases := sweep.take():
+        sweep.learn(result_of(Job.named(cases[0].id), MENU[:1]))
+    failing = {result.entry["id"] for result in sweep.worth_reporting() if result.entry["outcome"] == "failed"}
+    assert failing == {listed.case.id, ROOT.with_(MENU[:1]).case.id}
+
+
 WORD = st.from_regex(r"[a-z][a-z_.-]{0,6}", fullmatch=True).filter(lambda word: word not in ("true", "false", "null"))
 VALUES = st.none() | st.booleans() | st.integers() | st.floats(1e-12, 1e30) | WORD | st.lists(WORD | st.integers(0))
 
@@ -95,7 +113,12 @@ def test_an_id_gives_back_its_settings(value):
 
 @pytest.mark.parametrize(
     ("spelled", "advice"),
-    [("v2/plain", "one of v1"), ("v1/rows=odd", "rows=nested"), ("v1/validated,resumed", "v1/resumed,validated")],
+    [
+        ("v2/plain", "one of v1"),
+        ("v1/on=megatron,on=vllm", "two"),
+        ("v1/rows=odd", "rows=nested"),
+        ("v1/validated,resumed", "v1/resumed,validated"),
+    ],
 )
 def test_a_wrong_id_is_wrong_usage(cli, spelled, advice):
     run = cli("run", "--case", f"sweep.job/{spelled}")

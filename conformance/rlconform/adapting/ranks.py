@@ -20,6 +20,7 @@ from rlconform.standins import USED
 from rlconform.standins.probes import note_all
 
 RELAYED = "relayed"  # In an adapter's cache: the devices of the first rank's results, and its precision.
+IMPORTED: set[str] = set()  # The files that ranks have, since the worker's last answer.
 
 
 def is_a_rank() -> bool:
@@ -54,8 +55,10 @@ def _ask(workers: list[Any], request: dict[str, Any]) -> dict[str, Any]:
     answers = [readers.submit(_answer_of, worker) for worker in workers]
     readers.shutdown(wait=False)
     answer = next((each for each in as_completed(answers) if "result" not in each.result()), answers[0]).result()
-    note_all(answer.get("ran", ()))
-    USED.update(answer.get("stand_ins", ()))
+    for each in (each.result() for each in answers if each.done()):
+        note_all(each.get("ran", ()))
+        USED.update(each.get("stand_ins", ()))
+        IMPORTED.update(each.get("modules", ()))
     return answer
 
 

@@ -19,7 +19,7 @@ from rlconform.engine import cache
 from rlconform.engine.code import edited_bodies, texts_of
 from rlconform.engine.plugin import Result
 from rlconform.files import replace_file
-from rlconform.protocol.functions import LASTING, READING, python_files
+from rlconform.protocol.functions import LASTING, READING, UNKNOWN, python_files
 from rlconform.protocol.offers import Description
 from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
 from rlconform.testing.catalog import Case
@@ -138,7 +138,7 @@ class Memory:
         self._is_saved, entry = False, result.entry
         self.results.pop(case.id, None)
         lacks_something = entry.get("cause") == "environment" and case.tier != "sweep"  # A sweep must get past it.
-        if not (case.own or entry["outcome"] == "error" or lacks_something):
+        if not (case.own or entry["outcome"] == "error" or UNKNOWN in result.marked or lacks_something):
             self.results[case.id] = result._replace(marked=result.marked - lasting)
 
     def note_lasting(self, ran: set[str]) -> None:

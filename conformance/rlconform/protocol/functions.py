@@ -9,6 +9,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 # Beside the names of those that ran, an answer has these marks. One stands before a function whose effect may outlive
 # the request, and the other before a pattern that the adapter looked for in the stack's source.
 LASTING, READING = "!", "?"
+UNKNOWN = READING  # Alone, it stands for whatever a lost worker ran.
 
 
 def functions_among(ran: Iterable[str]) -> frozenset[str]:

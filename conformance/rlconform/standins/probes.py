@@ -26,8 +26,9 @@ from rlconform.standins import StandIn
 PASSES_BLAME = True
 
 PROBES = StandIn("probes", "each function of the stack notes that it ran")
-PROBE, REMEMBERS, FORM = "_rlconform_ran", "_rlconform_lasting", 2  # The last is that of the compiled code.
+PROBE, REMEMBERS, FORM = "_rlconform_ran", "_rlconform_lasting", 3  # The last is that of the compiled code.
 MUTATIONS = ("add", "append", "extend", "insert", "register", "setdefault", "update")
+OF_A_CLASS = re.compile(r"(type|globals)\(|[\w.]+\.__class__")  # Or of a module.
 RAN: set[str] = set()  # Since the worker's last answer.
 _listeners: list[Callable[[str], object]] = [RAN.add]
 
@@ -146,7 +147,13 @@ def _remembers(function: Function) -> bool:
     own |= {node.arg for node in nodes if isinstance(node, ast.arg)} - {"cls"}
     written = [n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript) and isinstance(n.ctx, ast.Store)]
     written += [node for node in nodes if isinstance(node, ast.Attribute) and node.attr in MUTATIONS]
-    roots = (re.split(r"[.\[]", ast.unparse(node))[0] for node in written)
+    targets = [ast.unparse(node) for node in written]
+    targets += [
+        ast.unparse(n.args[0])
+        for n in nodes
+        if isinstance(n, ast.Call) and getattr(n.func, "id", "") == "setattr" and n.args
+    ]
+    roots = ("cls" if OF_A_CLASS.match(target) else re.split(r"[.\[]", target)[0] for target in targets)
     return (
         any("cache" in ast.unparse(each) for node in nodes for each in getattr(node, "decorator_list", ()))
         or any(isinstance(node, ast.Global) for node in nodes)

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol
 from rlconform.errors import BackendError, Deviation, DeviceFault, UnclearRefusal
 from rlconform.protocol import NotAdapted, Request, Unsupported
 from rlconform.protocol.conventions import USUAL, Conventions
+from rlconform.protocol.functions import UNKNOWN
 from rlconform.protocol.offers import Description, Names, Offers, Trait
 from rlconform.protocol.request import Answer
 from rlconform.protocol.shapes import Malformed
@@ -171,7 +172,11 @@ class Backend:
     def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
         evidence, op, arguments = current_evidence(), request.operation(), request.fields_to_send()
         evidence.requests.append({"op": op, "args": arguments})
-        message, output = self._connection.exchange(op, arguments, patience, self._afresh)
+        try:
+            message, output = self._connection.exchange(op, arguments, patience, self._afresh)
+        except BackendError:
+            evidence.ran.add(UNKNOWN)
+            raise
         evidence.ran.update(message.get("ran", ()))
         evidence.stand_ins.update(message.get("stand_ins", ()))
         _raise_unless_answered(message)

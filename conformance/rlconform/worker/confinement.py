@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlconform import sandbox
-from rlconform.resources import CACHE
 from rlconform.standins.actors import RAY, connect_within_the_host
 
 
@@ -18,4 +17,4 @@ def confine() -> None:
     with suppress(OSError):
         datasets = sys.modules.get("datasets")  # It keeps the folder that it was imported with.
         shared = [Path(datasets.config.HF_DATASETS_CACHE).parent] if datasets else []
-        sandbox.restrict_writes([*map(str, [Path.cwd().parent, CACHE / "probed", *shared]), "/dev", "/proc"], ["/tmp"])
+        sandbox.restrict_writes([*map(str, [Path.cwd().parent, *shared]), "/dev", "/proc"], ["/tmp"])

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from rlconform.adapting.adapter import Adapter
 from rlconform.adapting.blame import blame, host_failure, raising_what_was_logged
-from rlconform.adapting.ranks import RELAYED, is_a_rank, on_ranks
+from rlconform.adapting.ranks import IMPORTED, RELAYED, is_a_rank, on_ranks
 from rlconform.devices import precision
 from rlconform.devices.accelerator import fault_of, open_device
 from rlconform.protocol import VERSION, NotAdapted, Unsupported
@@ -98,9 +98,10 @@ class Dispatcher:
         if self.fork_server and files:
             self.fork_server.tell_of(files)
         traces = {"ran": sorted(RAN.copy()), "stand_ins": sorted(USED.copy())}
-        RAN.clear()
-        USED.clear()
-        return traces | {"modules": list(files.values())}
+        traces["modules"] = [*files.values(), *IMPORTED]
+        for noted in (RAN, USED, IMPORTED):
+            noted.clear()
+        return traces
 
     def _lost_device(self, error: BaseException | None) -> dict[str, Any]:
         """The answer, if the request has left the accelerator unusable. Kernels fail late, so no place is known."""

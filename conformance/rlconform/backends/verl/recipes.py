@@ -25,6 +25,7 @@ from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.request import Settings
 from rlconform.standins import NO_CHECKPOINT, do_nothing
 from rlconform.standins.actors import RAY
+from rlconform.standins.probes import note_reading
 
 
 class Recipes(VerlPart, Rehearsing):
@@ -41,6 +42,7 @@ class Recipes(VerlPart, Rehearsing):
         return self.stack.code.files
 
     def knows_word(self, word: str, kind: str) -> bool:
+        note_reading(f".*{re.escape(word)}.*")
         within = "verl." if kind in ("reward_managers", "tool_formats", "inference_engines") else "verl.trainer.ppo."
         texts = (text for module, text in self.stack.code.texts.items() if module.startswith(within))
         return any(f'"{word}"' in text or f"'{word}'" in text for text in texts)

@@ -105,7 +105,7 @@ def _leaves(prefix: str, node: Any) -> Iterator[str]:
 
 def names_read(folders: Sequence[Path]) -> set[str]:
     """Each word of its code outside of comments and of the declarations of fields, and each that its YAML refers to."""
-    note_reading(".+")
+    note_reading("(?s).+")
     names = set[str]()
     for file in (file for folder in folders for file in python_files(folder)):
         code = re.sub(NO_READING, "", file.read_text("utf-8", errors="replace"))

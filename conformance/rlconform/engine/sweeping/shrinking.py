@@ -1,17 +1,28 @@
 """Delta debugging of a job that does not simply pass. Each smaller job is a case of its own."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from rlconform.reports.schema import Entry
 from rlconform.rules.sweep.choices import Job
 
 
-def symptom(entry: Entry) -> str | None:
-    """What a smaller job has to show to take this one's place. None for a plain pass."""
+class Symptom(NamedTuple):
+    """A smaller job takes a job's place if it goes wrong in the same place, and no less gravely."""
+
+    place: str
+    gravity: int
+
+
+Symptoms = Mapping[Job, Symptom | None]  # None for a plain pass.
+
+
+def symptom(entry: Entry) -> Symptom | None:
     if entry["outcome"] == "passed" and "excused" not in entry:
         return None
     shown = entry.get("excused", entry)
-    return shown.get("raised_at") or shown.get("law") or shown["reason"][:60]
+    place = shown.get("raised_at") or (shown["observed"] if "law" in shown else shown["reason"][:60])
+    return Symptom(place, (entry["outcome"] in ("failed", "error")) * (1 + (entry["level"] == "must")))
 
 
 def _smaller(job: Job) -> Iterator[tuple[Job, int]]:
@@ -25,7 +36,7 @@ def _smaller(job: Job) -> Iterator[tuple[Job, int]]:
         yield job.only([]), 1
 
 
-def next_to_try(job: Job, symptoms: Mapping[Job, object], fits: Callable[[Job], bool]) -> Job | None:
+def next_to_try(job: Job, symptoms: Symptoms, fits: Callable[[Job], bool]) -> Job | None:
     """None if every job with one choice less is known. A part of one that passes is taken to pass."""
     passing = [other.choices for other, seen in symptoms.items() if not seen and other.entrypoint == job.entrypoint]
     for smaller, lacks in _smaller(job):
@@ -35,6 +46,10 @@ def next_to_try(job: Job, symptoms: Mapping[Job, object], fits: Callable[[Job], 
     return None
 
 
-def has_a_smaller_one(job: Job, symptoms: Mapping[Job, object]) -> bool:
-    alike = (other for other, seen in symptoms.items() if seen == symptoms[job] and other.entrypoint == job.entrypoint)
-    return any(other.choices < job.choices for other in alike)
+def has_a_smaller_one(job: Job, symptoms: Symptoms) -> bool:
+    if not (own := symptoms[job]):
+        return False
+    parts = (
+        seen for other, seen in symptoms.items() if other.entrypoint == job.entrypoint and other.choices < job.choices
+    )
+    return any(seen and seen.place == own.place and seen.gravity >= own.gravity for seen in parts)

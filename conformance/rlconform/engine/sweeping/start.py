@@ -39,7 +39,7 @@ def _roots(scope: Scope) -> Iterator[Job]:
 
 def menus_of(session: Session) -> dict[Job, list[str]]:
     """The choices for each trainer and engine. One whose keys cannot be listed has only its plainest job."""
-    menus, refusals = dict[Job, list[str]](), list[str]()
+    menus, refusals = dict[Job, list[str]](), ["no trainer runs on that engine and device"]
     for root in _roots(session.scope):
         plain = Draft(root, session.workspace, Oracle(session.oracle_client)).requests()[0]
         engines = ["megatron"] if plain.engines == ["megatron"] else None  # It has a config of its own.
@@ -58,7 +58,7 @@ def menus_of(session: Session) -> dict[Job, list[str]]:
         choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
         menus[root] = [choice for choice in choices if _suits(choice, plain, session.scope.offers)]
     if not any(menus.values()):
-        raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[0]}. Use --tier full.")
+        raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[-1]}. Use --tier full.")
     return menus
 
 

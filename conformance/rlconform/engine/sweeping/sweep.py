@@ -7,7 +7,7 @@ from rlconform.engine.plugin import Result
 from rlconform.engine.sweeping.leads import terms_of
 from rlconform.engine.sweeping.order import Candidate, Order, cost_of
 from rlconform.engine.sweeping.pairs import Pairs
-from rlconform.engine.sweeping.shrinking import has_a_smaller_one, next_to_try, symptom
+from rlconform.engine.sweeping.shrinking import Symptom, has_a_smaller_one, next_to_try, symptom
 from rlconform.rules.sweep.choices import Job, is_a_setting, name_of
 from rlconform.testing.catalog import Case
 
@@ -20,20 +20,22 @@ class Sweep:
         """`menus` has the choices for the plainest job on each trainer and engine."""
         self.menus, self._order, self._skips = menus, order, list(skips)
         self._deadline = time.monotonic() + 60 * minutes
-        self.results, self._symptoms = dict[Job, Result](), dict[Job, object]()
+        self.results, self._symptoms = dict[Job, Result](), dict[Job, Symptom | None]()
         self._taken, self._first, self._shrinking = set[Job](), list(menus), list[Job]()
         self._pairs, self._seen = {root: Pairs(root) for root in menus}, {root: set[str]() for root in menus}
         self._on_the_menu = {root: set(choices) for root, choices in menus.items()}
+        self._listed = list[Job]()
         self._effort = {"alone": 0, "rows": 0}
 
     def insist_on(self, jobs: Iterable[Job]) -> None:
-        """They run before any other."""
-        self._first += jobs
+        """They run before any other, whatever the budget, and are reported as they are."""
+        self._listed += jobs
+        self._first += self._listed
 
     def take(self) -> list[Case]:
         """A failure is shrunk even after the budget is spent."""
         in_time = time.monotonic() < self._deadline
-        job = self._to_shrink(in_time) or (self._next() if in_time else None)
+        job = self._to_shrink(in_time) or self._owed() or (self._next() if in_time else None)
         self._taken.update([job] if job else [])
         return [job.case] if job else []
 
@@ -64,10 +66,13 @@ class Sweep:
             for root in (root for root in self.menus if root.entrypoint == job.entrypoint):
                 self._pairs[root].exclude(job)
 
-    def _next(self) -> Job | None:
+    def _owed(self) -> Job | None:
         while self._first:
             if self._is_new(job := self._first.pop(0)):
                 return job
+        return None
+
+    def _next(self) -> Job | None:
         alone, rows = self._effort.values()
         wants_a_row = alone >= LEAST_ALONE and rows < SHARE_OF_ROWS * (alone + rows)
         return (wants_a_row and self._row()) or self._alone() or self._row()
@@ -138,7 +143,8 @@ class Sweep:
 
     def worth_reporting(self) -> list[Result]:
         """Of those that do not simply pass, only the smallest."""
-        kept = (job for job in self.results if not (self._symptoms[job] and has_a_smaller_one(job, self._symptoms)))
+        kept = {job for job in self.results if not has_a_smaller_one(job, self._symptoms)}
+        kept |= self.results.keys() & self._listed
         return [self.results[job] for job in sorted(kept, key=lambda job: (len(job.choices), job.case.id))]
 
     def progress(self) -> dict[str, int]:

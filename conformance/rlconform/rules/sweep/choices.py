@@ -53,6 +53,8 @@ class Job(NamedTuple):
             raise ValueError(f"write {GENERATED}/, one of {', '.join(ENTRYPOINTS)}, a slash, and KEY=VALUE,KEY=VALUE")
         if unknown := [each for each in job.choices if not (feature_of(each) or (is_a_setting(each) and "=" in each))]:
             raise ValueError(f"{unknown[0]} is no SECTION.KEY=VALUE, and none of {', '.join(FEATURES)}")
+        if not job.with_([]):
+            raise ValueError("it has two choices of one name")
         if job.case.id != case_id:
             raise ValueError(f"that job's is {job.case.id}")
         return job

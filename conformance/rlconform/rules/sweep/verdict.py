@@ -17,12 +17,16 @@ from rlconform.testing.backend import Refusal
 from rlconform.testing.evidence import as_a_control, current_evidence
 from rlconform.testing.laws import LAWS, hold_to_every_law
 
+ANOTHER_SETTING = r"requires? \S+=\w"
 STEM = 5  # Letters.
 UPDATED = "[an update was made]"
-NEEDS_A_DEVICE = re.compile(r"(?<![a-z])(cuda|nvidia|nvtx|triton|npu|accelerator|gloo|active drivers)(?![a-z])", re.I)
+NEEDS_A_DEVICE = re.compile(
+    r"CUDA|NVIDIA|NVTX|NPU|[Tt]riton|active drivers|with Gloo|(needs?|requires?) an? .*accelerator|_cuda_"
+)
 NEEDS_A_CLUSTER = "RaySystemError"
 NEEDS_A_PACKAGE = re.compile(r"not installed|please install", re.IGNORECASE)
 OF_THE_ALGORITHM = re.compile(r"algorithm|advantage|loss|reward|objective|entropy|kl|clip|mask|importance|freeze|optim")
+CHANGES_NO_NUMBER = re.compile("offload|workers|checkpointing|chunk")
 TWINS = {"v0": "v1", "v1": "v0"}
 # The words with which a message names a feature, besides the feature's own.
 WORDS = {"files": "file|format", "rows": "row|column|field", "prompt": "content|message", "model": "architecture"}
@@ -33,7 +37,7 @@ WORDS |= {
     "on": "rank|world|parallel",
     "exported": "sav",
 }
-WORDS |= {"resumed": "resum|checkpoint", "validated": "val|eval", "anchored": "kl|ref", "sampler": "sync|weight"}
+WORDS |= {"resumed": "resum|checkpoint", "validated": "validation|eval", "anchored": "kl|ref", "sampler": "sync|weight"}
 NO_NAMES = ("use", "true", "false", "null", "config", "on", "no", "of", "in", "at", "to", "per", "with", "from")
 
 
@@ -57,7 +61,9 @@ def generated(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
         except BackendError as error:
             raise _unless_plain(draft.job, error, "the oracles") from None
     if (steps := len(record["steps"])) != STEPS:
-        raise (Deviation if trial.is_promised else Excused)("wrong number of steps", STEPS, steps)
+        raise (Deviation if trial.is_promised or trial.job == trial.job.root else Excused)(
+            "wrong number of steps", STEPS, steps
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,7 @@ class Trial:
             return WrongEnvironment(f"the job writes outside of its folder, which it may not: {refusal}")
         if is_deliberate and NEEDS_A_PACKAGE.search(refusal.message):
             return WrongEnvironment(f"the job needs a package: {refusal}")
-        if is_deliberate and not has_trained and _names_a_choice(refusal, job):
+        if job != job.root and is_deliberate and not has_trained and _names_a_choice(refusal, job):
             return Excused(f"it refuses the job: {refusal}", crash.expected, crash.observed, crash.details)
         if (model := job.made_up_model) and (job == model or not self._functions_of(model)):
             return NotAdapted(f"it does not take the suite's tiny model, which has another's tokenizer: {refusal}")
@@ -149,7 +155,7 @@ def _may_be_a_method(key: str) -> bool:
     """Whether it speaks of the algorithm, and a record has no place for it."""
     in_a_record = list[str]()
     job_settings(in_a_record.append)
-    return bool(OF_THE_ALGORITHM.search(key)) and key not in in_a_record
+    return bool(OF_THE_ALGORITHM.search(key)) and not CHANGES_NO_NUMBER.search(key) and key not in in_a_record
 
 
 def _level(level: str, is_sure: bool) -> dict[str, str]:
@@ -159,7 +165,9 @@ def _level(level: str, is_sure: bool) -> dict[str, str]:
 
 def _names_a_choice(refusal: Refusal, job: Job) -> bool:
     """By a word of its name or its value, or by the setting that it needs. A name of one word takes its section's."""
-    words = [WORDS[name] for name in map(name_of, job.choices) if name in WORDS] + [r"[a-z]+_\w+=\w"]
+    words = [WORDS[name] for name in map(name_of, job.choices) if name in WORDS] + [ANOTHER_SETTING] * bool(
+        job.settings
+    )
     for name, _, value in (choice.lower().partition("=") for choice in job.choices):
         parts = name.split(".")[-1 if "_" in name.rpartition(".")[2] else -2 :]
         words += [word[:STEM] for word in re.findall("[a-z][a-z0-9]+", f"{parts} {value}") if word not in NO_NAMES]
