@@ -126,6 +126,15 @@ def origin(error: BaseException, adapter: Adapter | None) -> dict[str, str]:
     return {"place": "", "function": ""}
 
 
+def _is_deliberate(error: BaseException, line: str, adapter: Adapter | None) -> bool:
+    """A library raises a `KeyError` and its like on purpose too, and for its caller that is a crash."""
+    if not (statement := REFUSES.match(line)) or statement[1] == "assert":
+        return bool(statement) and isinstance(error, AssertionError)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_the_stacks = adapter is not None and _package_of(frame) in adapter.packages
+    return is_the_stacks or not isinstance(error, LookupError | AttributeError | TypeError)
+
+
 def raised(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     """The stack's exception, for an answer. A bare `assert` says what is wrong only in its `line`."""
     error = (error.__cause__ or error) if isinstance(error, StackRaised) else error
@@ -134,7 +143,7 @@ def raised(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
     *_, first = _chain(error)
     frames = traceback.extract_tb(first.__traceback__)
     line = frames[-1].line or "" if frames else ""
-    about = {"line": "" if str(first) else line, "is_deliberate": bool(REFUSES.match(line))}
+    about = {"line": "" if str(first) else line, "is_deliberate": _is_deliberate(first, line, adapter)}
     return {"type": type(error).__name__, "message": message_of(error), **about, **origin(error, adapter)}
 
 

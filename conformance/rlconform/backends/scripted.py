@@ -86,7 +86,7 @@ def write_files(files: list[StoredRows]) -> list[str]:
         paths.append(folder / f"{number}.{file['format']}")
         # Inside a message, an image is always a path.
         store = {"path": save, "image-key": lambda image: {"image": save(image)}}.get(
-            file.get("images_as", ""), as_bytes
+            file.get("images_as", "" if file["format"] == "parquet" else "image-key"), as_bytes
         )
         columns = [
             row | {"images": with_pictures(row["images"], store)} if "images" in row else row for row in file["rows"]

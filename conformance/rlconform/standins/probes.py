@@ -9,7 +9,6 @@ import functools
 import hashlib
 import marshal
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -22,13 +21,12 @@ from rlconform.files import replace_file
 from rlconform.protocol.functions import LASTING, READING, Function, functions_in
 from rlconform.resources import CACHE
 from rlconform.standins import StandIn
+from rlconform.standins.memos import lasting_parts
 
 PASSES_BLAME = True
 
 PROBES = StandIn("probes", "each function of the stack notes that it ran")
-PROBE, REMEMBERS, FORM = "_rlconform_ran", "_rlconform_lasting", 3  # The last is that of the compiled code.
-MUTATIONS = ("add", "append", "extend", "insert", "register", "setdefault", "update")
-OF_A_CLASS = re.compile(r"(type|globals)\(|[\w.]+\.__class__")  # Or of a module.
+PROBE, REMEMBERS, FORM = "_rlconform_ran", "_rlconform_lasting", 5  # The last is that of the compiled code.
 RAN: set[str] = set()  # Since the worker's last answer.
 _listeners: list[Callable[[str], object]] = [RAN.add]
 
@@ -128,34 +126,18 @@ def _with_probes(source: bytes, file: Path, label: str) -> CodeType:
     """A closure may run long after the function that made it, and so has that one's probe too."""
     tree = ast.parse(source, file)
     for name, outer in functions_in(tree):
-        remembers = _remembers(outer)
-        for function in [node for node in ast.walk(outer) if isinstance(node, Function)]:
-            start = 0 if ast.get_docstring(function) is None else 1
-            body: list[ast.stmt] = [ast.Expr(_call(PROBE, ast.Constant(f"{label}:{name}"))), *function.body[start:]]
-            function.body[start:] = [ast.With([ast.withitem(_call(REMEMBERS))], body)] if remembers else body
+        functions = [node for node in ast.walk(outer) if isinstance(node, Function)]
+        spans = [(block, block[part]) for function in functions for block, part in lasting_parts(function)]
+        docstrings = {function.body[0] for function in functions if ast.get_docstring(function) is not None}
+        for function in functions:
+            probe = ast.Expr(_call(PROBE, ast.Constant(f"{label}:{name}")))
+            function.body.insert(int(function.body[0] in docstrings), probe)
+            spans += [(block, [probe]) for block, _ in spans[:] if block is function.body]
+        for block, statement in {id(each): (block, each) for block, span in spans for each in span}.values():
+            if statement not in docstrings:
+                block[block.index(statement)] = ast.With([ast.withitem(_call(REMEMBERS))], [statement])
     return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 
 
 def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
-
-
-def _remembers(function: Function) -> bool:
-    """Whether it is under a cache, or writes to a module or a class, as a cache that is written by hand does."""
-    nodes = list(ast.walk(function))
-    own = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    own |= {node.arg for node in nodes if isinstance(node, ast.arg)} - {"cls"}
-    written = [n for n in nodes if isinstance(n, ast.Attribute | ast.Subscript) and isinstance(n.ctx, ast.Store)]
-    written += [node for node in nodes if isinstance(node, ast.Attribute) and node.attr in MUTATIONS]
-    targets = [ast.unparse(node) for node in written]
-    targets += [
-        ast.unparse(n.args[0])
-        for n in nodes
-        if isinstance(n, ast.Call) and getattr(n.func, "id", "") == "setattr" and n.args
-    ]
-    roots = ("cls" if OF_A_CLASS.match(target) else re.split(r"[.\[]", target)[0] for target in targets)
-    return (
-        any("cache" in ast.unparse(each) for node in nodes for each in getattr(node, "decorator_list", ()))
-        or any(isinstance(node, ast.Global) for node in nodes)
-        or any(root.isidentifier() and root not in (*own, "torch") for root in roots)
-    )

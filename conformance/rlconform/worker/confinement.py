@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from rlconform.standins.actors import RAY, connect_within_the_host
 
 def confine() -> None:
     """For the rest of this process's life. Where the system has Landlock, it writes only to scratch folders."""
-    os.environ.update(HOME=str(Path.cwd()), HF_HUB_OFFLINE="1")
+    os.environ.update(HOME=tempfile.mkdtemp(dir=Path.cwd()), HF_HUB_OFFLINE="1")
     RAY.install(socket.socket, connect=connect_within_the_host)
     with suppress(OSError):
         datasets = sys.modules.get("datasets")  # It keeps the folder that it was imported with.

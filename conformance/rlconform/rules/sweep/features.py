@@ -85,13 +85,9 @@ def _echo_with(**properties: Any) -> Feature:
     return _calling(call("echo", "on"), tools=[schema])
 
 
-def _cached(section: str) -> Settings:
-    """The first step's samples are kept, and the second trains on them again."""
-    return {
-        f"skip.{section}.{key}": value for key, value in {"enable": True, "steps": [1, 2], "action": "repeat"}.items()
-    }
-
-
+# The first step's samples are kept, and the second trains on them again.
+KEPT = {"enable": True, "steps": [1, 2], "action": "repeat"}
+CACHED: Settings = {f"skip.{section}.{key}": KEPT[key] for section in ("rollout", "rollout_tq") for key in KEPT}
 PROFILED: Settings = {"global_profiler.tool": "torch", "global_profiler.steps": [1], f"{ACTOR}.profiler.enable": True}
 PROFILED |= {f"{ACTOR}.profiler.all_ranks": True, f"{ACTOR}.profiler.tool_config.torch.contents": ["cpu"]}
 ODD = "len(solution_str) % 2"
@@ -113,8 +109,7 @@ FEATURES: dict[str, Feature] = {
     "sampler=apart": Feature({"sync": "apart"}),
     "sampler=own": Feature({"texts": None}),
     "profiled": Feature(config=PROFILED),
-    "cached=v0": Feature(config=_cached("rollout"), trainers=("v0",), is_promised=False),
-    "cached=v1": Feature(config=_cached("rollout_tq"), trainers=("v1",), is_promised=False),
+    "sampler=cached": Feature(config=CACHED, is_promised=False),
     "lora": Feature(config={f"{MODEL}.lora_rank": 4}),
     "anchored": Feature(config={f"{ACTOR}.use_kl_loss": True}),
     "ungrouped": Feature(config={f"{ROLLOUT}.n": 1, "algorithm.adv_estimator": "reinforce_plus_plus"}),

@@ -21,7 +21,7 @@ ANOTHER_SETTING = r"requires? \S+=\w"
 STEM = 5  # Letters.
 UPDATED = "[an update was made]"
 NEEDS_A_DEVICE = re.compile(
-    r"CUDA|NVIDIA|NVTX|NPU|[Tt]riton|active drivers|with Gloo|(needs?|requires?) an? .*accelerator|_cuda_"
+    r"CUDA|NVIDIA|NVTX|NPU|[Tt]riton|active drivers|with Gloo|(needs?|requires?) an? .*accelerator|_cuda|_flash_"
 )
 NEEDS_A_CLUSTER = "RaySystemError"
 NEEDS_A_PACKAGE = re.compile(r"not installed|please install", re.IGNORECASE)
@@ -118,7 +118,9 @@ class Trial:
     def weighed(self, refusal: Refusal, has_trained: bool) -> Exception:
         crash, job = refusal.deviation(), self.job
         is_deliberate = refusal.is_deliberate or refusal.type == "ValidationError"
-        if job.choices and (NEEDS_A_DEVICE.search(refusal.message) or refusal.type == NEEDS_A_CLUSTER):
+        if job.choices and (
+            NEEDS_A_DEVICE.search(f"{refusal.message} {refusal.line}") or refusal.type == NEEDS_A_CLUSTER
+        ):
             return WrongEnvironment(f"the job needs a real accelerator or cluster: {refusal}")
         if refusal.type == "PermissionError":
             return WrongEnvironment(f"the job writes outside of its folder, which it may not: {refusal}")
