@@ -231,7 +231,9 @@ def judged(name, *selection, **environment):
 
 if __name__ == "__main__" and sys.argv[-1].endswith(".json"):
     given = json.loads(Path(sys.argv[2]).read_bytes())
-    (record_sweep if "sweep" in given else record_elsewhere)(sys.argv[1], given)
+    (record_sweep if any(case["rule"] == GENERATED for case in given["cases"]) else record_elsewhere)(
+        sys.argv[1], given
+    )
 elif __name__ == "__main__":
     for name in sys.argv[1:]:
         report = judged(name, "--skip=vllm", "--skip=megatron", "--tier=full")

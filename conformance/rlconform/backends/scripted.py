@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from uuid import uuid4
 
 from rlconform.backends.intercept import takes
+from rlconform.files import replace_file
 from rlconform.oracles.media import media_of, picture, png, summarise, with_pictures
 from rlconform.protocol.tokens import Message, Sampled, StoredRows, Stream, ToolSchema
 from rlconform.standins import TOOLS
@@ -76,8 +77,10 @@ def write_files(files: list[StoredRows]) -> list[str]:
     folder, paths = Path(tempfile.mkdtemp(dir=Path.cwd())), []
 
     def save(image: Any) -> str:
-        image.save(path := tempfile.mkstemp(".png", dir=folder)[1])
-        return path
+        """Under one name each time, so that a job that is started again has the same rows."""
+        content = png(image)
+        replace_file(path := Path(f"image-{zlib.crc32(content)}.png").absolute(), content, durable=False)
+        return str(path)
 
     def as_bytes(image: Any) -> dict[str, Any]:
         return {"bytes": png(image), "path": ""}
@@ -86,7 +89,7 @@ def write_files(files: list[StoredRows]) -> list[str]:
         paths.append(folder / f"{number}.{file['format']}")
         # Inside a message, an image is always a path.
         store = {"path": save, "image-key": lambda image: {"image": save(image)}}.get(
-            file.get("images_as", "" if file["format"] == "parquet" else "image-key"), as_bytes
+            file.get("images_as", ""), as_bytes
         )
         columns = [
             row | {"images": with_pictures(row["images"], store)} if "images" in row else row for row in file["rows"]

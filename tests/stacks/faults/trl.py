@@ -415,6 +415,7 @@ def trl_calls_gain_null_arguments():
     workaround="Train on rows that all have images, or that all have none.",
     source="GRPOTrainer._generate_and_score_completions",
     cases=r"rollout\.mixed-media",
+    jobs=r"v0/model=\w+-some-images$",
 )
 def trl_rows_without_images_stop_a_vision_run():
     """A row without images is given to the processor as `None`, which it refuses."""

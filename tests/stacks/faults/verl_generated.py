@@ -42,6 +42,7 @@ def sft_asks_the_first_row_for_images():
     workaround="In adapter_config.json, write merger.mlp.0 and merger.mlp.2 for those two.",
     source="BaseModelMerger.save_lora_adapter",
     jobs=r"\S+/exported=merger,lora,model=qwen2_5_vl",
+    raises="do not load",
 )
 def the_merger_targets_modules_by_their_number():
     def model():

@@ -474,7 +474,7 @@ def the_kl_coefficient_is_not_saved():
     check="warning",
     job={"trainer": "sft", "saves": True},
     cases=r"run\.resume/sft",
-    jobs=r"sft/resumed$",
+    jobs=r"sft/(on=\S+,)?resumed$",
 )
 def sft_skips_an_epoch_after_resuming():
     """Resumed at an epoch's end, SFT finds its data loader exhausted and skips an epoch."""

@@ -78,7 +78,10 @@ class Draft:
             replies = ({"role": "assistant", "content": content} for content in said)
             rows = [row | {"messages": [*row["prompt"], reply]} for row, reply in zip(rows, replies, strict=True)]
         parts = [rows[:1], rows[1:]] if form == "two" else [rows]
-        return [{"format": form if form in ("json", "jsonl") else "parquet", "rows": part} for part in parts]
+        if form in ("json", "jsonl"):
+            stored = StoredRows(format=form, rows=rows)
+            return [stored | {"images_as": "image-key"} if any(row.get("images") for row in rows) else stored]
+        return [{"format": "parquet", "rows": part} for part in parts]
 
     def _of_sft(self) -> Train:
         plan, folder = self.plan, self.plan.folder(self._files)

@@ -37,7 +37,12 @@ WORDS |= {
     "on": "rank|world|parallel",
     "exported": "sav",
 }
-WORDS |= {"resumed": "resum|checkpoint", "validated": "validation|eval", "anchored": "kl|ref", "sampler": "sync|weight"}
+WORDS |= {
+    "resumed": "resum|checkpoint",
+    "validated": "validation|eval",
+    "anchored": "kl|ref",
+    "sampler": "sync|weight|skip",
+}
 NO_NAMES = ("use", "true", "false", "null", "config", "on", "no", "of", "in", "at", "to", "per", "with", "from")
 
 
