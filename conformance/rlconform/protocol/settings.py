@@ -28,7 +28,7 @@ def job_settings(value_of: Callable[[str], Any]) -> JobSettings:
         "group_size": size,
         "estimator": value_of("algorithm.adv_estimator"),
         "estimator_options": present("algorithm", "gamma", "lam", "norm_adv_by_std_in_grpo"),
-        "loss": None if any(correction.values()) else loss,
+        "loss": None if any(correction.values()) or value_of("distillation.enabled") else loss,
         "mini_batch_size": (value_of(f"{ACTOR}.ppo_mini_batch_size") or 0) * size or None,
         "micro_batch_size": value_of(f"{ACTOR}.ppo_micro_batch_size_per_gpu"),
         "max_grad_norm": value_of(f"{ACTOR}.optim.clip_grad"),

@@ -1,8 +1,10 @@
 """TransferQueue's key-value interface over a dict. The real one needs Ray and sockets."""
 
 import copy
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -73,6 +75,13 @@ class Queue:
             self.rows.pop((partition_id, key), None)
             self.tags.get(partition_id, {}).pop(key, None)
 
+    def save_checkpoint(self, folder: str, **_: Any) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, "queue").write_bytes(pickle.dumps((self.rows, self.tags)))
+
+    def load_checkpoint(self, folder: str) -> None:
+        self.rows, self.tags = pickle.loads(Path(folder, "queue").read_bytes())
+
 
 def _listed(names: Any) -> Any:
     return [names] if isinstance(names, str) else names
@@ -94,7 +103,7 @@ def in_memory_queue() -> Iterator[Queue]:
     import transfer_queue
 
     queue = Queue()
-    methods = {name: getattr(queue, name) for name in vars(Queue) if name.startswith("kv_")}
+    methods = {name: getattr(queue, name) for name in vars(Queue) if name.startswith(("kv_", "save_", "load_"))}
     methods |= {f"async_{name}": mock.AsyncMock(side_effect=method) for name, method in methods.items()}
     with QUEUE.patch(transfer_queue, init=do_nothing, close=do_nothing, create=True, **methods):
         yield queue

@@ -184,6 +184,7 @@ def a_call_in_a_thought_is_run():
     check="error",
     cases=r"reward\.beside-a-model/v1/shared",
     raises="data_source",
+    jobs=r"v1/judged=shared$",
 )
 def v1_scores_beside_a_model_without_the_row():
     """With a reward model on shared devices, v1 gives the reward managers only the prompt, and they raise KeyError."""

@@ -12,6 +12,7 @@ from rlconform.backends.journal import Journal
 from rlconform.backends.keys import under
 from rlconform.backends.verl.cluster import emptied
 from rlconform.backends.verl.samplers import Episode
+from rlconform.backends.verl.teachers import of_any_ids, scripted_teacher
 from rlconform.backends.verl.tokens import media_keys, tool_keys
 from rlconform.backends.verl.training import VerlTraining, require_a_log
 from rlconform.backends.verl.vllm import vllm_keys, watching_vllm
@@ -105,10 +106,12 @@ class VerlJobs(VerlTraining, Jobs):
                 journal.trains_on(of_verl(tensors))
 
         manager, real = "RewardModelManager", "vllm" in self.adapter.engines
+        distils = config.get("distillation", {}).get("enabled") and self.stack.has("MultiTeacherModelManager")
         with (
             self.steps.cluster(entrypoint, config, sample, "float32", journal.log, syncs=bool(sync) or real) as cluster,
             syncing(self.stack, sync, journal.held) if sync and journal.held else nullcontext(),
             watching_vllm(self.stack, journal) if real else nullcontext(),
+            scripted_teacher(self.stack, of_any_ids) if distils else nullcontext(),
             emptied(NO_REWARD_MODEL, self.stack.public(manager)) if self.stack.has(manager) else nullcontext(),
         ):
             cluster.before_update = record

@@ -102,6 +102,7 @@ class Runs(VerlPart):
             batch_type=self.stack.public("DataProto"),
             prompts_per_step=config.data.train_batch_size,
             gives_masks=self.stack.has("AgentLoopOutput"),
+            names_experts=entrypoint != "sft" and config.actor_rollout_ref.rollout.get("enable_rollout_routing_replay"),
         )
         with (
             SAMPLER.patch(Script, current=script, create=True),

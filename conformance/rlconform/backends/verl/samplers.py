@@ -33,6 +33,7 @@ class Script:
     batch_type: Any
     prompts_per_step: int
     gives_masks: bool
+    names_experts: bool = False
     asked_the_server: bool = False  # Then a loop of the stack's own has made the rows, of an episode's response alone.
 
     current: ClassVar["Script"]  # Only while that run lasts.
@@ -53,14 +54,15 @@ class _Idle:
 class Server(_Idle):
     """A replica of an inference server, and the handle on it."""
 
-    _server_address = server_address = "scripted"
-
     def __init__(self, replica_rank: int = 0, **_: Any) -> None:
         self.replica_rank = replica_rank
+        self._server_address = self.server_address = f"scripted-{replica_rank}"
         self._server_handle = self.server_handle = self
         self.generate = types.SimpleNamespace(remote=self._generate)
 
     async def _generate(self, *, prompt_ids: list[int], sampling_params: Mapping[str, Any], **_: Any) -> Any:
+        import numpy
+
         script = Script.current
         episode, script.asked_the_server = script.sample(prompt_ids, sampling_params), True
         log_probs = episode.log_probs if sampling_params.get("logprobs") else None
@@ -69,6 +71,8 @@ class Server(_Idle):
         # A project's own answer may have more of vLLM's fields. The fixtures' first 256 tokens are bytes.
         text = bytes(token for token in episode.response if token < 256).decode(errors="replace")
         more = {"text": text, "finish_reason": "stop", "finished": True, "extra_fields": VERSIONS}
+        if script.names_experts:  # Two in each of two layers, for each token that has been through the model.
+            more["routed_experts"] = numpy.tile([0, 1], (len(prompt_ids) + len(episode.response) - 1, 2, 1))
         return script.token_output(token_ids=episode.response, log_probs=log_probs, **more)
 
 

@@ -1,6 +1,6 @@
 """A scripted teacher for distillation, behind verl's own manager of teachers' answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -10,6 +10,7 @@ from rlconform.protocol.request import Settings
 from rlconform.standins import StandIn, do_nothing
 
 TEACHER = StandIn("teacher", "scripted answers in place of its servers")
+Teach = Callable[[list[int], int], dict[str, Any]]  # From the ids and how many of the likeliest are asked for.
 
 
 def teacher_keys(model: str) -> Settings:
@@ -18,11 +19,22 @@ def teacher_keys(model: str) -> Settings:
     return under("distillation", {"n_gpus_per_node": 1, "nnodes": 1, **under("teacher_models.teacher_model", teacher)})
 
 
-def scripted_teacher(stack: Checkout, samples: Sequence[dict[str, Any]]) -> Any:
-    """A patch under which the teacher's servers give each sample's `teacher` field."""
+def of_the_samples(samples: Sequence[dict[str, Any]]) -> Teach:
+    return lambda ids, _: next(each["teacher"] for each in samples if each["prompt"] + each["response"] == ids)
 
-    async def generate(*, prompt_ids: list[int], **_: Any) -> Any:
-        (given,) = (sample["teacher"] for sample in samples if sample["prompt"] + sample["response"] == prompt_ids)
+
+def of_any_ids(ids: list[int], top_k: int) -> dict[str, Any]:
+    """The tokens after each one's own are ever less likely."""
+    ranks = range(max(top_k, 1))
+    likeliest = [[(token + rank) % 256 if rank else token for rank in ranks] for token in ids[1:]]
+    return {"ids": likeliest, "log_probs": [[-1.0 - rank for rank in ranks]] * len(likeliest)}
+
+
+def scripted_teacher(stack: Checkout, teach: Teach) -> Any:
+    """A patch under which the teacher's servers answer as `teach` does."""
+
+    async def generate(*, prompt_ids: list[int], sampling_params: Settings, **_: Any) -> Any:
+        given = teach(prompt_ids, sampling_params.get("prompt_logprobs") or 0)
         # As verl's servers do, it says at each place what follows, and has zeros at the last.
         width = len(given["ids"][0])
         fields = {"prompt_ids": [*given["ids"], [0] * width], "prompt_logprobs": [*given["log_probs"], [0.0] * width]}

@@ -16,7 +16,7 @@ from rlconform.backends.verl.megatron import watching_megatron
 from rlconform.backends.verl.runs import in_turn, places_of, stop_at
 from rlconform.backends.verl.samplers import NEEDS_A_LOOP, Episode, padded
 from rlconform.backends.verl.steps import Steps
-from rlconform.backends.verl.teachers import scripted_teacher
+from rlconform.backends.verl.teachers import of_the_samples, scripted_teacher
 from rlconform.backends.verl_like.training import FIELDS, Training
 from rlconform.backends.watch import Watch
 from rlconform.oracles.losses import POLICY_LOSSES
@@ -138,7 +138,7 @@ class VerlTraining(VerlPart, Training):
             suppress(Stop),
             self.steps.cluster(entrypoint, config, sample, request.dtype, log) as cluster,
             self.steps.after_each_merge(cluster, keep),
-            scripted_teacher(self.stack, samples) if "teacher" in samples[0] else nullcontext(),
+            scripted_teacher(self.stack, of_the_samples(samples)) if "teacher" in samples[0] else nullcontext(),
         ):
             cluster.before_update = swap
             if self._goes_through_fit(entrypoint):

@@ -67,7 +67,12 @@ def _suits(choice: str, plain: Any, offers: Offers) -> bool:
     if name == "model" and plain.engines:
         return value in ON_ENGINES
     if name == "sampler":
-        routes = ["cached", *offers.get("sync_routes", ()), *["own"] * ("own sampler" in offers.get("features", ()))]
+        routes = [
+            "cached",
+            "asynchronous",
+            *offers.get("sync_routes", ()),
+            *["own"] * ("own sampler" in offers.get("features", ())),
+        ]
         return value in routes and plain.engines != ["vllm"] and (plain.ranks == 1 or value == "colocated")
     if name == "exported":
         return value in offers.get("exporters", [value]) and (value == "saver" or plain.engines != ["megatron"])

@@ -88,6 +88,11 @@ def _echo_with(**properties: Any) -> Feature:
 # The first step's samples are kept, and the second trains on them again.
 KEPT = {"enable": True, "steps": [1, 2], "action": "repeat"}
 CACHED: Settings = {f"skip.{section}.{key}": KEPT[key] for section in ("rollout", "rollout_tq") for key in KEPT}
+SEPARATE = {"trainer.v1.trainer_mode": "separate_async", "trainer.v1.separate_async.parameter_sync_step": 1}
+SEPARATE |= {f"{ROLLOUT}.nnodes": 1, f"{ROLLOUT}.n_gpus_per_node": 1}
+JUDGE = {"enable": True, "model_path": f"${{{MODEL}.path}}", "rollout.name": "vllm", "n_gpus_per_node": 1, "nnodes": 1}
+JUDGED = {f"reward.reward_model.{key}": value for key, value in JUDGE.items()}
+ROUTED = {f"{ROLLOUT}.enable_rollout_routing_replay": True, f"{ROLLOUT}.moe_load_balance_metrics_interval": 1}
 PROFILED: Settings = {"global_profiler.tool": "torch", "global_profiler.steps": [1], f"{ACTOR}.profiler.enable": True}
 PROFILED |= {f"{ACTOR}.profiler.all_ranks": True, f"{ACTOR}.profiler.tool_config.torch.contents": ["cpu"]}
 ODD = "len(solution_str) % 2"
@@ -110,6 +115,10 @@ FEATURES: dict[str, Feature] = {
     "sampler=own": Feature({"texts": None}),
     "profiled": Feature(config=PROFILED),
     "sampler=cached": Feature(config=CACHED, is_promised=False),
+    "sampler=asynchronous": Feature({"sync": "apart"}, SEPARATE, trainers=("v1",), is_promised=False),
+    "judged=shared": Feature(config=JUDGED),
+    "judged=apart": Feature(config=JUDGED | {"reward.reward_model.enable_resource_pool": True}),
+    "model=routed": Feature({"model": "qwen3_moe"}, ROUTED, is_promised=False),
     "lora": Feature(config={f"{MODEL}.lora_rank": 4}),
     "anchored": Feature(config={f"{ACTOR}.use_kl_loss": True}),
     "ungrouped": Feature(config={f"{ROLLOUT}.n": 1, "algorithm.adv_estimator": "reinforce_plus_plus"}),

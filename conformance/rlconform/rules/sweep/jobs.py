@@ -100,12 +100,13 @@ class Draft:
         if is_half:
             record["settings"]["dtype"] = "bfloat16"  # Of the two, the coarser.
         # Weights are handed on in bfloat16 too. Over many tokens, that rounding chooses another expert for one.
-        may_have_experts = self.job.made_up_model or any(choice.endswith("_moe") for choice in self.job.features)
+        may_have_experts = self.job.made_up_model or "_moe" in str(self.plan.model)
         if may_have_experts and (is_half or "tools" in map(name_of, self.job.choices)):
             record.pop("model", None)
             record["settings"].pop("loss", None)
-        for step in record["steps"] if self.job.made_up_model else ():
-            step.pop("sampler_weights", None)  # A real engine has read the model's constant buffers itself.
+        may_lag = self.plan.config.get("trainer.v1.trainer_mode", "sync") != "sync"
+        for step in record["steps"] if self.job.made_up_model or may_lag else ():
+            step.pop("sampler_weights", None)  # A real engine has read a model's constant buffers itself.
         return record
 
     def __enter__(self) -> "Draft":
