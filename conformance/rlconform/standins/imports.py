@@ -101,16 +101,18 @@ def _is_installed(name: str) -> bool:
 def stand_in_for_packages(package: str, packages: Collection[str], engines: Collection[str] = ()) -> None:
     """For the imports of `packages`, which has the stack's own `package`."""
     hide_packages(name for name in ENGINES if PORTS.get(name, name) not in engines)
-    original = builtins.__import__
+    original, prefixes = builtins.__import__, tuple(packages)
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if level or not globals or not globals.get("__name__", "").startswith(prefixes):  # Libraries ask very often.
+            return original(name, globals, locals, fromlist, level)
         # Older generations wrap vLLM in a package of their own.
         top = (
             "vllm"
             if name.startswith(f"{package}.third_party.vllm") and "vllm" not in MODULES and "vllm" in HIDDEN
             else name.partition(".")[0]
         )
-        if level or _package_of(globals) not in packages or (top not in HIDDEN and _is_installed(top)):
+        if _package_of(globals) not in packages or (top not in HIDDEN and _is_installed(top)):
             return original(name, globals, locals, fromlist, level)
         if top in MODULES:
             return MODULES[top]
