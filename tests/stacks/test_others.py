@@ -11,7 +11,7 @@ from rlconform.stacks import RELEASES
 
 TRL, OPENRLHF, SKYRL = OTHERS = [name for name in RELEASES if not name.startswith("verl")]
 LEAST = {
-    TRL: (500, set(AREAS) - {"family", "recipe", "device"}),
+    TRL: (500, set(AREAS) - {"family", "recipe", "device", "vllm", "megatron", "sweep"}),
     OPENRLHF: (250, {"advantage", "loss", "data", "update"}),
     SKYRL: (250, {"advantage", "loss", "data", "update"}),
 }

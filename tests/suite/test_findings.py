@@ -166,6 +166,7 @@ def test_two_exceptions_are_one_finding_only_if_they_come_from_one_line():
 
 @pytest.mark.parametrize(("peft", "fault"), [("0.21.1", "the_adapter_is_empty_under_peft_0_21"), ("0.22.0", None)])
 def test_a_fault_that_takes_a_library_lends_its_name_to_no_failure_without_it(peft, fault):
-    case = {"id": "sync.weights/v0/colocated/lora", "outcome": "failed", "observed": "the first weights"}
+    case = {"id": "sync.weights/v0/colocated/lora", "rule": "sync.weights", "outcome": "failed"}
+    case["observed"] = "the first weights"
     backend = {"path": "/verl", "version": "0.9.1", "libraries": {"peft": peft}}
     assert [each and each.name for _, each in failures({"backend": backend, "cases": [case]})] == [fault]

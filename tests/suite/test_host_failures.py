@@ -73,8 +73,9 @@ IMPATIENT = (
 
 @pytest.fixture
 def troubled(tmp_path):
-    files = {"site/sitecustomize.py": SITE, "mine.py": REHEARSING, "run.sh": "python3 -m mine.train a.b=1"}
-    for name, text in (files | {f"{side}/tiny/__init__.py": BLIND for side in ("base", "fork")}).items():
+= {f"{side}/tiny= {"site/sitecustomize.py": SITE, "mine.py": REHEARSING, "run.sh": "python3 -m mine.train a.b=1"}
+= {f"{side}/tiny|= {f"{side}/tiny/__init__.py": f"SIDE = {side!r}\n{BLIND}" for side in ("base", "fork")}
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
@@ -161,7 +162,7 @@ def on_a_small_disk(folder, *words, cwd, free="0", **env):
 
 @pytest.mark.parametrize(
     ("variable", "ref", "free"),
-    [("XDG_CACHE_HOME", "base", 0), ("XDG_CACHE_HOME", "HEAD", 0), ("TMPDIR", "base", "64k")],
+    [("XDG_CACHE_HOME", "HEAD", 0), ("TMPDIR", "base", "64k")],
 )
 @pytest.mark.usefixtures("troubled")
 def test_a_disk_that_is_really_full_gets_one_line_and_125(tmp_path, variable, ref, free):
@@ -169,6 +170,12 @@ def test_a_disk_that_is_really_full_gets_one_line_and_125(tmp_path, variable, re
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), variable: str(tmp_path / "disk")}
     run = on_a_small_disk("disk", "run", *TINY, "--against", ref, cwd=tmp_path, free=free, **env)
     assert (run.status, run.err.count("\n")) == (125, 1), run.err
+
+
+@pytest.mark.usefixtures("troubled")
+def test_results_that_cannot_be_kept_cost_no_verdict(tmp_path):
+    run = on_a_small_disk("disk", "run", *TINY, "--against", "base", cwd=tmp_path, free=0, XDG_CACHE_HOME=str(tmp_path / "disk"))
+    assert (run.status, [case["outcome"] for case in run.cases.values()]) == (0, ["passed", "known"])
 
 
 @pytest.mark.usefixtures("troubled")

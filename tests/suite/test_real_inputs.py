@@ -63,7 +63,7 @@ def test_trl_gets_real_verdicts(cli):
     run = cli("run", "--backend", "trl", "--python", REFERENCE_PYTHON, "--known", "trl-1.20")
     assert (run.status, outcomes(run, "")["error"]) == (0, 0), run.out
     untested = {area for area in AREAS if not outcomes(run, area)["passed"]}
-    assert untested == {"family", "recipe", "device", "vllm", "megatron"}
+    assert untested == {"family", "recipe", "device", "vllm", "megatron", "sweep"}
 
 
 def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):

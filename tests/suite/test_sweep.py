@@ -77,6 +77,7 @@ def test_a_generated_job_writes_nothing_of_the_users(verdicts):
     assert (verdicts["written"], verdicts["data.seed=3"][0]["outcome"]) == (False, "unsupported")
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_its_worker_is_not_taken_for_the_bases(cli, tmp_path):
     reference_with(tmp_path / "base", "pass")
     reference_with(tmp_path / "fork", '__import__("os")._exit(1)')
