@@ -73,8 +73,9 @@ IMPATIENT = (
 
 @pytest.fixture
 def troubled(tmp_path):
-= {f"{side}/tiny= {"site/sitecustomize.py": SITE, "mine.py": REHEARSING, "run.sh": "python3 -m mine.train a.b=1"}
-= {f"{side}/tiny|= {f"{side}/tiny/__init__.py": f"SIDE = {side!r}\n{BLIND}" for side in ("base", "fork")}
+    files = {"site/sitecustomize.py": SITE, "mine.py": REHEARSING, "run.sh": "python3 -m mine.train a.b=1"}
+    # They differ, so that neither gets the other's results.
+    files |= {f"{side}/tiny/__init__.py": f"SIDE = {side!r}\n{BLIND}" for side in ("base", "fork")}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -174,7 +175,9 @@ def test_a_disk_that_is_really_full_gets_one_line_and_125(tmp_path, variable, re
 
 @pytest.mark.usefixtures("troubled")
 def test_results_that_cannot_be_kept_cost_no_verdict(tmp_path):
-    run = on_a_small_disk("disk", "run", *TINY, "--against", "base", cwd=tmp_path, free=0, XDG_CACHE_HOME=str(tmp_path / "disk"))
+    run = on_a_small_disk(
+        "disk", "run", *TINY, "--against", "base", cwd=tmp_path, free=0, XDG_CACHE_HOME=str(tmp_path / "disk")
+    )
     assert (run.status, [case["outcome"] for case in run.cases.values()]) == (0, ["passed", "known"])
 
 
