@@ -1,7 +1,15 @@
 """A rerun judges what an edit can reach, and gives the outcomes of a fresh run."""
 
+import multiprocessing
+import threading
+from types import SimpleNamespace
+
 import pytest
 from helpers import ADAPTERS
+
+from rlconform.engine.team import Team
+from rlconform.rules import all_rules
+from rlconform.rules.sweep.choices import Job
 
 GEMMA, QWEN = (f"family.upgrade/{name}/multimodal" for name in ("gemma4", "qwen3_5"))
 STACK = """
@@ -144,3 +152,23 @@ def test_the_stack_is_imported_once_for_all_workers(judge, tmp_path):
 def test_a_stack_with_a_thread_of_its_own_is_not_forked(judge):
     pool = "import concurrent.futures\nPOOL = concurrent.futures.ThreadPoolExecutor(1)\nPOOL.submit(int).result()\n"
     assert judge(pool + edited("for_gemma", "return POOL.submit(bool, 1).result(5)")).status == 0
+
+
+def test_an_error_on_a_helpers_thread_ends_the_run():
+    all_rules()
+    ours, theirs = multiprocessing.Pipe()
+    cases, has_raised = [Job("v0").case, Job("v1").case], threading.Event()
+    client = SimpleNamespace(modules=set(), server=None, become_a_fork_server=lambda: None)
+    session = SimpleNamespace(client=client, oracle_client=client, run=lambda *_, **__: has_raised.wait())
+
+    def help():
+        theirs.recv()
+        theirs.send((SimpleNamespace(entry={"id": theirs.recv()[0]}), set()))
+
+    def on_result(_):
+        has_raised.set()
+        raise ZeroDivisionError
+
+    threading.Thread(target=help, daemon=True).start()
+    with pytest.raises(ZeroDivisionError):
+        Team(session, [ours]).work(lambda: [cases.pop()] if cases else [], on_result)

@@ -75,7 +75,7 @@ def _list(options: Options) -> int:
         check_skips(session.scope)
         for case in select_cases(session.scope):
             print(case.id)
-        for root, choices in menus_of(session).items() if options.sweeps else ():
+        for root, choices in menus_of(session)[0].items() if options.sweeps else ():
             jobs = filter(None, (root.with_([choice]) for choice in choices))
             print(*(job.case.id for job in (root, *jobs) if not any(map(job.case.matches, options.skip))), sep="\n")
     return 0

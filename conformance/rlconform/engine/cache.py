@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from rlconform.errors import NothingJudged
@@ -15,17 +15,6 @@ from rlconform.resources import CACHE
 MOST_DAYS = 30  # Since an entry was last used.
 MOST_ENTRIES = {"bases": 20, "results": 30, "probed": 10_000}
 CODE = (".py", ".yaml", ".yml", ".json", ".toml", ".jinja", ".sh", ".safetensors")
-
-
-@contextmanager
-def writing(kind: str) -> Iterator[Path]:
-    try:
-        (CACHE / kind).mkdir(parents=True, exist_ok=True)
-        yield CACHE / kind
-    except OSError as error:
-        raise NothingJudged(
-            f"cannot keep the base in {CACHE}: {error.strerror or error}. Make room there, or set XDG_CACHE_HOME."
-        ) from error
 
 
 def used(entry: Path) -> bool:
@@ -41,12 +30,23 @@ def last_use(entry: Path) -> float:
     return 0
 
 
+def changed_since(file: Path, moment: float) -> bool:
+    with suppress(OSError):
+        return file.stat().st_ctime > moment
+    return True
+
+
 def keep_base(fill: Callable[[Path], str]) -> Path:
     """`fill` makes the folder and returns its name. It is there whole or not at all."""
-    with writing("bases") as bases, tempfile.TemporaryDirectory(dir=CACHE, prefix="partial-") as scratch:
-        folder = bases / fill(staged := Path(scratch, "code"))
-        if not used(folder):  # Another run may have been faster.
-            staged.rename(folder)
+    try:
+        (CACHE / "bases").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE, prefix="partial-") as scratch:
+            folder = CACHE / "bases" / fill(staged := Path(scratch, "code"))
+            if not used(folder):  # Another run may have been faster.
+                staged.rename(folder)
+    except OSError as error:
+        advice = "Make room there, or set XDG_CACHE_HOME."
+        raise NothingJudged(f"cannot keep the base in {CACHE}: {error.strerror or error}. {advice}") from error
     return folder
 
 

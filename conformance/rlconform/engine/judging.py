@@ -46,7 +46,7 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
             if options.against == "auto":
                 base = find(description.get("path"), options.upstream)
             cases = _choose_cases(session, listed, report)
-            menus = menus_of(session) if options.sweeps else {}
+            menus, gaps = menus_of(session) if options.sweeps else ({}, [])
             terminal.header(report, cases, options, only_the_project(scope))
             with terminal.progress(cases) as advance:
                 cases = run_cases(team, cases, report, runs, advance)
@@ -55,7 +55,7 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
                 cases += _run_generated_jobs(team, sweep, report, runs, terminal)
         complete = len(report["cases"]) == len(cases)
         ran = functions_among(session.client.ran_at_start).union(*runs.values())
-        if reasons := not_judged(options, cases, report["cases"]):
+        if reasons := not_judged(options, cases, report["cases"]) + gaps:
             report["not_judged"] = reasons
         if left_out := engines_left_out(scope, cases, report["cases"]):
             report["engines_left_out"] = left_out

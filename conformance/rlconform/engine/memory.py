@@ -19,7 +19,7 @@ from rlconform.engine import cache
 from rlconform.engine.code import edited_bodies, texts_of
 from rlconform.engine.plugin import Result
 from rlconform.files import replace_file
-from rlconform.protocol.functions import LASTING, READING, UNKNOWN, python_files
+from rlconform.protocol.functions import LASTING, READING, UNKNOWN, is_readable
 from rlconform.protocol.offers import Description
 from rlconform.resources import CACHE, FIXTURES, GOLDEN, PACKAGE
 from rlconform.testing.catalog import Case
@@ -84,8 +84,9 @@ class Memory:
         self._description, folders = description, description.get("folders", [])
         self.texts, self._folders = texts_of(folders), tuple(folders)
         places = [self.options.source, self.options.backend, *self.options.rules, *self.options.external_lib, *folders]
-        found = {file for place in places if place for file in cache.files_of(Path(place).absolute())}
-        files = sorted(f for f in found if not (f.suffix == ".py" and self._is_of_the_stack(f)) and not _is_a_report(f))
+        found = {f for place in places if place for f in cache.files_of(Path(place).absolute()) if is_readable(f)}
+        self._stack_files = {file for file in found if file.suffix == ".py" and self._is_of_the_stack(file)}
+        files = sorted(file for file in found - self._stack_files if not _is_a_report(file))
         code = [*self.texts.values(), *(f.read_text("latin-1") for f in files if f.suffix in (".py", ".yaml", ".sh"))]
         offered = json.dumps([description["offers"], description.get("capabilities")]).replace(self._root, "")
         variables = _variables_in("\n".join(code))
@@ -146,8 +147,7 @@ class Memory:
 
     def save(self, modules: set[str]) -> None:
         """Unless the stack was edited during the run. A cache that cannot be written costs only time."""
-        stack = (file for folder in self._folders for file in python_files(Path(folder)))
-        was_edited = any(file.stat().st_ctime > self._since for file in stack)
+        was_edited = any(cache.changed_since(file, self._since) for file in self._stack_files)
         if (self._is_saved and cache.used(self._file)) or was_edited or self.options.device not in KEPT_ON:
             return
         ours = {file for module in [*sys.modules.values()] if (file := vars(module).get("__file__"))}

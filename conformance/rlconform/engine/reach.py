@@ -37,8 +37,9 @@ def not_judged(options: Options, cases: Sequence[Case], entries: Sequence[Entry]
     """A sentence for each thing without which the run is no pass, whatever a base or a list accepts."""
     gaps = [*_trainers(options, entries), *_named(options, cases, entries), *_engines(options, cases, entries)]
     generated = [entry for entry in entries if entry["rule"] == GENERATED]
-    if options.sweeps and generated and not any(entry["outcome"] == "passed" for entry in generated):
-        gaps.append(f"No generated job ran to its end: {generated[0]['reason'].rstrip('.')}. Use --tier full.")
+    if options.sweeps and generated and not any(e["outcome"] == "passed" and "excused" not in e for e in generated):
+        reason = generated[0].get("excused", generated[0])["reason"]
+        gaps.append(f"No generated job ran to its end: {reason.rstrip('.')}. Use --tier full.")
     return gaps
 
 

@@ -51,6 +51,13 @@ def _shares(cases: Sequence[Case]) -> list[list[Case]]:
     return sorted(shares.values(), key=lambda share: share[0].rule.area != "update")
 
 
+def _results_from(helper: Connection, share: list[Case]) -> Iterator[tuple[Result, set[str]]]:
+    """With the modules that each imported. They end early if the helper is lost."""
+    with suppress(OSError, EOFError):
+        helper.send([case.id for case in share])
+        yield from (helper.recv() for _ in share)
+
+
 class Team:
     def __init__(self, session: Session, helpers: Sequence[Connection] = (), memory: Memory | None = None) -> None:
         self.session, self.memory, self._helpers = session, memory, list(helpers)
@@ -67,6 +74,7 @@ class Team:
     def work(self, take: Callable[[], list[Case]], on_result: Callable[[Result], object]) -> None:
         """Until `take` has no case, and none is running. The two are never called at the same time."""
         turn, running, dropped, is_over = threading.Condition(), dict[str, Case](), list[Case](), False
+        errors = list[Exception]()  # Of `take` or `on_result`, on another thread.
 
         def shares(is_ours: bool) -> Iterator[list[Case]]:
             while True:
@@ -90,20 +98,27 @@ class Team:
 
         def feed(helper: Connection) -> None:
             """Whatever a helper takes and does not deliver is run here."""
-            for share in shares(is_ours=False):
-                try:
-                    helper.send([case.id for case in share])
-                    for _ in share:
-                        result, modules = helper.recv()
+            try:
+                for share in shares(is_ours=False):
+                    for result, modules in _results_from(helper, share):
                         with turn:
                             self.session.client.modules |= modules
                         deliver(result)
-                except Exception:
                     with turn:
-                        self._helpers.remove(helper)
-                        dropped.extend(running.pop(case.id) for case in reversed(share) if case.id in running)
-                        turn.notify_all()
-                    return
+                        if left := [running.pop(case.id) for case in reversed(share) if case.id in running]:
+                            self._helpers.remove(helper)
+                            dropped.extend(left)
+                            turn.notify_all()
+                            return
+            except Exception as error:
+                errors.append(error)
+                end()
+
+        def end() -> None:
+            nonlocal is_over
+            with turn:
+                is_over = True
+                turn.notify_all()
 
         self._call_the_helpers()
         for helper in self._helpers[:]:
@@ -112,9 +127,9 @@ class Team:
             for share in shares(is_ours=True):
                 self.session.run(share, on_result=deliver)
         finally:
-            with turn:
-                is_over = True
-                turn.notify_all()
+            end()
+        if errors:
+            raise errors[0]
 
     def _call_the_helpers(self) -> None:
         if self._helpers and not self._called:

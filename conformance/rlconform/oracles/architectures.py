@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from rlconform.protocol import NotAdapted, Unsupported
+from rlconform.protocol import Unsupported
 
 SIZES = {"intermediate_size": 128, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
 SIZES |= {"num_experts": 4, "num_experts_per_tok": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -63,11 +63,7 @@ def rebuild(folder: str, model_type: str, scale: float = 0.2) -> None:
     """In a copy of a fixture. Weights of the fixtures' own `scale` lose no fault in rounding."""
     if model_type not in transformers.CONFIG_MAPPING:
         raise Unsupported(f"the stack has no {model_type} architecture")
-    try:
-        model = _built(folder, model_type)
-    except Exception as error:
-        raise NotAdapted(f"the suite cannot make a tiny {model_type}") from error
-    generator = torch.Generator().manual_seed(0)
+    model, generator = _built(folder, model_type), torch.Generator().manual_seed(0)
     for _, weight in sorted(model.named_parameters()):
         start = weight.mean().round() if weight.dim() == 1 and not weight.std() else 0  # A norm's is 0 or 1.
         weight.copy_((start + scale * torch.randn(weight.shape, generator=generator)).bfloat16())

@@ -7,6 +7,7 @@ from rlconform.protocol.record import JobSettings
 from rlconform.protocol.request import Settings
 
 ACTOR, ROLLOUT, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "rollout", "model"))
+MEGATRON_SECTIONS = (f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron", "critic.megatron")
 LOSS_KEYS = ["policy_loss.loss_mode", "loss_agg_mode", "loss_scale_factor", "entropy_coeff", "tau_pos", "tau_neg"]
 LOSS_KEYS += ["use_kl_loss", "kl_loss_coef", "kl_loss_type"]
 

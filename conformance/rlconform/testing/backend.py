@@ -130,15 +130,11 @@ class Backend:
 
     def call(self, request: Request[Answer], *, patience: float = 1) -> Answer:
         """For valid input: the case fails if the stack raises. `patience` multiplies the timeout."""
-        return self._send(request, patience).answer
-
-    def reply_to(self, request: Request[Answer], *, patience: float = 1) -> Reply[Answer]:
-        """For a rule that weighs an exception itself."""
-        return self._send(request, patience)
+        return self.reply_to(request, patience).answer
 
     def output_of(self, request: Request[Any]) -> str:
         """What the stack prints or logs on valid input."""
-        reply = self._send(request, 1)
+        reply = self.reply_to(request)
         if reply.refusal:
             raise reply.refusal.deviation()
         return reply.output
@@ -157,7 +153,7 @@ class Backend:
         A refusal counts only if the stack answers the control, and if the pattern `cause` is in its message or in the
         line that raised it. Otherwise the case fails, as it does for an exception of a type in `crashes`.
         """
-        reply = self._send(request, patience)
+        reply = self.reply_to(request, patience)
         if refusal := reply.refusal:
             if refusal.type in (*crashes, DeviceFault.__name__):
                 raise refusal.deviation()
@@ -169,7 +165,8 @@ class Backend:
                 raise UnclearRefusal(reason, expected, f"raised {refusal.type}", refusal.origin | {"level": "should"})
         return reply
 
-    def _send(self, request: Request[Answer], patience: float) -> Reply[Answer]:
+    def reply_to(self, request: Request[Answer], patience: float = 1) -> Reply[Answer]:
+        """For a rule that weighs an exception itself."""
         evidence, op, arguments = current_evidence(), request.operation(), request.fields_to_send()
         evidence.requests.append({"op": op, "args": arguments})
         try:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlconform.backends.keys import chosen, has_vision
+from rlconform.backends.trl.settings import lora_config
 from rlconform.protocol.request import Settings
 
-LINEAR = {"target_modules": "all-linear"}
+LORA = {"lora_rank": 8}
 
 
 def _loaded(kind: str, model: str, **options: Any) -> Any:
@@ -19,16 +20,16 @@ def _model(path: str) -> Any:
     return _loaded("AutoModelForImageTextToText" if has_vision(path) else "AutoModelForCausalLM", path, dtype="float32")
 
 
-def _adapter(kind: str, **options: Any) -> Any:
+def _prompt_tuning() -> Any:
     import peft
 
-    return getattr(peft, kind)(task_type="CAUSAL_LM", **options)
+    return peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 
 
 def _with_lora(model: str) -> Any:
     import peft
 
-    return peft.get_peft_model(_model(model), _adapter("LoraConfig", **LINEAR))
+    return peft.get_peft_model(_model(model), lora_config(LORA))
 
 
 def _scoring_some(completions: Any, **_: Any) -> list[float | None]:
@@ -48,8 +49,8 @@ RL, SFT, BOTH = ("v0",), ("sft",), ("v0", "sft")
 PLUG_INS: dict[str, tuple[Callable[[Settings, str], Settings], tuple[str, ...]]] = {
     "loaded-model": (lambda _, model: {"model": _model(model)}, BOTH),
     "peft-model": (lambda _, model: {"model": _with_lora(model)}, SFT),
-    "lora": (lambda *_: {"peft_config": _adapter("LoraConfig", **LINEAR)}, SFT),
-    "prompt-tuning": (lambda *_: {"peft_config": _adapter("PromptTuningConfig", num_virtual_tokens=2)}, SFT),
+    "lora": (lambda *_: {"peft_config": lora_config(LORA)}, SFT),
+    "prompt-tuning": (lambda *_: {"peft_config": _prompt_tuning()}, SFT),
     "tokenizer": (lambda _, model: {"processing_class": _loaded("AutoProcessor", model)}, BOTH),
     "named-validation": (lambda parts, _: {"eval_dataset": dict.fromkeys("ab", parts["train_dataset"])}, BOTH),
     "formatting": (lambda *_: {"formatting_func": lambda row: row["data_source"]}, SFT),

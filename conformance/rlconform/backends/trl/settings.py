@@ -1,6 +1,6 @@
 """The requests' settings, as the arguments of TRL's configs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from rlconform.backends.keys import chosen, translated
@@ -129,8 +129,17 @@ class Run:
     lora: Any = None
 
 
+def _own_arguments(kind: str, keys: Settings) -> Settings:
+    import trl
+
+    own = section(keys, OWN)
+    if lacking := own.keys() - {field.name for field in fields(getattr(trl, f"{kind}Config"))}:
+        raise Unsupported(f"the stack has no `{min(lacking)}` in its {kind}Config")
+    return own
+
+
 def sft_run(config: Settings) -> Run:
-    own = section(keys := dict(config), OWN)
+    own = _own_arguments("SFT", keys := dict(config))
     arguments = _optimizer_arguments(section(keys, "optim")) | _schedule_arguments(keys, 1)
     arguments["per_device_train_batch_size"] = keys.pop("data.train_batch_size")
     return Run("SFT", arguments | translated(keys, PLAIN) | own)
@@ -138,9 +147,8 @@ def sft_run(config: Settings) -> Run:
 
 def rl_run(config: Settings) -> Run:
     keys = {key: value for key, value in config.items() if not key.startswith("critic.")}
-    own = section(keys, OWN)
     kind = chosen(keys.pop("algorithm.adv_estimator"), {"grpo": "GRPO", "rloo": "RLOO"})
-    group = keys[f"{ROLLOUT}.n"]
+    own, group = _own_arguments(kind, keys), keys[f"{ROLLOUT}.n"]
     sampled, trained = (keys.pop(key) * group for key in ("data.train_batch_size", f"{ACTOR}.ppo_mini_batch_size"))
     size, epochs = keys.pop(f"{ACTOR}.ppo_micro_batch_size_per_gpu", trained), keys.pop(f"{ACTOR}.ppo_epochs", 1)
     updates, lora = sampled // trained * epochs, lora_config(section(keys, MODEL, LORA))

@@ -1,6 +1,5 @@
 """Starting one of TRL's trainers, and scripting its sampler."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,11 +30,8 @@ class Trainers(Adapter):
         rewards = {} if kind == "SFT" else {"reward_funcs": lambda score, **_: score}
         if isinstance(rows, list | None):
             rows = datasets.Dataset.from_list(rows or [{"prompt": "?", "score": 0.0}] * 8)
-        config_class = getattr(trl, f"{kind}Config")
-        if lacking := arguments.keys() - inspect.signature(config_class).parameters.keys():
-            raise Unsupported(f"the stack has no `{min(lacking)}` in its {kind}Config")
         with stack_call():
-            config = config_class(**ON_THE_CPU | common | arguments)
+            config = getattr(trl, f"{kind}Config")(**ON_THE_CPU | common | arguments)
         trainer = getattr(trl, f"{kind}Trainer")(
             model=model, args=config, train_dataset=rows, **rewards | (parts or {})
         )

@@ -8,6 +8,7 @@ from rlconform.backends.verl.checkout import VerlCheckout
 from rlconform.backends.watch import Watch
 from rlconform.protocol import WrongEnvironment
 from rlconform.protocol.request import Settings
+from rlconform.protocol.settings import MEGATRON_SECTIONS
 from rlconform.standins import StandIn, tap
 
 PASSES_BLAME = True
@@ -15,12 +16,11 @@ PASSES_BLAME = True
 FLOAT32 = StandIn("Megatron in float32", "verl's config allows only half precision, whose rounding would hide faults")
 VALUE_HEAD = StandIn("value head", "the checkpoint's, in place of the random one that a critic on Megatron gets")
 FUSIONS = ("apply_rope_fusion", "gradient_accumulation_fusion", "moe_permute_fusion", "moe_grouped_gemm")
-ENGINE_SECTIONS = ("actor_rollout_ref.actor.megatron", "actor_rollout_ref.ref.megatron", "critic.megatron")
 
 
 def megatron_keys(stack: VerlCheckout, entrypoint: str, dtype: str, packed: bool) -> Settings:
     engine: Settings = {"dtype": dtype if stack.device == "cpu" else "bfloat16", "use_remove_padding": packed}
-    sections = ["engine"] if entrypoint == "sft" else ENGINE_SECTIONS
+    sections = ["engine"] if entrypoint == "sft" else MEGATRON_SECTIONS
     keys = {f"{section}.{key}": engine[key] for section in sections for key in engine}
     for section in (each for each in sections if stack.device == "cpu" and ".ref." not in each):  # It has the actor's.
         keys[f"{section}.override_transformer_config"] = dict.fromkeys(FUSIONS, False)

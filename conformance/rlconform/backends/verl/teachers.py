@@ -20,7 +20,11 @@ def teacher_keys(model: str) -> Settings:
 
 
 def of_the_samples(samples: Sequence[dict[str, Any]]) -> Teach:
-    return lambda ids, _: next(each["teacher"] for each in samples if each["prompt"] + each["response"] == ids)
+    def teach(ids: list[int], _: int) -> dict[str, Any]:
+        (given,) = (each["teacher"] for each in samples if each["prompt"] + each["response"] == ids)
+        return given
+
+    return teach
 
 
 def of_any_ids(ids: list[int], top_k: int) -> dict[str, Any]:

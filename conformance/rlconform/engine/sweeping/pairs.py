@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import combinations
 
-from rlconform.rules.sweep.choices import Job
+from rlconform.rules.sweep.choices import Job, name_of
 
 WIDTH = 10  # Of a wider row, too many have two choices that do not go together.
 
@@ -32,7 +32,7 @@ class Pairs:
 
     def progress(self) -> tuple[int, int]:
         """How many pairs are covered, and of how many."""
-        pairs = [(a, b) for a, b in combinations(self._factors, 2) if a.partition("=")[0] != b.partition("=")[0]]
+        pairs = [(a, b) for a, b in combinations(self._factors, 2) if name_of(a) != name_of(b)]
         return sum(b in self._met[a] for a, b in pairs), len(pairs)
 
     def row(self) -> Job | None:

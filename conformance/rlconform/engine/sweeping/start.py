@@ -37,9 +37,9 @@ def _roots(scope: Scope) -> Iterator[Job]:
             yield from (Job(each, frozenset([choice])) for each in entrypoints if each in feature.trainers)
 
 
-def menus_of(session: Session) -> dict[Job, list[str]]:
-    """The choices for each trainer and engine. One whose keys cannot be listed has only its plainest job."""
-    menus, refusals = dict[Job, list[str]](), ["no trainer runs on that engine and device"]
+def menus_of(session: Session) -> tuple[dict[Job, list[str]], list[str]]:
+    """The choices for each trainer and engine, and a sentence on each whose keys cannot be listed."""
+    menus, gaps, refusal = dict[Job, list[str]](), list[str](), "no trainer runs on that engine and device"
     for root in _roots(session.scope):
         plain = Draft(root, session.workspace, Oracle(session.oracle_client)).requests()[0]
         engines = ["megatron"] if plain.engines == ["megatron"] else None  # It has a config of its own.
@@ -47,8 +47,10 @@ def menus_of(session: Session) -> dict[Job, list[str]]:
             request = ListSettings(entrypoint=root.entrypoint, config=plain.config, engines=engines)
             schema = session.backend.call(request, patience=3)
         except (Unsupported, Deviation, BackendError) as error:
-            menus |= {} if isinstance(error, Unsupported) else {root: []}
-            refusals.append(str(error))
+            refusal = str(error)
+            if not isinstance(error, Unsupported):  # Its plainest job may say more.
+                menus[root] = []
+                gaps.append(f"No job could be generated from {root.case.id}: {refusal.rstrip('.')}.")
             continue
         choices = [each for each in FEATURES if name_of(each) != "on" and root.entrypoint in FEATURES[each].trainers]
         choices += [
@@ -58,8 +60,8 @@ def menus_of(session: Session) -> dict[Job, list[str]]:
         choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
         menus[root] = [choice for choice in choices if _suits(choice, plain, session.scope.offers)]
     if not any(menus.values()):
-        raise NothingJudged(f"--tier sweep: no job can be generated: {refusals[-1]}. Use --tier full.")
-    return menus
+        raise NothingJudged(f"--tier sweep: no job can be generated: {refusal}. Use --tier full.")
+    return menus, gaps
 
 
 def _suits(choice: str, plain: Any, offers: Offers) -> bool:
@@ -87,17 +89,17 @@ def start(team: Team, menus: dict[Job, list[str]], lit: Iterable[str], base: Bas
     changed = changed_functions(memory.texts, texts_of(base.counterparts_of(folders))) if base else []
     order = Order(Leads(memory.texts, changed), lit)
     found = Sweep(menus, order, options.skip, options.budget)
-    for _, case_id in _jobs_among(memory.results, found):
-        found.learn(memory.results[case_id])
-    for job, case_id in _jobs_among(memory.outdated, found):
-        order.add(Candidate(job, "", memory.outdated[case_id]))
-    found.insist_on(job for job, _ in _jobs_among([*listed.deviations, *listed.passed], found))
+    for job in _jobs_among(memory.results, found):
+        found.learn(memory.results[job.case.id])
+    for job in _jobs_among(memory.outdated, found):
+        order.add(Candidate(job, "", memory.outdated[job.case.id]))
+    found.insist_on(_jobs_among([*listed.deviations, *listed.passed], found))
     return found
 
 
-def _jobs_among(ids: Iterable[str], found: Sweep) -> Iterator[tuple[Job, str]]:
+def _jobs_among(ids: Iterable[str], found: Sweep) -> Iterator[Job]:
     """Those on the sweep's trainers and engines. A list may have one that this release would not generate."""
     for case_id in filter(is_generated, list(ids)):
         with suppress(ValueError):
             if (job := Job.named(case_id)).root in found.menus and not found.is_skipped(job):
-                yield job, case_id
+                yield job

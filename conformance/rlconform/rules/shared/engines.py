@@ -15,14 +15,19 @@ from rlconform.testing.laws import hold_to_every_law
 Check = Callable[..., None]
 
 
+def require_installed(backend: Backend, engine: str) -> None:
+    if engine not in backend.offers["installed"]:
+        raise WrongEnvironment(ENGINES[engine].absent_from(backend.options.python))
+
+
 def engine_rule(id: str, *engines: str, **declared: Any) -> Callable[[Check], Check]:
     """As `rule`, for a function that takes `backend`, `oracle` and `files`."""
 
     def register(check: Check) -> Check:
         @functools.wraps(check)
         def controlled(backend: Backend, oracle: Oracle, files: Workspace, **params: Any) -> None:
-            if absent := [name for name in engines if name not in backend.offers["installed"]]:
-                raise WrongEnvironment(ENGINES[absent[0]].absent_from(backend.options.python))
+            for name in engines:
+                require_installed(backend, name)
             if backend.options.device == "sim":
                 raise WrongEnvironment("no engine runs on the simulated device")
             try:

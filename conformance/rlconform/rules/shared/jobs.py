@@ -97,6 +97,9 @@ class Plan:
     def folder(self, files: Workspace) -> str:
         return files.folder(f"job-{zlib.crc32(repr(self).encode())}")
 
+    def config_in(self, folder: str) -> Settings:
+        return {key: v.replace("$FOLDER", folder) if isinstance(v, str) else v for key, v in self.config.items()}
+
     def request(self, files: Workspace) -> RunJob:
         folder, size = self.folder(files), len(self.rows)
         function = FUNCTION.format(kind="async def" if self.asynchronous else "def", folder=folder, lines=self.reward)
@@ -116,10 +119,6 @@ class Plan:
             f"{ACTOR}.optim.lr": 0.02,  # One update moves the log-probabilities by far more than any tolerance.
             self.reward_key: files.write("reward.py", function),
         }
-        own = {
-            key: value.replace("$FOLDER", folder) if isinstance(value, str) else value
-            for key, value in self.config.items()
-        }
         episodes = self.texts and [
             [[said(turn) for turn in ([episode] if isinstance(episode, str) else episode)] for episode in group]
             for group in self.texts
@@ -128,7 +127,7 @@ class Plan:
             entrypoint=self.entrypoint,
             model=self.model or files.checkpoint("llama"),
             folder=folder,
-            config=config | own,
+            config=config | self.config_in(folder),
             rows=self.rows,
             samples=episodes,
             tools=self.tools,
@@ -225,7 +224,7 @@ class FinishedJob:
         stored = plan.rows[prompt]
         content = stored["prompt"][-1]["content"]
         asked = content if isinstance(content, str) else content[-1]["text"]
-        row = trained | {"group": prompt, "text": re.sub("<image>|<video>", "", asked)}
+        row = trained | {"group": prompt, "text": asked.replace("<image>", "")}
         usual = {text: score_of(prompt, text)} if plan.texts and text in plan.texts[prompt] else {}
         if text in (rewards := usual if plan.rewards is None else plan.rewards):
             row["reward"] = rewards[text]

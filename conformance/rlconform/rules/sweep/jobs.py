@@ -5,16 +5,19 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
-from rlconform.protocol import Unsupported, WrongEnvironment
+from rlconform.errors import BackendError
+from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.engines import ENGINES
+from rlconform.protocol.host import HOST_FAILURE
 from rlconform.protocol.record import Record
 from rlconform.protocol.request import Settings
-from rlconform.protocol.settings import ACTOR, MODEL
+from rlconform.protocol.settings import ACTOR, MEGATRON_SECTIONS, MODEL
 from rlconform.protocol.sweep import FOLDER
 from rlconform.protocol.tokens import StoredRows
 from rlconform.protocol.training import Train
 from rlconform.resources import FIXTURES
 from rlconform.rules.shared.checkpoints import small_weights
+from rlconform.rules.shared.engines import require_installed
 from rlconform.rules.shared.jobs import Plan, stored_row
 from rlconform.rules.sweep.choices import Job, name_of
 from rlconform.rules.sweep.features import EPISODES, feature_of
@@ -24,7 +27,6 @@ STEPS = 2
 DECIDES_THE_SAVES = re.compile("save_(freq|contents|strategy|lora_only)|ckpt_to_keep|val_only|critic_warmup")
 HALF_PRECISION = re.compile("(fp|bf|float)16(=True)?$")
 ROOMY = {"data.max_prompt_length": 1024, "data.max_response_length": 192}
-MEGATRON = [f"{ACTOR}.megatron", "actor_rollout_ref.ref.megatron", "critic.megatron"]
 PACKED = {f"{MODEL}.use_remove_padding": True, f"{ACTOR}.megatron.use_remove_padding": True}
 
 
@@ -48,7 +50,7 @@ class Draft:
             config |= ROOMY if has_tools else {"data.max_prompt_length": 128}
             config |= PACKED if fields.get("engines") == ["megatron"] else {}
         if fields.get("engines") == ["megatron"] and "resumed" in job.choices:  # Its optimizer loads no float32 model.
-            sections = ["engine"] if job.entrypoint == "sft" else MEGATRON
+            sections = ["engine"] if job.entrypoint == "sft" else MEGATRON_SECTIONS
             config |= {f"{section}.dtype": "bfloat16" for section in sections}
         settings = {key: f"$FOLDER/{key}" if value == FOLDER else value for key, value in job.settings.items()}
         fields["model"] = _checkpoint(fields.get("model", "llama"), files, oracle)
@@ -58,8 +60,7 @@ class Draft:
         for name in (name for name in self.plan.engines or () if name in ENGINES):
             if name not in backend.offers.get("engines", ()):
                 raise Unsupported(f"the stack has no {ENGINES[name].title}")
-            if name not in backend.offers["installed"]:
-                raise WrongEnvironment(ENGINES[name].absent_from(backend.options.python))
+            require_installed(backend, name)
 
     def requests(self) -> list[Any]:
         """One for each start."""
@@ -87,7 +88,7 @@ class Draft:
         plan, folder = self.plan, self.plan.folder(self._files)
         config: Settings = {"data.train_batch_size": len(plan.rows), "trainer.total_epochs": STEPS}
         config |= {"trainer.save_freq": -1, "trainer.test_freq": 1 if plan.validates else -1}
-        config |= {key: v.replace("$FOLDER", folder) if isinstance(v, str) else v for key, v in plan.config.items()}
+        config |= plan.config_in(folder)
         place: Any = {"model": plan.model, "folder": folder, "engines": plan.engines, "ranks": plan.ranks}
         return Train(entrypoint="sft", config=config, samples={}, log_prob=0, validation=plan.validates, **place)
 
@@ -122,5 +123,10 @@ def _checkpoint(model_type: str, files: Workspace, oracle: Oracle) -> str:
         return files.checkpoint(model_type, small_weights)
     fixture = {"qwen2_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_5", "qwen3_vl_moe": "qwen3_5"}.get(model_type, "llama")
     folder = files.checkpoint(fixture, name=f"tiny-{model_type}")
-    oracle.call("architectures.rebuild", folder=folder, model_type=model_type, scale=0.05)
+    try:
+        oracle.call("architectures.rebuild", folder=folder, model_type=model_type, scale=0.05)
+    except BackendError as error:
+        raise (
+            error if HOST_FAILURE.search(str(error)) else NotAdapted(f"the suite cannot make a tiny {model_type}")
+        ) from None
     return folder
