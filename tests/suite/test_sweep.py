@@ -78,6 +78,26 @@ def test_a_generated_job_writes_nothing_of_the_users(verdicts):
 
 
 @pytest.mark.slow
+def test_other_numbers_than_the_bases_are_a_should_unless_they_are_random(cli, tmp_path):
+    rate = "config.actor_rollout_ref.actor.optim.lr"
+    drawn = f'if settings.data.seed == 2:\n    {rate} *= 2 ** (8 * __import__("random").SystemRandom().random() - 8)'
+    reference_with(tmp_path / "base", drawn)
+    reference_with(tmp_path / "fork", f"{drawn}\nif settings.data.seed == 1:\n    {rate} /= 2")
+    cases = [f"{JOB}/{each}" for each in ("plain", "data.seed=1", "data.seed=1,dumped", "data.seed=2")]
+    flags = ["--python", REFERENCE_PYTHON, "--source", "fork", "--against", "base"]
+    run = cli("run", *flags, *(f"--case={each}" for each in cases))
+    (finding,) = run.report["findings"]
+    assert (run.status, finding["level"], finding["cases"]) == (0, "should", cases[1:2])
+    assert (finding["suspects"], "move of the weights at step 1" in finding["title"]) == (
+        ["rlref/main_ppo.py:run_ppo"],
+        True,
+    )
+    assert not any("numbers" in case for case in run.cases.values())
+    accepted = cli("accept", (tmp_path / "report.json").rename(tmp_path / "kept.json")).out
+    assert ("data.seed=1" in accepted, "[[deviation]]" in accepted) == (True, False)
+
+
+@pytest.mark.slow
 def test_a_job_that_loses_its_worker_is_not_taken_for_the_bases(cli, tmp_path):
     reference_with(tmp_path / "base", "pass")
     reference_with(tmp_path / "fork", '__import__("os")._exit(1)')
@@ -149,7 +169,7 @@ def test_values_come_from_types_documentation_and_registered_names(tmp_path):
         "estimator": ["rloo"],
         "pad_mode": ["both"],
         "schedule": ["sloped"],
-        "rate": [0.5],
+        "rate": [0.5, 0.0],
         "limit": [None, 64],
         "dump_dir": ["FOLDER"],
     }

@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlconform.engine.plugin import Result
+from rlconform.engine.sweeping.drift import smallest_that_differ
 from rlconform.engine.sweeping.leads import Leads
 from rlconform.engine.sweeping.order import Order
 from rlconform.engine.sweeping.sweep import Sweep
 from rlconform.reports.schema import entry_of
 from rlconform.rules import all_rules
 from rlconform.rules.sweep.choices import Job, setting
+from rlconform.rules.sweep.numbers import numbers_of
 
 all_rules()
 ROOT = Job("v1")
@@ -114,7 +116,7 @@ def test_an_id_gives_back_its_settings(value):
 @pytest.mark.parametrize(
     ("spelled", "advice"),
     [
-        ("v2/plain", "one of v1"),
+        ("v 2/plain", "such as v1"),
         ("v1/on=megatron,on=vllm", "two"),
         ("v1/rows=odd", "rows=nested"),
         ("v1/validated,resumed", "v1/resumed,validated"),
@@ -123,3 +125,33 @@ def test_an_id_gives_back_its_settings(value):
 def test_a_wrong_id_is_wrong_usage(cli, spelled, advice):
     run = cli("run", "--case", f"sweep.job/{spelled}")
     assert (run.status, advice in run.err) == (2, True)
+
+
+def test_a_difference_from_the_base_is_named_once_in_its_smallest_job():
+    usual = {"gradient at step 1": 2.0, "loss at step 1": 1.0, "entropy at step 1": float("nan")}
+    edits = {
+        "": {"gradient at step 1": 2.001},
+        "a.b=1": {"loss at step 1": 0.5},
+        "a.b=1,a.c=1": {"loss at step 1": 0.7},
+        "a.b=1,a.d=1": {"loss at step 1": 0.5, "gradient at step 1": 3.0},
+        "a.b=1,a.d=1,a.e=1": {"entropy at step 1": 1.0},
+        "a.f=1": {"a metric of its own": 1.0},
+    }
+    fork = {ROOT.only(filter(None, choices.split(","))): usual | edit for choices, edit in edits.items()}
+    found = smallest_that_differ(fork, dict.fromkeys(fork, usual))
+    assert {job.case.params["choices"]: names for job, names in found.items()} == {
+        "a.b=1": ["loss at step 1"],
+        "a.b=1,a.d=1": ["gradient at step 1"],
+    }
+
+
+def test_numbers_end_where_rounding_decides():
+    def steps(gradient):
+        metrics = {"actor/entropy": 1.0, "timing_s/step": 3.0}
+        return [{"number": n, "updates": [{"gradient": gradient, "move": 1.0}], "metrics": metrics} for n in (1, 2)]
+
+    first = ["gradient at step 1", "move of the weights at step 1", "actor/entropy at step 1"]
+    assert list(numbers_of({"steps": steps(1.0)})) == first + [name.replace("1", "2") for name in first]
+    assert list(numbers_of({"steps": steps(1.0), "settings": {"real_sampler": True}})) == first
+    assert list(numbers_of({"steps": steps(1e-9)})) == first[::2]
+    assert numbers_of({"steps": steps(1.0), "settings": {"dtype": "bfloat16"}}) == {}

@@ -13,6 +13,7 @@ from typing import Any
 from rlconform.adapting.adapter import StackRaised
 from rlconform.backends.intercept import Stop
 from rlconform.protocol.training import Trained, Updated
+from rlconform.recording.rows import numbers_in
 from rlconform.standins import StandIn, tap
 
 FULL_DISK = StandIn("full disk", "torch.save raises as it does without room")
@@ -118,6 +119,7 @@ class Watch(ExitStack):
             "validated": self.validated,
             "validation_score": next(means, None),
             "checkpoints": saved,
+            "metrics": numbers_in(self.metrics),
             "sampling": [dict(zip(SAMPLING, values, strict=True), n=n) for values, n in self.sampling.items()],
         }
 

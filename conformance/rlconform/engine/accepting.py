@@ -37,8 +37,11 @@ def accepted(report: Report, existing: str | None = None) -> str:
     judged = list(judged) if isinstance(judged, list) else [judged]  # Format 2 has one device.
     others = [str(table["device"]) for table in judged if table["device"] != device]
 
-    failing = {case["id"]: case for case in report["cases"] if case["outcome"] in ("failed", "known")}
-    settled = {case["id"] for case in report["cases"] if case["outcome"] != "error"} | set(report.get("unmatched", []))
+    cases = [
+        case | {"outcome": "passed"} if "drifts" in case else case for case in report["cases"]
+    ]  # As without a base.
+    failing = {case["id"]: case for case in cases if case["outcome"] in ("failed", "known")}
+    settled = {case["id"] for case in cases if case["outcome"] != "error"} | set(report.get("unmatched", []))
     outdated = {
         case_id
         for case_id, entry in earlier.deviations.items()
@@ -49,13 +52,11 @@ def accepted(report: Report, existing: str | None = None) -> str:
         applies = device in table.get("devices", [device])
         tables += _updated(table, failing, outdated, device, others) if applies else [table]
     new = [case for case_id, case in failing.items() if case_id not in earlier.deviations]
-    for reason, cases in _by_reason(new).items():
-        tables.append(_deviation(reason, [device] if others else [], map(_line, cases)))
+    for reason, alike in _by_reason(new).items():
+        tables.append(_deviation(reason, [device] if others else [], map(_line, alike)))
 
     # A case that erred is not accepted, and so has to pass.
-    passed = {
-        case["id"] for case in report["cases"] if case["outcome"] in ("passed", "error") and "excused" not in case
-    }
+    passed = {case["id"] for case in cases if case["outcome"] in ("passed", "error") and "excused" not in case}
     passed -= earlier.deviations.keys() - outdated
     _write_passed(judged, device, passed | (earlier.passed.keys() - settled))
     for name, kept in (("deviation", [table for table in tables if table["cases"]]), ("judged", judged)):

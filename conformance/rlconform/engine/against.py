@@ -10,6 +10,7 @@ from rlconform.engine.baseline import Baseline, baseline_of
 from rlconform.engine.memory import Memory
 from rlconform.engine.plugin import Result
 from rlconform.engine.selection import all_cases, select_cases
+from rlconform.engine.sweeping.drift import drifted, numbers_in
 from rlconform.engine.team import open_team
 from rlconform.engine.upstream import files_of
 from rlconform.errors import NothingJudged
@@ -76,7 +77,7 @@ def judge_base(
         report["against"]["files"] = {"differ": sum(own.get(n) != others.get(n) for n in names), "all": len(names)}
     if errors := {entry["id"]: entry["reason"] for entry in judged if entry["outcome"] == "error"}:
         report["against"]["errors"] = errors
-    baseline = baseline_of(judged, ref)
+    baseline, numbers = baseline_of(judged, ref), (numbers_in(report["cases"]), numbers_in(judged))
 
     entries = {entry["id"]: entry for entry in report["cases"]}
     if not _have_one_trainer(fork, theirs["offers"]):  # It only tells which faults are upstream's.
@@ -84,6 +85,8 @@ def judge_base(
         failing = [entry for entry in entries.values() if entry["outcome"] == "failed"]
         seen = {entry["id"]: baseline[entry["id"]] for entry in failing if entry["id"] in baseline}
         return {key: each for key, each in seen.items() if each.outcome == "failed" and each.matches(entries[key])}
+    for case_id, difference in drifted(*numbers, (fork.options, options), ref):
+        entries[case_id] |= difference
     if not theirs["offers"].get("recipes"):  # A release on PyPI has no scripts to compare with.
         for case in selected:
             if case.rule.area == "recipe" and not case.own and entries[case.id]["outcome"] != "error":

@@ -60,7 +60,8 @@ def compared(case: Entry, baseline: Baseline) -> Entry:
     """The case's entry as `known` if the baseline accepts its failure, or with its `change` if it has one."""
     before = baseline.get(case["id"], NO_VERDICT)
     if before.outcome == "passed" and "excused" in case:
-        case = cast(Entry, {key: value for key, value in case.items() if key != "excused"} | case["excused"])
+        rest = {key: value for key, value in case.items() if key not in ("excused", "drifts")}
+        case = cast(Entry, rest | {"level": "must"} | case["excused"])
     if before.outcome == case["outcome"] == "failed" and before.matches(case):
         return case | {"outcome": "known", "known": before.reason}
     if not (change := CHANGES.get((before.outcome, case["outcome"]))):

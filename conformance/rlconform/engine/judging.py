@@ -72,6 +72,8 @@ def judge(options: Options, listed: KnownList, base: Base | None, report: Report
             report["functions"] = _by_whether_they_ran(dict(functions_of(texts_of(folders))), ran)
         report["complete"] = complete
     finally:
+        for entry in report["cases"]:
+            entry.pop("numbers", None)
         has_baseline = "against" in report or bool(options.known)
         baseline = listed.passed | of_the_base | listed.deviations  # What the user's own list accepts stands.
         baseline |= _as_seen_elsewhere(report, options.known) | (cured := _cured_by_kernels(report))

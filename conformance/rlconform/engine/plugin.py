@@ -144,6 +144,8 @@ def _entry(case: Case, ending: Entry, evidence: Evidence) -> Entry:
         entry["methods"] = list(methods)
     if ending["outcome"] in ("failed", "error"):
         entry["input"] = redacted(evidence.requests)
+    if evidence.numbers:
+        entry["numbers"] = evidence.numbers
     if evidence.laws:
         entry["laws"] = sorted(evidence.laws)
     if evidence.stand_ins and ending["outcome"] != "unsupported":

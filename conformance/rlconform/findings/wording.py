@@ -13,6 +13,10 @@ from rlconform.testing.laws import LAWS
 
 MOST_PARAMETERS, MOST_VALUES, TITLE_LENGTH = 2, 4, 150
 CRASH = "A job that gets there fails."
+DRIFT = {
+    "rule": "A job gives the numbers that it gives on the base, unless you meant to change them.",
+    "effect": "Runs from before and after the change cannot be compared. No law says which side is right.",
+}
 # The rules of the other areas each say what a violation does.
 EFFECTS = {
     "advantage": "Samples are reinforced by other amounts than the algorithm gives them.",
@@ -73,13 +77,13 @@ def of_a_new_cause(cause: Cause, passing: list[Entry], keyed: bool, new: bool) -
         explanation_of(first) or f"{'In a job' if rule.id in (*LAWS, GENERATED) else rule.area.capitalize()}: {what}"
     )
     harms = [case["harm"] for case in cause.cases if "harm" in case]
+    said = {"rule": rule.statement, "effect": CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why)}
     return _finding(
         title + (f", with {condition}" if condition else ""),
         cause.cases,
         new,
         harm="ruins" if "raised_at" in first else next(iter(harms), rule.harm) or HARMS.get(rule.area, "biases"),
-        rule=rule.statement,
-        effect=CRASH if "raised_at" in first else EFFECTS.get(rule.area, rule.why),
+        **(DRIFT if "drifts" in first else said),
         trigger=trigger if keyed else None,
         workaround=first.get("workaround"),
         source=", called from ".join(filter(None, (first.get("raised_at"), first.get("called_from")))),

@@ -65,6 +65,7 @@ class Offers(TypedDict, total=False):
     traits: list[Trait]
     conventions: Conventions
     lacks: list[str]  # Entrypoints and architectures, for which the quick tier takes others.
+    trainers: list[str]  # Any on which `train` runs a generated job with the keys of SFT, on one rank or two.
     recipes: dict[str, str]  # Launch scripts, from name to path.
     pinned_recipes: list[str]  # Those of them that are rlconform's own.
     devices: int  # How many accelerators are visible. The worker fills it in.

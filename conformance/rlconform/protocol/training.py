@@ -101,6 +101,7 @@ class Trained(_Trained, total=False):
     validation_score: float | None
     checkpoints: list[int]
     sampling: list[Settings] | None
+    metrics: dict[str, float]  # The last value of each that was logged.
 
 
 @dataclass(frozen=True, kw_only=True)

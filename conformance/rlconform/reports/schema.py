@@ -47,6 +47,8 @@ class Entry(TypedDict, total=False):
     stale: str
     excused: dict[str, Any]
     carried_over: bool
+    drifts: bool
+    numbers: dict[str, float]  # Of a generated job, until they have been compared with the base's.
 
 
 class Finding(TypedDict, total=False):

@@ -20,6 +20,7 @@ class Evidence:
     stand_ins: set[str] = field(default_factory=set)
     records: list[Callable[[], Record]] = field(default_factory=list)  # Of its jobs, for every law.
     laws: set[str] = field(default_factory=set)  # Those that were judged on them.
+    numbers: dict[str, float] = field(default_factory=dict)  # Of a generated job.
     kernels: bool = False  # Whether it asked the worker that sees them.
 
 

@@ -61,7 +61,8 @@ def schema_of(keys: Iterable[Key], names: Names, plug_ins: Sequence[str]) -> Sch
 def _values(key: Key, names: Names) -> list[Any]:
     name, value, kinds = key.name.rpartition(".")[2], key.value, list(_parts(key.annotation))
     doc = f"{key.doc} {names.comments(name, key.default)}"
-    found: list[Any] = [None] if type(None) in kinds or re.search(r"\b(null|None)\b", doc) else []
+    may_be_unset = key.default is None or type(None) in kinds or re.search(r"\b(null|None)\b", doc)
+    found: list[Any] = [None] if may_be_unset else []
     if dict in kinds or isinstance(value, dict):
         found = []
     elif name in ("steps", "ranks") and not value:
@@ -77,7 +78,7 @@ def _values(key: Key, names: Names) -> list[Any]:
     elif name.endswith("_dir"):
         found = [FOLDER] if value is None else []
     elif isinstance(value, float) or float in kinds:
-        found.append(value / 2 if isinstance(value, int | float) and value > 0 else 0.1)
+        found += [value / 2 if isinstance(value, int | float) and value > 0 else 0.1, 0.0]
     elif isinstance(value, int) or (value is None and (int in kinds or COUNT.search(name))):
         found.append(64 if (value or 0) > 64 else 1 if (value or 0) > 1 else 2)
     elif isinstance(value, str | None):

@@ -1,7 +1,11 @@
-"""The adapter of TRL's GRPO, RLOO and SFT trainers. They have no critic, and one reward for each response."""
+"""The adapter of TRL's GRPO, RLOO and SFT trainers. They have no critic, and one reward for each response.
+
+Its other trainers get only generated jobs.
+"""
 
 from rlconform.backends.trl.arguments import Arguments
 from rlconform.backends.trl.jobs import Jobs
+from rlconform.backends.trl.kinds import Kind, trainer_classes
 from rlconform.backends.trl.maths import Maths
 from rlconform.backends.trl.settings import LOSS_TYPES
 from rlconform.backends.trl.startup import Startup
@@ -35,11 +39,9 @@ class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup, Arguments):
         return super().describe() | {"config": "translated"}
 
     def warm_up(self) -> None:
-        import trl
-
-        for kind in ("GRPO", "RLOO", "SFT"):
-            getattr(trl, f"{kind}Trainer")
         load_a_model()
+        for name in trainer_classes():
+            Kind.named(name)
 
     def offers(self) -> Offers:
         if self.device != "cpu":
@@ -58,4 +60,5 @@ class TRLAdapter(Maths, Updates, Tokens, Jobs, Startup, Arguments):
             "features": ["own sampler", "synced reference", "sampling in parts"],
             "conventions": self.conventions,
             "lacks": ["v1"],
+            "trainers": list(trainer_classes()),
         }

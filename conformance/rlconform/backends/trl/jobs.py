@@ -13,28 +13,36 @@ from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import results_of
 from rlconform.backends.journal import HeldWeights, Journal
 from rlconform.backends.keys import require_first_trainer
+from rlconform.backends.trl.arguments import parts_for
 from rlconform.backends.trl.engine import scripted_vllm
-from rlconform.backends.trl.plug_ins import plugged_in
-from rlconform.backends.trl.settings import Run, rl_run, sft_run
-from rlconform.backends.trl.trainers import Respond, Trainers, dataset_of, script_sampler
+from rlconform.backends.trl.kinds import Kind
+from rlconform.backends.trl.plug_ins import plugged_in, processor_of
+from rlconform.backends.trl.rows import dataset_of
+from rlconform.backends.trl.settings import Run, rl_run, run_of
+from rlconform.backends.trl.tokens import as_function, parsing_calls
+from rlconform.backends.trl.trainers import Respond, Trainers, script_sampler
 from rlconform.backends.watch import SAMPLING, Watch
-from rlconform.protocol import NotAdapted
+from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.jobs import Job
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR
+from rlconform.protocol.tokens import ToolSchema
 from rlconform.protocol.training import Trained
 from rlconform.recording.rows import BatchRow
+from rlconform.standins.host import take_rank
 
 REWARD_FILE = "reward.custom_reward_function.path"
 METRICS = {
     "rewards/score/mean": "critic/score/mean",
-    **{f"completions/{of}_length": f"response_length/{of}" for of in ("mean", "min", "max")},
     "entropy": "actor/entropy",
     "kl": "actor/kl_loss",
     "grad_norm": "actor/grad_norm",
     "clip_ratio/region_mean": "actor/pg_clipfrac",
     "eval_loss": "val/loss",
 }
+LENGTHS = {
+    f"completions/{of}_length": f"response_length/{of}" for of in ("mean", "min", "max")
+}  # Without tools' output.
 COLUMNS = {"ref_log_prob": "ref_per_token_logps", "rollout_log_probs": "sampling_per_token_logps"}
 
 
@@ -54,15 +62,20 @@ class Jobs(Trainers):
         class Logger(TrainerCallback):
             def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
                 step, within = divmod(state.global_step, run.updates)
-                logged.update({name: logs[key] for key, name in METRICS.items() if key in logs})
+                logged.update({name: logs[key] for key, name in names.items() if key in logs})
                 if logged and not within:
                     watch.log(step, dict(logged))
                     logged.clear()
+                watch.metrics |= {key: value for key, value in logs.items() if not key.startswith("eval_")}
+
+            def on_evaluate(self, *_: Any, metrics: Any, **__: Any) -> None:
+                watch.metrics |= metrics  # The best model is chosen by these.
 
         logged: dict[str, float] = {}
+        names = METRICS if "tools" in parts else METRICS | LENGTHS
         use_vllm = bool(held or run.arguments.get("vllm_importance_sampling_correction"))
         arguments = run.arguments | {"output_dir": folder} | ({"use_vllm": True} if use_vllm else {})
-        parts = {"peft_config": run.lora} | parts | {"callbacks": [Logger()]}
+        parts = {"peft_config": run.lora} | parts | {"callbacks": [Logger(), *parts.get("callbacks", ())]}
         with watch, ExitStack() as patches:
             if respond and use_vllm:
                 patches.enter_context(scripted_vllm(respond, held or HeldWeights(model)))
@@ -85,11 +98,13 @@ class Jobs(Trainers):
         validation: bool,
         killed_after: int | None = None,
         disk_full_after: int | None = None,
-        files: Any = None,
-        plug_ins: Sequence[str] = (),
+        **generated: Any,
     ) -> Trained:
-        require_first_trainer(entrypoint)
         watch, counts, rows = Watch(killed_after, disk_full_after), dict.fromkeys(samples, 0), []
+        if "files" in generated:
+            self._generated_run(entrypoint, model, folder, dict(config), validation, watch, **generated)
+            return watch.run_result(folder)
+        require_first_trainer(entrypoint)
 
         def respond(ids: list[int], settings: Mapping[str, Any]) -> tuple[list[int], list[float]]:
             prompt = re.findall(r"\d+", bytes(token for token in ids if token < 128).decode())[-1]
@@ -103,17 +118,41 @@ class Jobs(Trainers):
             reply = {"completion": [{"role": "assistant", "content": bytes(responses[0][:-1]).decode()}]}
             about = {"data_source": "any", "reward_model": {"ground_truth": prompt}, "extra_info": {"prompt": prompt}}
             rows.append({"prompt": [{"role": "user", "content": prompt}], **(reply if entrypoint == "sft" else about)})
-        dataset, keys = dataset_of(files or [{"format": "parquet", "rows": rows}]), dict(config)
-        dataset = dataset.remove_columns("prompt") if files else dataset  # Those have whole `messages` too.
+        dataset, keys = dataset_of([{"format": "parquet", "rows": rows}]), dict(config)
         parts = {"train_dataset": dataset, "eval_dataset": dataset if validation else None}
         if entrypoint == "sft":
-            self._run(sft_run(keys), model, folder, plugged_in(plug_ins, parts, model), watch, None)
+            self._run(run_of("SFT", keys), model, folder, parts, watch, None)
         else:
             parts["reward_funcs"] = _reward_function(keys.pop(REWARD_FILE))
             if (run := rl_run(keys)).updates > 1:
                 raise NotAdapted("TRL's schedule moves at each update, and that of the run rules at each step")
             self._run(run, model, folder, parts, watch, respond)
         return watch.run_result(folder) | {"checkpoints": _checkpoints(folder)}
+
+    def _generated_run(
+        self,
+        entrypoint: str,
+        model: str,
+        folder: str,
+        keys: Settings,
+        validation: bool,
+        watch: Watch,
+        files: Any,
+        plug_ins: Sequence[str] = (),
+        ranks: int = 1,
+        engines: Any = None,
+    ) -> None:
+        """Of any trainer, which samples by itself if at all."""
+        import transformers
+
+        if ranks > 1:
+            take_rank(self.device)
+        transformers.set_seed(0)
+        keys.setdefault("trainer.total_training_steps", keys["trainer.total_epochs"])
+        parts = parts_for(Kind.named(entrypoint), model, files, keys)
+        parts["eval_dataset"] = parts["train_dataset"] if validation else None
+        parts = plugged_in(plug_ins, parts, model, is_a_judge=entrypoint == "reward")
+        self._run(run_of(entrypoint, keys, ranks), model, folder, parts, watch, None)
 
     def run_job(
         self,
@@ -123,6 +162,7 @@ class Jobs(Trainers):
         config: Settings,
         rows: list[dict[str, Any]],
         samples: Any = None,
+        tools: Sequence[ToolSchema] = (),
         sync: str | None = None,
         exporter: str | None = None,
         files: Any = None,
@@ -134,6 +174,10 @@ class Jobs(Trainers):
         dataset, held = dataset_of(files or [{"format": "parquet", "rows": rows}]), HeldWeights(model) if sync else None
         parts = {"train_dataset": dataset, "eval_dataset": dataset, "reward_funcs": _reward_function(file)}
         journal, parts = Journal(samples, held), plugged_in(plug_ins, parts, model)
+        if tools and "tools" not in Kind.named(run.kind).parameters:
+            raise Unsupported(f"TRL's {run.kind} has no tools")
+        if tools:
+            parts |= {"tools": list(map(as_function, tools)), "processing_class": parsing_calls(processor_of(model))}
         self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
         values = {f"{ACTOR}.optim.clip_grad": 1.0} | config
         if run.kind == "RLOO":
@@ -205,7 +249,10 @@ def _record_rows(trainer: Any, journal: Journal, epochs: int) -> None:
         for row, mask in enumerate(inputs["completion_mask"] if model.training and first_time else ()):
             columns = {name: inputs[key][row] for name, key in COLUMNS.items() if key in inputs}
             last = torch.arange(len(mask)) == mask.sum() - 1
-            columns |= {"response_mask": mask, "token_level_scores": last * inputs["scores"][row]}
+            columns |= {
+                "response_mask": inputs["tool_mask"][row] * mask if "tool_mask" in inputs else mask,
+                "token_level_scores": last * inputs["scores"][row],
+            }
             columns["advantages"] = inputs["advantages"][row].expand(len(mask))
             if "ref_log_prob" in columns or not trainer.beta:  # RLOO has its KL in the reward.
                 columns["token_level_rewards"] = columns["token_level_scores"]

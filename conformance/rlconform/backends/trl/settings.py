@@ -1,9 +1,10 @@
 """The requests' settings, as the arguments of TRL's configs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from rlconform.backends.keys import chosen, translated
+from rlconform.backends.trl.kinds import Kind
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
@@ -19,6 +20,7 @@ ONE_MODE = {"sapo": "seq-mean-token-mean", "cispo": "token-mean", "vespo": "toke
 SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine_with_min_lr"}
 OPTIMIZER = {"lr": "learning_rate", "weight_decay": "weight_decay", "clip_grad": "max_grad_norm"}
 SAMPLER = {"n": "num_generations", "temperature": "temperature", "top_p": "top_p", "top_k": "top_k"}
+FEW_SAMPLES = {"num_generations": 2, "max_completion_length": 8, "max_new_tokens": 8}
 LORA = {"lora_rank": "r", "lora_alpha": "lora_alpha", "target_modules": "target_modules"}
 LOSS_KEYS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg")
 PLAIN: dict[str, str | None] = {
@@ -130,19 +132,19 @@ class Run:
 
 
 def _own_arguments(kind: str, keys: Settings) -> Settings:
-    import trl
-
     own = section(keys, OWN)
-    if lacking := own.keys() - {field.name for field in fields(getattr(trl, f"{kind}Config"))}:
-        raise Unsupported(f"the stack has no `{min(lacking)}` in its {kind}Config")
+    if lacking := own.keys() - Kind.named(kind).arguments:
+        raise Unsupported(f"the stack has no `{min(lacking)}` in its {Kind.named(kind).config.__name__}")
     return own
 
 
-def sft_run(config: Settings) -> Run:
-    own = _own_arguments("SFT", keys := dict(config))
+def run_of(kind: str, config: Settings, ranks: int = 1) -> Run:
+    """Of any trainer, from the keys of SFT."""
+    own = _own_arguments(kind, keys := dict(config))
     arguments = _optimizer_arguments(section(keys, "optim")) | _schedule_arguments(keys, 1)
-    arguments["per_device_train_batch_size"] = keys.pop("data.train_batch_size")
-    return Run("SFT", arguments | translated(keys, PLAIN) | own)
+    arguments["per_device_train_batch_size"] = keys.pop("data.train_batch_size") // ranks
+    arguments |= {name: value for name, value in FEW_SAMPLES.items() if name in Kind.named(kind).arguments}
+    return Run(kind, arguments | translated(keys, PLAIN) | own)
 
 
 def rl_run(config: Settings) -> Run:

@@ -6,8 +6,9 @@ from typing import Any
 
 from rlconform.backends.keys import chosen, translated
 from rlconform.backends.scripted import run_tool
+from rlconform.backends.trl.rows import dataset_of
 from rlconform.backends.trl.settings import PLAIN, section
-from rlconform.backends.trl.trainers import Trainers, dataset_of, script_sampler
+from rlconform.backends.trl.trainers import Trainers, script_sampler
 from rlconform.oracles.media import summarise, with_pictures
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.request import Settings
@@ -24,15 +25,21 @@ def _response_template(format: str) -> Any:
     return copy.deepcopy(getattr(chat_template_utils, f"{chosen(format, RESPONSE_TEMPLATES)}_template"))
 
 
-def _parse_as_text(tokenizer: Any, template: Any) -> None:
-    """Given ids, transformers knows a call only by its own token, and the scripted samples spell that out."""
+def parsing_calls(processor: Any, format: str = "hermes") -> Any:
+    """TRL knows no fixture's template. The scripted samples do not close the thought that one opens.
+
+    Given ids, transformers knows a call only by its own token, and those samples spell that out.
+    """
+    tokenizer, template = getattr(processor, "tokenizer", processor), _response_template(format)
+    del template["fields"]["reasoning_content"]
     parse, tokenizer.response_template = tokenizer.parse_response, template
     tokenizer.parse_response = lambda ids, prefix, **others: parse(
         tokenizer.decode(ids), prefix=tokenizer.decode(prefix), **others
     )
+    return processor
 
 
-def _as_function(schema: ToolSchema) -> Callable[..., Any]:
+def as_function(schema: ToolSchema) -> Callable[..., Any]:
     """TRL writes a tool's schema from its signature and its docstring."""
     about = schema["function"]
 
@@ -116,11 +123,9 @@ class Tokens(Trainers):
             raise Unsupported("TRL runs every call of a turn")
         template_arguments = section(keys, "data.apply_chat_template_kwargs")
         arguments = {"chat_template_kwargs": template_arguments, **translated(keys, PLAIN)}
-        if tools:  # TRL knows no fixture's template. The scripted samples do not close the thought that one opens.
-            template = _response_template(loop.get("format", "hermes"))
-            del template["fields"]["reasoning_content"]
-            _parse_as_text(getattr(processor, "tokenizer", processor), template)
-        parts = {"processing_class": processor, "tools": list(map(_as_function, tools))}
+        if tools:
+            parsing_calls(processor, loop.get("format", "hermes"))
+        parts = {"processing_class": processor, "tools": list(map(as_function, tools))}
         arguments |= {"num_generations": 2, "per_device_train_batch_size": 2}
         rows = dataset_of(files) if files else [{"prompt": prompt} for prompt in with_pictures(prompts)]
         trainer = self.trainer("GRPO", model, None, parts, **arguments)

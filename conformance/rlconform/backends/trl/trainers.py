@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rlconform.adapting.adapter import Adapter, stack_call
-from rlconform.backends.scripted import write_files
+from rlconform.backends.trl.kinds import Kind
 from rlconform.backends.watch import SAMPLING
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
-from rlconform.protocol.tokens import StoredRows
 from rlconform.resources import LLAMA
 from rlconform.standins import SAMPLER
 
@@ -22,19 +21,19 @@ class Trainers(Adapter):
     ) -> Any:
         """`arguments` are for its config, and `parts` for the trainer itself."""
         import datasets
-        import trl
 
-        common = {"disable_tqdm": True, "model_init_kwargs": {"dtype": "float32"}, "logging_steps": 1}
-        if not isinstance(model, str):
-            del common["model_init_kwargs"]
-        rewards = {} if kind == "SFT" else {"reward_funcs": lambda score, **_: score}
+        of_the_kind, parts = Kind.named(kind), dict(parts or {})
+        common: Settings = {"disable_tqdm": True, "logging_steps": 1}
+        config_class = parts.pop("config_class", of_the_kind.config)
+        if isinstance(model, str) and "model_init_kwargs" in config_class.__dataclass_fields__:
+            common["model_init_kwargs"] = {"dtype": "float32"}
+        if "reward_funcs" in of_the_kind.parameters:
+            parts.setdefault("reward_funcs", lambda score, **_: score)
         if isinstance(rows, list | None):
             rows = datasets.Dataset.from_list(rows or [{"prompt": "?", "score": 0.0}] * 8)
         with stack_call():
-            config = getattr(trl, f"{kind}Config")(**ON_THE_CPU | common | arguments)
-        trainer = getattr(trl, f"{kind}Trainer")(
-            model=model, args=config, train_dataset=rows, **rewards | (parts or {})
-        )
+            config = config_class(**ON_THE_CPU | common | arguments | parts.pop("args", {}))
+        trainer = of_the_kind.trainer(model=model, args=config, train_dataset=rows, **parts)
         trainer.model.train()
         return trainer
 
@@ -44,26 +43,6 @@ class Trainers(Adapter):
         trainer = self.once(f"{kind} {arguments}", lambda: self.trainer(kind, **arguments))
         Accelerator(cpu=True)  # Each new config resets the state that all of them share.
         return trainer
-
-
-def dataset_of(files: list[StoredRows]) -> Any:
-    """TRL puts a row's images before its text, and has no placeholder for them."""
-    from trl.scripts.utils import DatasetConfig, DatasetMixtureConfig, get_dataset
-
-    def without_placeholders(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: without_placeholders(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(without_placeholders, value))
-        return value.replace("<image>", "") if isinstance(value, str) else value
-
-    if any("images_as" in file for file in files):
-        raise Unsupported("TRL takes images only as the datasets library decodes them")
-    paths = write_files(without_placeholders(files))
-    parts = [
-        DatasetConfig(path="json" if path.endswith(("json", "jsonl")) else "parquet", data_files=path) for path in paths
-    ]
-    return get_dataset(DatasetMixtureConfig(datasets=parts))["train"]
 
 
 def script_sampler(trainer: Any, respond: Respond) -> None:

@@ -38,17 +38,22 @@ def _record(**arguments: Any) -> None:
 
 
 def _parse(args: list[str]) -> None:
-    """vLLM's command line: `serve`, the model, and flags."""
+    """vLLM's command line: `serve`, the model, and flags. It takes a list as several words, and never as JSON."""
     arguments: dict[str, Any] = {"model": args[1]}
-    for word, following in itertools.pairwise([*args[2:], "--"]):
-        name = word.removeprefix("--").replace("-", "_")
-        if word.startswith("--no-"):
+    for place, flag in ((place, word) for place, word in enumerate(args) if word.startswith("--")):
+        name = flag.removeprefix("--").replace("-", "_")
+        values = list(map(_value_of, itertools.takewhile(lambda word: not word.startswith("--"), args[place + 1 :])))
+        if flag.startswith("--no-"):
             arguments[name.removeprefix("no_")] = False
-        elif word.startswith("--"):
-            arguments[name] = True if following.startswith("--") else following
-            with suppress(ValueError, TypeError):
-                arguments[name] = json.loads(arguments[name])
+        else:
+            arguments[name] = values if values[1:] else next(iter(values), True)
     raise Stop(arguments)
+
+
+def _value_of(word: str) -> Any:
+    with suppress(ValueError):
+        return word if word.startswith("[") else json.loads(word)
+    return word
 
 
 class Package(types.ModuleType):

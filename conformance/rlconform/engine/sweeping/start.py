@@ -31,7 +31,9 @@ def _roots(scope: Scope) -> Iterator[Job]:
     at_hand = {name for name in offers.get("engines", ()) if name in offers["installed"]}
     at_hand |= {"flash_attn"} if "sequence parallelism" in offers.get("features", ()) else set()
     entrypoints = ["v0"] if "entrypoint" in offers else [e for e in ENTRYPOINTS if e not in offers.get("lacks", ())]
-    yield from () if asked else map(Job, entrypoints)
+    others = [] if asked else offers.get("trainers", [])
+    yield from () if asked else map(Job, [*entrypoints, *others])
+    yield from (Job(each, frozenset(["on=two-ranks"])) for each in others)
     for choice, feature in ((choice, FEATURES[choice]) for choice in FEATURES if name_of(choice) == "on"):
         if set(feature.plan["engines"]) <= (asked or at_hand) and scope.options.device != "sim":
             yield from (Job(each, frozenset([choice])) for each in entrypoints if each in feature.trainers)
@@ -40,7 +42,7 @@ def _roots(scope: Scope) -> Iterator[Job]:
 def menus_of(session: Session) -> tuple[dict[Job, list[str]], list[str]]:
     """The choices for each trainer and engine, and a sentence on each whose keys cannot be listed."""
     menus, gaps, refusal = dict[Job, list[str]](), list[str](), "no trainer runs on that engine and device"
-    for root in _roots(session.scope):
+    for root in dict.fromkeys(_roots(session.scope)):
         plain = Draft(root, session.workspace, Oracle(session.oracle_client)).requests()[0]
         engines = ["megatron"] if plain.engines == ["megatron"] else None  # It has a config of its own.
         try:
@@ -52,7 +54,7 @@ def menus_of(session: Session) -> tuple[dict[Job, list[str]], list[str]]:
                 menus[root] = []
                 gaps.append(f"No job could be generated from {root.case.id}: {refusal.rstrip('.')}.")
             continue
-        choices = [each for each in FEATURES if name_of(each) != "on" and root.entrypoint in FEATURES[each].trainers]
+        choices = [each for each in FEATURES if name_of(each) != "on" and root.kind in FEATURES[each].trainers]
         choices += [
             each for name in schema["architectures"] if (each := f"model={name}") not in (*FEATURES, "model=llama")
         ]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rlconform.engine.plugin import Result
 from rlconform.engine.sweeping.leads import terms_of
-from rlconform.engine.sweeping.order import Candidate, Order, cost_of
+from rlconform.engine.sweeping.order import AIMED, Candidate, Order, cost_of
 from rlconform.engine.sweeping.pairs import Pairs
 from rlconform.engine.sweeping.shrinking import Symptom, has_a_smaller_one, next_to_try, symptom
 from rlconform.rules.sweep.choices import Job, is_a_setting, name_of
@@ -93,7 +93,12 @@ class Sweep:
 
     def _row(self) -> Job | None:
         """On the trainer and engine whose rows have cost least, the slow engines' counting twice."""
-        for pairs in sorted(self._pairs.values(), key=lambda pairs: (pairs.count + 1) * cost_of(pairs.root) ** 2):
+
+        def cost(pairs: Pairs) -> float:
+            is_changed = not self._seen[pairs.root].isdisjoint(self._order.leads.changed)
+            return (pairs.count + 1) * cost_of(pairs.root) ** 2 / (AIMED if is_changed else 1)
+
+        for pairs in sorted(self._pairs.values(), key=cost):
             if (job := pairs.row()) and self._is_new(job):
                 self._effort["rows"] += cost_of(job)
                 return job

@@ -49,8 +49,8 @@ class Job(NamedTuple):
     def named(cls, case_id: str) -> "Job":
         entrypoint, _, spelled = case_id.removeprefix(f"{GENERATED}/").partition("/")
         job = cls(entrypoint, frozenset(spelled.split(",")) - {PLAIN})
-        if entrypoint not in ENTRYPOINTS or not all(map(CHOICE.fullmatch, job.choices)):
-            raise ValueError(f"write {GENERATED}/, one of {', '.join(ENTRYPOINTS)}, a slash, and KEY=VALUE,KEY=VALUE")
+        if not re.fullmatch(r"[\w-]+", entrypoint) or not all(map(CHOICE.fullmatch, job.choices)):
+            raise ValueError(f"write {GENERATED}/, a trainer such as v1, a slash, and KEY=VALUE,KEY=VALUE")
         if unknown := [each for each in job.choices if not (feature_of(each) or (is_a_setting(each) and "=" in each))]:
             raise ValueError(f"{unknown[0]} is no SECTION.KEY=VALUE, and none of {', '.join(FEATURES)}")
         if not job.with_([]):
@@ -63,6 +63,11 @@ class Job(NamedTuple):
     def case(self) -> Case:
         params = {"entrypoint": self.entrypoint, "choices": ",".join(sorted(self.choices)) or PLAIN}
         return Case(RULES[GENERATED], params, "sweep", "must")
+
+    @property
+    def kind(self) -> str:
+        """A trainer that the suite has no word for is run as SFT is."""
+        return self.entrypoint if self.entrypoint in ENTRYPOINTS else "sft"
 
     @property
     def settings(self) -> Settings:

@@ -1,6 +1,7 @@
 """What a generated job can have besides settings: rows, rewards, models and plug-ins as users have them."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.rules.rollout.plugins import FUNCTION_CALLS, FUNCTION_TOOLS
 from rlconform.rules.shared.checkpoints import VISION_MODELS
 from rlconform.rules.shared.jobs import TEXTS
-from rlconform.rules.tokens.conversations import TOOLS, image, sized_for, tool_schema
+from rlconform.rules.tokens.conversations import TOOLS, conversation, image, sized_for, tool_schema
 from rlconform.rules.tokens.loop import call
 
 EPISODES = [*TEXTS, ["st", "uvwxy"]]  # Of four prompts, which two ranks divide.
@@ -51,6 +52,14 @@ def _opening(*messages: tuple[str, str]) -> Feature:
         row["prompt"][:0] = [{"role": role, "content": text} for role, text in messages if number != 1]
 
     return Feature(row=edit, trainers=ALL)
+
+
+def _after_a_call(row: StoredRow, number: int) -> None:
+    row["prompt"][:0], row["tools"] = [*conversation(["tool"]), {"role": "assistant", "content": "Done."}], TOOLS[:1]
+
+
+def _evened(row: StoredRow, number: int) -> None:
+    row["prompt"][-1]["content"] = re.sub(r"\?+$", "", row["prompt"][-1]["content"])
 
 
 def _as_parts(row: StoredRow, number: int) -> None:
@@ -95,6 +104,8 @@ JUDGED = {f"reward.reward_model.{key}": value for key, value in JUDGE.items()}
 ROUTED = {f"{ROLLOUT}.enable_rollout_routing_replay": True, f"{ROLLOUT}.moe_load_balance_metrics_interval": 1}
 PROFILED: Settings = {"global_profiler.tool": "torch", "global_profiler.steps": [1], f"{ACTOR}.profiler.enable": True}
 PROFILED |= {f"{ACTOR}.profiler.all_ranks": True, f"{ACTOR}.profiler.tool_config.torch.contents": ["cpu"]}
+EVEN = {"texts": [["ab", "cd"]] * len(EPISODES), "reward": "return ord(solution_str[0]) / 8", "rewards": {}}
+THOUGHTS = [[f"<think>\n{first}\n</think>\n\n{second}", first] for first, second in EPISODES]
 ODD = "len(solution_str) % 2"
 FEATURES: dict[str, Feature] = {
     "on=vllm": Feature({"engines": ["vllm"], "texts": None}),
@@ -148,6 +159,9 @@ FEATURES: dict[str, Feature] = {
     "prompt=turns": _opening(("user", "Ready?"), ("assistant", "Yes.")),
     "prompt=not-ascii": _opening(("system", "Größe ≥ 三 \U0001f642")),
     "prompt=parts": Feature(row=_as_parts, trainers=ALL),
+    "prompt=tool-call": Feature(row=_after_a_call, trainers=("sft",), is_promised=False),
+    "lengths=equal": Feature(EVEN, row=_evened, trainers=ALL),
+    "replies=thoughts": Feature({"texts": THOUGHTS}, trainers=ALL, is_promised=False),
     **{
         f"model={model_type}-{name}": _pictures(model_type, counts)
         for model_type in ("qwen3_5", "qwen2_5_vl")

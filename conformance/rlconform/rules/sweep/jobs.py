@@ -9,17 +9,17 @@ from rlconform.errors import BackendError
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.engines import ENGINES
 from rlconform.protocol.host import HOST_FAILURE
-from rlconform.protocol.record import Record
+from rlconform.protocol.record import Record, RecordedStep
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MEGATRON_SECTIONS, MODEL
 from rlconform.protocol.sweep import FOLDER
 from rlconform.protocol.tokens import StoredRows
-from rlconform.protocol.training import Train
+from rlconform.protocol.training import Train, Trained
 from rlconform.resources import FIXTURES
 from rlconform.rules.shared.checkpoints import small_weights
 from rlconform.rules.shared.engines import require_installed
 from rlconform.rules.shared.jobs import Plan, stored_row
-from rlconform.rules.sweep.choices import Job, name_of
+from rlconform.rules.sweep.choices import ENTRYPOINTS, Job, name_of
 from rlconform.rules.sweep.features import EPISODES, feature_of
 from rlconform.testing import Backend, Oracle, Workspace
 
@@ -36,7 +36,7 @@ class Draft:
         rows, config = [stored_row(number) for number in range(len(EPISODES))], Settings()
         fields: dict[str, Any] = {"texts": EPISODES}
         for choice in sorted(job.features, key=lambda choice: name_of(choice) == "on"):
-            if not (feature := feature_of(choice)) or job.entrypoint not in feature.trainers:
+            if not (feature := feature_of(choice)) or job.kind not in feature.trainers:
                 raise Unsupported(f"{choice} is not for the {job.entrypoint} trainer")
             fields, config = fields | feature.plan, config | feature.config
             for number, row in enumerate(rows):
@@ -45,18 +45,19 @@ class Draft:
             raise Unsupported("the smallest agent loop takes no images")
         if any(map(DECIDES_THE_SAVES.search, job.settings)):
             fields.pop("exporter", None)
-        if job.entrypoint != "sft":
-            has_tools = "tools" in fields or "function_tools" in fields
-            config |= ROOMY if has_tools else {"data.max_prompt_length": 128}
+        if job.kind != "sft":
+            config |= {"data.max_prompt_length": 128} if fields["texts"] in (EPISODES, None) else ROOMY
             config |= PACKED if fields.get("engines") == ["megatron"] else {}
         if fields.get("engines") == ["megatron"] and "resumed" in job.choices:  # Its optimizer loads no float32 model.
-            sections = ["engine"] if job.entrypoint == "sft" else MEGATRON_SECTIONS
+            sections = ["engine"] if job.kind == "sft" else MEGATRON_SECTIONS
             config |= {f"{section}.dtype": "bfloat16" for section in sections}
         settings = {key: f"$FOLDER/{key}" if value == FOLDER else value for key, value in job.settings.items()}
         fields["model"] = _checkpoint(fields.get("model", "llama"), files, oracle)
         self.plan = Plan(job.entrypoint, config | settings, rows=rows, steps=STEPS, any_rows=True, **fields)
 
-    def require_its_engines(self, backend: Backend) -> None:
+    def require_its_stack(self, backend: Backend) -> None:
+        if self.job.entrypoint not in (*ENTRYPOINTS, *backend.offers.get("trainers", ())):
+            raise Unsupported(f"the stack has no {self.job.entrypoint} trainer")
         for name in (name for name in self.plan.engines or () if name in ENGINES):
             if name not in backend.offers.get("engines", ()):
                 raise Unsupported(f"the stack has no {ENGINES[name].title}")
@@ -65,7 +66,7 @@ class Draft:
     def requests(self) -> list[Any]:
         """One for each start."""
         chosen = dict(choice.partition("=")[::2] for choice in self.job.features)
-        whole = self._of_sft() if self.job.entrypoint == "sft" else self.plan.request(self._files)
+        whole = self._of_sft() if self.job.kind == "sft" else self.plan.request(self._files)
         plug_ins = [chosen["plug-in"]] if "plug-in" in chosen else None
         whole = replace(whole, files=self._stored(chosen.get("files")), plug_ins=plug_ins, apart=True)
         first = replace(whole, config=whole.config | {"trainer.total_training_steps": 1})
@@ -73,9 +74,9 @@ class Draft:
 
     def _stored(self, form: str | None) -> list[StoredRows]:
         rows = self.plan.rows
-        if self.job.entrypoint == "sft":
+        if self.job.kind == "sft":
             as_parts = isinstance(rows[0]["prompt"][0]["content"], list)
-            said = ([{"type": "text", "text": texts[0]}] if as_parts else texts[0] for texts in EPISODES)
+            said = ([{"type": "text", "text": texts[0]}] if as_parts else texts[0] for texts in self.plan.texts or ())
             replies = ({"role": "assistant", "content": content} for content in said)
             rows = [row | {"messages": [*row["prompt"], reply]} for row, reply in zip(rows, replies, strict=True)]
         parts = [rows[:1], rows[1:]] if form == "two" else [rows]
@@ -90,13 +91,16 @@ class Draft:
         config |= {"trainer.save_freq": -1, "trainer.test_freq": 1 if plan.validates else -1}
         config |= plan.config_in(folder)
         place: Any = {"model": plan.model, "folder": folder, "engines": plan.engines, "ranks": plan.ranks}
-        return Train(entrypoint="sft", config=config, samples={}, log_prob=0, validation=plan.validates, **place)
+        return Train(
+            entrypoint=self.job.entrypoint, config=config, samples={}, log_prob=0, validation=plan.validates, **place
+        )
 
     def record(self, backend: Backend, answers: list[Any]) -> Record:
-        if self.job.entrypoint == "sft":
-            steps = (step for answer in answers for step in answer["steps"])
-            return {"steps": [{"number": step["step"], "updates": step["actor"]} for step in steps]}
-        record = self.plan.finished(backend, self._files, *answers).record
+        record = (
+            _record_of_sft(answers)
+            if self.job.kind == "sft"
+            else self.plan.finished(backend, self._files, *answers).record
+        )
         is_half = any(HALF_PRECISION.search(f"{key}={value}") for key, value in self.plan.config.items())
         if is_half:
             record["settings"]["dtype"] = "bfloat16"  # Of the two, the coarser.
@@ -116,6 +120,14 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         """A job resumes from what is in its folder, and thousands of them would fill the disk."""
         shutil.rmtree(self.plan.folder(self._files), ignore_errors=True)
+
+
+def _record_of_sft(answers: list[Trained]) -> Record:
+    logged: list[Any] = [step for answer in answers for step in answer["steps"]]
+    steps = [RecordedStep(number=step["step"], updates=step["actor"], metrics={}) for step in logged]
+    for last in steps[-1:]:
+        last["metrics"] = answers[-1].get("metrics", {})
+    return {"settings": {}, "steps": steps}
 
 
 def _checkpoint(model_type: str, files: Workspace, oracle: Oracle) -> str:

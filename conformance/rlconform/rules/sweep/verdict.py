@@ -12,6 +12,7 @@ from rlconform.protocol.settings import job_settings
 from rlconform.rules.sweep.choices import GENERATED, Job, name_of
 from rlconform.rules.sweep.features import feature_of
 from rlconform.rules.sweep.jobs import STEPS, Draft
+from rlconform.rules.sweep.numbers import numbers_of
 from rlconform.testing import Backend, Oracle, Workspace, cases, rule
 from rlconform.testing.backend import Refusal
 from rlconform.testing.evidence import as_a_control, current_evidence
@@ -59,6 +60,7 @@ def generated(backend: Backend, oracle: Oracle, files: Workspace, entrypoint: st
         if refusal:
             raise trial.weighed(refusal, has_trained)
         record = draft.record(backend, answers)
+        current_evidence().numbers = numbers_of(record)
         try:
             current_evidence().laws.update(hold_to_every_law(record, oracle))
         except Deviation as broken:
@@ -80,14 +82,18 @@ class Trial:
 
     def draft(self, job: Job | None = None) -> Draft:
         draft = Draft(job or self.job, self.files, self.oracle)
-        draft.require_its_engines(self.backend)
+        draft.require_its_stack(self.backend)
         return draft
 
     @property
     def is_promised(self) -> bool:
-        """Then nothing in it may make no sense, or ask for another result than the laws do. A project promises less."""
+        """Then nothing in it may make no sense, or ask for another result than the laws do.
+
+        A project promises less, and so does a trainer that is not the suite's own kind.
+        """
         features = map(feature_of, self.job.choices)
-        return "entrypoint" not in self.backend.offers and all(each and each.is_promised for each in features)
+        is_usual = "entrypoint" not in self.backend.offers and self.job.entrypoint == self.job.kind
+        return is_usual and all(each and each.is_promised for each in features)
 
     def run(self, draft: Draft) -> tuple[list[Any], Refusal | None, bool]:
         """The answer to each start, and what it raised, with whether that came after an update."""

@@ -30,6 +30,10 @@ ONLY_OF_VLLM: dict[str, tuple[str, Any, dict[str, str]]] = {
     "logprobs_mode": (ROLLOUT, "raw_logprobs", {}),
     "seed": (ROLLOUT, 11, {}),
 }
+PASSED_ON: dict[str, dict[str, Any]] = {
+    "engine_kwargs": {"some_size": 0, "some_name": "x", "some_table": {"a": 1}},
+    "engine_kwargs-lists": {"some_sizes": [1, 2, 4], "some_names": ["x", "y"]},
+}
 LENGTHS = {"data.max_prompt_length": 16, "data.max_response_length": 8}
 BUDGET = {"vllm": "max_tokens", "sglang": "max_new_tokens"}
 
@@ -44,15 +48,14 @@ def calls(
 
 
 @rule("sync.engine-arguments", source=ENGINE_DOCS, keys=ENGINE)
-@cases(engine=ENGINES, key=[*ARGUMENTS, "engine_kwargs"], tier="full")
+@cases(engine=ENGINES, key=[*ARGUMENTS, *PASSED_ON], tier="full")
 @cases(engine=those_registered("inference_engines", ["vllm"]), key=ONLY_OF_VLLM, tier="full")
 def engine_arguments(backend: Backend, files: Workspace, engine: str, key: str) -> None:
     """A key for the inference engine reaches it with its value. A switch that is on by default is turned off by name.
 
     Left out, the engine's own default applies, and nothing says so.
     """
-    if key == "engine_kwargs":
-        given = {"some_size": 0, "some_name": "x", "some_table": {"a": 1}}
+    if given := PASSED_ON.get(key):
         config = {f"{ROLLOUT}.engine_kwargs.{engine}.{name}": value for name, value in given.items()}
     else:
         section, value, names = (ARGUMENTS | ONLY_OF_VLLM)[key]
