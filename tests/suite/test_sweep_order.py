@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlconform.engine.code import edited_words
 from rlconform.engine.plugin import Result
 from rlconform.engine.sweeping.drift import smallest_that_differ
 from rlconform.engine.sweeping.leads import Leads
@@ -155,3 +156,11 @@ def test_numbers_end_where_rounding_decides():
     assert list(numbers_of({"steps": steps(1.0), "settings": {"real_sampler": True}})) == first
     assert list(numbers_of({"steps": steps(1e-9)})) == first[::2]
     assert numbers_of({"steps": steps(1.0), "settings": {"dtype": "bfloat16"}}) == {}
+
+
+def test_of_the_keys_that_a_changed_function_reads_those_around_the_edit_come_first():
+    fork = {"s.py": SOURCE.replace("        rare()", "        print(config.k23)")}
+    leads = Leads(fork, ["s.py:fit"], edited_words(fork, {"s.py": SOURCE}))
+    aims = {choice: leads.aim(choice, frozenset(["s.py:fit"])) for choice in MENU}
+    assert {choice for choice in MENU if aims[choice] == 1} == {"a.k17=true", "a.k23=true"}
+    assert min(aims.values()) > 0

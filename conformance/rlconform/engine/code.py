@@ -40,6 +40,31 @@ def changed_functions(fork: Texts, base: Texts) -> list[str]:
     return list(dict.fromkeys(name for name, function in functions_of(own) if ast.dump(function) not in before))
 
 
+def words_in(*nodes: ast.AST) -> set[str]:
+    """Names, attributes and short strings."""
+    parts = (part for node in nodes for part in ast.walk(node))
+    found = (getattr(part, field, None) for part in parts for field in ("id", "attr", "arg", "value"))
+    return {word for word in found if isinstance(word, str) and len(word) < 60}
+
+
+def edited_words(fork: Texts, base: Texts) -> set[str]:
+    """Those of the statements that only one side has in a file of both, and of the conditions under which they run."""
+    words = set[str]()
+    for label in (label for label in fork if fork[label] != base.get(label, fork[label])):
+        own, theirs = (set(_statements(_parsed(texts[label]), frozenset())) for texts in (fork, base))
+        words.update(*(found for _, found in own ^ theirs))
+    return words
+
+
+def _statements(node: ast.AST, conditions: frozenset[str]) -> Iterator[tuple[str, frozenset[str]]]:
+    conditions |= words_in(node.test) if isinstance(node, ast.If) else set()
+    for child in ast.iter_child_nodes(node):
+        if hasattr(child, "body") and not isinstance(child, ast.expr):
+            yield from _statements(child, conditions)
+        elif not isinstance(child, ast.arguments):
+            yield ast.dump(child), conditions | words_in(child)
+
+
 def edited_bodies(label: str, old: str, new: str) -> set[str] | None:
     """The functions of a file whose statements differ. None if anything differs that runs as it is imported."""
     (frame, before), (new_frame, after) = _taken_apart(old), _taken_apart(new)

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from rlconform.backends.schema.names import Names
-from rlconform.protocol.sweep import FOLDER, SPREAD, Schema
+from rlconform.protocol.sweep import FOLDER, SPREAD, VISION, Schema
 
 # These lead to other files, programs or hosts, or say where the job runs.
 NOT_GENERATED = re.compile(
@@ -21,7 +21,6 @@ COUNT = re.compile(r"(size|len|length|steps|keep|turns|seed|factor)$")
 QUOTED = re.compile(r"""["']([\w.-]+)["']""")
 ELSEWHERE = re.compile(r"\.(custom_\w+|module)\.")  # The name of something in a user's file.
 LISTED = re.compile(r"[\w-]+(?:(?:, |,? or | ?/ ?| \| )[\w-]+)+")
-VISION = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
 @dataclasses.dataclass
@@ -41,7 +40,7 @@ def keys_of_dataclass(kind: Any, section: str) -> Iterator[Key]:
         default = field.default.value if isinstance(field.default, Enum) else field.default
         described = re.search(rf"^(\s+){field.name}\b.*:.*(\n\1\s+.*)*", kind.__doc__ or "", re.MULTILINE)
         doc = f"{field.metadata.get('help', '')} {described[0] if described else ''}"
-        yield Key(f"{section}.{field.name}", default, default, hints.get(field.name), doc)
+        yield Key(f"{section}.{field.name}", default, default, hints.get(field.name, field.type), doc)
 
 
 def schema_of(keys: Iterable[Key], names: Names, plug_ins: Sequence[str]) -> Schema:

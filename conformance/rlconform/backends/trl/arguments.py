@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlconform.adapting.adapter import Adapter
-from rlconform.backends.keys import chosen
+from rlconform.backends.keys import chosen, has_vision
 from rlconform.backends.schema import keys_of_dataclass, schema_of
 from rlconform.backends.schema.names import Names
 from rlconform.backends.trl.kinds import Kind
@@ -20,10 +20,12 @@ from rlconform.protocol.tokens import StoredRows
 
 # The adapter tells a job's steps apart by these.
 OURS = {"logging_steps", "logging_strategy", "use_vllm", "optim", "num_train_epochs", "max_steps"}
+OURS |= {"use_transformers_continuous_batching", "use_transformers_paged"}  # Their cache takes all free memory.
 # Where the laws apply, it reads these off the request's keys.
 OF_THE_LAWS = {"num_generations", "num_iterations", "steps_per_generation", "temperature", "remove_unused_columns"}
 OF_THE_LAWS |= {"generation_batch_size", "gradient_accumulation_steps", "per_device_train_batch_size"}
 FORM, TEMPLATE = "given.train_dataset", "given.chat_template"
+WITH_MARKERS = "qwen2_5"  # TRL finds the replies in no fixture's template.
 
 
 def _templates() -> dict[str, Path]:
@@ -41,10 +43,11 @@ def parts_for(kind: Kind, model: str, files: list[StoredRows], keys: Settings) -
         parts["reward_funcs"] = any_reward
     if "teacher_model" in kind.parameters:
         parts["teacher_model"] = another_model(model)
-    if TEMPLATE in keys or ".experimental." in kind.trainer.__module__:  # Several of those load none themselves.
+    template = keys.pop(TEMPLATE, WITH_MARKERS if keys.get(f"{OWN}.assistant_only_loss") else None)
+    if template or ".experimental." in kind.trainer.__module__:  # Several of those load none themselves.
         parts["processing_class"] = processor_of(model)
-    if TEMPLATE in keys:
-        parts["processing_class"].chat_template = chosen(keys.pop(TEMPLATE), _templates()).read_text("utf-8")
+    if template and not has_vision(model):  # Whose own has the tokens of its images.
+        parts["processing_class"].chat_template = chosen(template, _templates()).read_text("utf-8")
     return parts
 
 
@@ -62,4 +65,4 @@ class Arguments(Adapter):
         schema = schema_of(found.values(), names, plug_ins_of(kind, with_laws))
         given_as: dict[str, list[Any]] = {FORM: forms_for(kind)[1:], TEMPLATE: [*_templates()]}
         schema["settings"] |= {"algorithm.adv_estimator": ["rloo"]} if with_laws else given_as
-        return schema
+        return schema | {"text_only": not any(map(kind.reads, ("pixel_values", "images")))}

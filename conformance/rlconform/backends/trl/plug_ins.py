@@ -12,6 +12,7 @@ from rlconform.backends.trl.kinds import Kind
 from rlconform.backends.trl.settings import lora_config
 from rlconform.backends.trl.tokens import parsing_calls
 from rlconform.protocol.request import Settings
+from rlconform.resources import LLAMA
 
 LORA = {"lora_rank": 8}
 VALIDATING = {"eval_strategy": "steps", "eval_steps": 1}
@@ -149,7 +150,7 @@ PLUG_INS = {
         "reward_funcs", lambda job: {"reward_funcs": [job.parts["reward_funcs"], _scoring_some]}, True
     ),
     "reward-object": PlugIn("reward_funcs", lambda job: {"reward_funcs": _Callable(job.parts["reward_funcs"])}, True),
-    "reward-model": PlugIn("reward_funcs", lambda job: {"reward_funcs": another_model(job.path, as_a_judge=True)}),
+    "reward-model": PlugIn("reward_funcs", lambda _: {"reward_funcs": another_model(LLAMA, as_a_judge=True)}),
     "built-in-reward": PlugIn(
         "reward_funcs",
         lambda _: {"reward_funcs": [any_reward, _of_trl("rewards", "get_soft_overlong_punishment")(10, 4)]},

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from rlconform.engine.session import open_session
 from rlconform.reports.schema import Entry
 from rlconform.rules.sweep.choices import Job
-from rlconform.rules.sweep.numbers import Numbers, differing
+from rlconform.rules.sweep.numbers import GRADIENT, MOVE, Numbers, differing
 from rlconform.testing.options import Options
 
 MOST_JOBS, REPEATS = 20, 2
@@ -19,6 +19,10 @@ def numbers_in(entries: Iterable[Entry]) -> dict[Job, Numbers]:
     }
 
 
+def _trains_otherwise(names: Iterable[str]) -> bool:
+    return any(name.startswith((GRADIENT, MOVE)) for name in names)
+
+
 def smallest_that_differ(fork: ByJob, base: ByJob) -> dict[Job, list[str]]:
     """Each with the names that differ in no part of it. All may follow from a part's other gradient."""
     found = dict[Job, list[str]]()
@@ -26,7 +30,7 @@ def smallest_that_differ(fork: ByJob, base: ByJob) -> dict[Job, list[str]]:
         parts = (part for part in found if part.entrypoint == job.entrypoint and part.choices < job.choices)
         explained = {name for part in parts for name in found[part]}
         names = [name for name in differing(base[job], fork[job]) if name not in explained]
-        if names and not any(name.startswith(("gradient", "move")) for name in explained):
+        if names and not _trains_otherwise(explained):
             found[job] = names
     return found
 
@@ -50,6 +54,7 @@ def drifted(fork: ByJob, base: ByJob, sides: tuple[Options, Options], name: str)
         expected, observed = ({each: _shown(side[job].get(each)) for each in names[:3]} for side in (base, fork))
         what = "is not as on" if names[0] in fork[job] else "is logged only by"
         entry = Entry(outcome="failed", level="should", drifts=True, expected=expected, observed=observed)
+        entry["harm"] = "biases" if _trains_otherwise(names) else "misleads"
         yield job.case.id, entry | {"reason": f"the {names[0]} {what} {name}"}
 
 

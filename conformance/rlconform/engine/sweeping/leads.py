@@ -5,17 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from rlconform.engine.code import Texts, functions_of
+from rlconform.engine.code import Texts, functions_of, words_in
 from rlconform.rules.sweep.choices import is_a_setting
 
 COMMON = 6  # A name that so many functions have leads nowhere.
-
-
-def _words(*nodes: ast.AST) -> set[str]:
-    """Names, attributes and short strings."""
-    parts = (part for node in nodes for part in ast.walk(node))
-    found = (getattr(part, field, None) for part in parts for field in ("id", "attr", "arg", "value"))
-    return {word for word in found if isinstance(word, str) and len(word) < 60}
 
 
 def terms_of(choice: str) -> tuple[str, list[str]]:
@@ -26,19 +19,21 @@ def terms_of(choice: str) -> tuple[str, list[str]]:
 
 
 class Leads:
-    def __init__(self, texts: Texts, changed: Collection[str]) -> None:
+    def __init__(self, texts: Texts, changed: Collection[str], edited: Collection[str] = ()) -> None:
+        """`changed` has functions, and `edited` the words of the statements that differ."""
+        self._edited = set(edited)
         self.readers = defaultdict[str, set[str]](set)  # By word, the functions that have it.
         self._named = defaultdict[str, set[str]](set)  # By a function's name, its class's, or one that registers it.
         self._branches = defaultdict[str, list[tuple[str, set[str]]]](list)  # By a word of the test, those below it.
         for name, function in functions_of(texts):
-            for word in _words(function):
+            for word in words_in(function):
                 self.readers[word].add(name)
             owner, _, own = name.rpartition(":")[2].rpartition(".")
-            for word in {owner if own == "__init__" else own} | _words(*function.decorator_list):
+            for word in {owner if own == "__init__" else own} | words_in(*function.decorator_list):
                 self._named[word].add(name)
             for node in (node for node in ast.walk(function) if isinstance(node, ast.If)):
-                below = _words(*node.body, *node.orelse)
-                for word in _words(node.test):
+                below = words_in(*node.body, *node.orelse)
+                for word in words_in(node.test):
                     self._branches[word].append((name, below))
         self.changed, self._near = set(changed), set(changed)
         for _ in range(2):  # Their callers, and those of these.
@@ -55,13 +50,15 @@ class Leads:
         return self._functions_named(set(values).union(*below)) - ran
 
     def aim(self, choice: str, ran: frozenset[str]) -> float:
-        """From 0 to 1: how surely it leads such a job into a changed function, or down another path there."""
+        """From 0 to 1: how surely it leads such a job to an edited statement."""
         if not self.changed:
             return 0
         name, values = terms_of(choice)
         readers = self.changed & self.readers[name].union(*(self.readers[value] for value in values))
         opened = self.opens(choice, ran)
-        return 1 if readers & ran or opened & self.changed else 0.3 if readers or opened & self._near else 0
+        if opened & self.changed or (readers & ran and not self._edited.isdisjoint([name, *values])):
+            return 1
+        return 0.3 if readers & ran else 0.1 if readers or opened & self._near else 0
 
     def _functions_named(self, words: Iterable[str]) -> set[str]:
         return set[str]().union(*(self._named[word] for word in words if len(self._named.get(word, ())) < COMMON))

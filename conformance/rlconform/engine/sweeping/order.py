@@ -63,13 +63,13 @@ class Order:
     def _promise(self, candidate: Candidate) -> float:
         job, choice, ran = candidate
         aim = max((self.leads.aim(each, ran) for each in ([choice] if choice else job.choices)), default=0)
-        promise = 1 + AIMED * (aim + min(self.reach(ran), 1))
+        promise = 1 + AIMED * (4 * aim + min(self.reach(ran), 1))
         if not choice:
             return (3 + promise) / cost_of(job)
         if is_a_setting(choice):
             promise += min(len(self.leads.opens(choice, ran) - self._lit), 4)
             promise *= 1 if self.leads.is_read(choice, ran) else UNREAD
-            promise *= 1 if terms_of(choice)[1] or choice.endswith(("=true", "=false")) else A_GUESS
+            promise *= 1 if aim == 1 or terms_of(choice)[1] or choice.endswith(("=true", "=false")) else A_GUESS
         else:
             promise += 4
         promise *= 0.9 if job.entrypoint == "v0" else 1  # Where there is a newer trainer, that is the default.

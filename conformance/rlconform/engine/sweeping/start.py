@@ -1,11 +1,12 @@
 """The generated jobs of a run: what the stack offers for them, and a sweep that begins with what is already known."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from rlconform.engine.base import Base
-from rlconform.engine.code import changed_functions, texts_of
+from rlconform.engine.code import changed_functions, edited_words, texts_of
 from rlconform.engine.known import KnownList
 from rlconform.engine.selection import is_generated
 from rlconform.engine.session import Session
@@ -16,12 +17,13 @@ from rlconform.engine.team import Team
 from rlconform.errors import BackendError, Deviation, NothingJudged
 from rlconform.protocol import Unsupported
 from rlconform.protocol.offers import Offers
-from rlconform.protocol.sweep import SPREAD, ListSettings
+from rlconform.protocol.sweep import SPREAD, VISION, ListSettings
 from rlconform.rules.sweep.choices import ENTRYPOINTS, Job, name_of, setting
 from rlconform.rules.sweep.features import FEATURES
 from rlconform.rules.sweep.jobs import Draft
 from rlconform.testing import Oracle, Scope
 
+SEES = re.compile(rf"model=({'|'.join(VISION)})(-|$)")
 ON_ENGINES = ("qwen3", "qwen3_moe")  # For these the stand-ins have the kernels.
 
 
@@ -60,6 +62,7 @@ def menus_of(session: Session) -> tuple[dict[Job, list[str]], list[str]]:
         ]
         choices += [f"plug-in={name}" for name in schema["plug_ins"]]
         choices += [setting(key, value) for key, values in schema["settings"].items() for value in values]
+        choices = [choice for choice in choices if not (schema.get("text_only") and SEES.match(choice))]
         menus[root] = [choice for choice in choices if _suits(choice, plain, session.scope.offers)]
     if not any(menus.values()):
         raise NothingJudged(f"--tier sweep: no job can be generated: {refusal}. Use --tier full.")
@@ -88,8 +91,8 @@ def start(team: Team, menus: dict[Job, list[str]], lit: Iterable[str], base: Bas
     memory, options = team.memory, team.session.scope.options
     assert memory
     folders = team.session.client.describe().get("folders", [])
-    changed = changed_functions(memory.texts, texts_of(base.counterparts_of(folders))) if base else []
-    order = Order(Leads(memory.texts, changed), lit)
+    sides = memory.texts, texts_of(base.counterparts_of(folders)) if base else memory.texts
+    order = Order(Leads(memory.texts, changed_functions(*sides), edited_words(*sides)), lit)
     found = Sweep(menus, order, options.skip, options.budget)
     for job in _jobs_among(memory.results, found):
         found.learn(memory.results[job.case.id])

@@ -125,7 +125,7 @@ class Sweep:
             if before := self.results.get(job.only(job.choices - {choice})):
                 added = ran - before.ran
                 weight = 1 + min(len(added), 16) ** 0.5 + 8 * min(self._order.reach(added), 1)
-                weight += 8 * self._order.leads.aim(choice, before.ran)
+                weight += 24 * self._order.leads.aim(choice, before.ran)
                 weight *= 1 if self._order.leads.is_read(choice, ran) else 0.1
                 for root in (root for root in self.menus if root.choices >= job.root.choices):
                     if own <= self._on_the_menu[root]:

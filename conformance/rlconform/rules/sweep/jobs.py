@@ -106,7 +106,8 @@ class Draft:
             record["settings"]["dtype"] = "bfloat16"  # Of the two, the coarser.
         # Weights are handed on in bfloat16 too. Over many tokens, that rounding chooses another expert for one.
         may_have_experts = self.job.made_up_model or "_moe" in str(self.plan.model)
-        if may_have_experts and (is_half or "tools" in map(name_of, self.job.choices)):
+        is_greedy = record["settings"].get("temperature") == 0  # No formula says what a trainer then computes.
+        if is_greedy or (may_have_experts and (is_half or "tools" in map(name_of, self.job.choices))):
             record.pop("model", None)
             record["settings"].pop("loss", None)
         may_lag = self.plan.config.get("trainer.v1.trainer_mode", "sync") != "sync"

@@ -7,6 +7,7 @@ from rlconform.laws.update import NO_GRADIENT
 from rlconform.protocol.record import Record
 
 Numbers = dict[str, float]
+GRADIENT, MOVE = "gradient", "move of the weights"
 OF_THE_MACHINE = re.compile(r"tim(e|ing)|perf/|mfu|memory|second|flos|throughput|latency|_s(ec)?(/|$)")
 RELATIVE, ABSOLUTE = 0.01, 1e-5  # Adam turns rounding in a small gradient into a larger move.
 
@@ -18,9 +19,9 @@ def numbers_of(record: Record) -> Numbers:
         at, is_noise = f"at step {step['number']}", False
         for count, update in enumerate(step.get("updates", ()), 1):
             which = f"{at}, update {count}" if count > 1 else at
-            numbers[f"gradient {which}"] = update.get("gradient", 0.0)
+            numbers[f"{GRADIENT} {which}"] = update.get("gradient", 0.0)
             if not (is_noise := is_noise or 0 < update.get("gradient", 0.0) < NO_GRADIENT):
-                numbers[f"move of the weights {which}"] = update.get("move", 0.0)
+                numbers[f"{MOVE} {which}"] = update.get("move", 0.0)
         metrics = step.get("metrics", {})
         numbers |= {f"{name} {at}": metrics[name] for name in sorted(metrics) if not OF_THE_MACHINE.search(name)}
         if is_noise or settings.get("real_sampler"):
