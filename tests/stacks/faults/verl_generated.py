@@ -55,3 +55,34 @@ def the_merger_targets_modules_by_their_number():
     refusal = raises(lambda: import_module("peft").PeftModel.from_pretrained(model(), folder))
     targets = json.loads((folder / "adapter_config.json").read_bytes())["target_modules"]
     return "0" in targets and "is not supported" in str(refusal)
+
+
+@fault(
+    "A vision model's update crashes on a batch whose rows all have one length",
+    effect="The job fails at the first such batch, such as one of a single prompt whose samples are all cut off.",
+    harm="ruins",
+    when="the model has positions on several axes, as Qwen's vision models do",
+    source="maybe_fix_3d_position_ids",
+    jobs=r"v[01]/\S*lengths=equal\S*model=",
+    raises="split_with_sizes|must match the size",
+)
+def rows_of_one_length_lose_their_ragged_axis():
+    """Where no axis is ragged, torch takes the first for that. The worker then declares that the second is."""
+    torch, batch_of = import_module("torch"), import_module("tensordict").TensorDict
+    queue = import_module("transfer_queue.storage.managers.simple_storage_manager").AsyncSimpleStorageManager
+
+    def of_v1(lengths):
+        rows = [torch.arange(length).repeat(4, 1) for length in lengths]
+        return batch_of({"position_ids": queue._pack_field_values(rows)}, len(rows))
+
+    def of_v0(lengths):
+        mask = (torch.arange(8) < torch.tensor(lengths)[:, None]).long()
+        fields = {"input_ids": mask, "attention_mask": mask, "response_mask": mask[:, 4:]}
+        fields["position_ids"] = torch.arange(8).repeat(len(mask), 4, 1)
+        return get("workers.utils.padding.left_right_2_no_padding")(batch_of(fields, len(mask)))
+
+    def crashes(batch):
+        get("utils.tensordict_utils.maybe_fix_3d_position_ids")(batch)
+        return isinstance(raises(lambda: get("utils.tensordict_utils.chunk_tensordict")(batch, 2)), RuntimeError)
+
+    return all(crashes(made([6, 6])) and not crashes(made([6, 7])) for made in (of_v0, of_v1))
