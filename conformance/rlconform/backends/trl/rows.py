@@ -18,6 +18,11 @@ TYPES: dict[str, Callable[[list[Message], list[Message], list[Message]], Columns
     "prompt": lambda prompt, *_: {"prompt": prompt},
     "preference": lambda prompt, reply, worse: {"prompt": prompt, "chosen": reply, "rejected": worse},
     "implicit-preference": lambda prompt, reply, worse: {"chosen": prompt + reply, "rejected": prompt + worse},
+    # The fixtures' first 256 tokens are bytes.
+    "tokenized": lambda prompt, reply, _: {
+        "input_ids": [*_text(prompt + reply).encode()],
+        "labels": [-100] * len(_text(prompt).encode()) + [*_text(reply).encode()],
+    },
     "unpaired": lambda prompt, reply, _: {"prompt": prompt, "completion": reply, "label": len(_text(reply)) < 3},
 }
 TEXT, STREAMED = "-as-text", "-streamed"
@@ -34,6 +39,8 @@ def dataset_of(files: list[StoredRows]) -> Any:
             return list(map(without_placeholders, value))
         return value.replace("<image>", "") if isinstance(value, str) else value
 
+    if any("videos" in row for file in files for row in file["rows"]):
+        raise Unsupported("TRL takes no videos")
     if any("images_as" in file for file in files):
         raise Unsupported("TRL takes images only as the datasets library decodes them")
     paths = write_files(without_placeholders(files))
@@ -51,7 +58,8 @@ def forms_for(kind: Kind) -> list[str]:
         types = ["messages", "prompt-completion"]
     else:
         types = ["prompt"]
-    return list(map("".join, itertools.product(types, ("", TEXT), ("", STREAMED))))
+    forms = [*map("".join, itertools.product(types, ("", TEXT))), *["tokenized"] * ("messages" in types)]
+    return [form + end for form in forms for end in ("", STREAMED)]
 
 
 def in_form(form: str, files: list[StoredRows], kind: Kind) -> Any:

@@ -62,6 +62,10 @@ def _evened(row: StoredRow, number: int) -> None:
     row["prompt"][-1]["content"] = re.sub(r"\?+$", "", row["prompt"][-1]["content"])
 
 
+def _with_its_loop(row: StoredRow, number: int) -> None:
+    row["agent_name"] = "tool_agent" if number > 1 else "single_turn_agent"
+
+
 def _as_parts(row: StoredRow, number: int) -> None:
     for message in row["prompt"] if "images" not in row else ():
         message["content"] = [{"type": "text", "text": message["content"]}]
@@ -73,6 +77,15 @@ def _pictures(model_type: str, counts: tuple[int, ...]) -> Feature:
         row["prompt"][-1]["content"] = "<image>" * counts[number] + row["prompt"][-1]["content"]
 
     return Feature({"model": model_type}, row=edit, trainers=ALL)
+
+
+def _filmed(model_type: str) -> Feature:
+    def edit(row: StoredRow, number: int) -> None:
+        frames = [sized_for(model_type, image(number + frame, 16, 16))["image"] for frame in range(4)]
+        row["videos"] = [{"video": frames}]
+        row["prompt"][-1]["content"] = "<video>" + row["prompt"][-1]["content"]
+
+    return Feature({"model": model_type}, {"data.max_prompt_length": 512}, edit, is_promised=False)
 
 
 def _returning(expression: str, is_promised: bool = True, **plan: Any) -> Feature:
@@ -161,12 +174,14 @@ FEATURES: dict[str, Feature] = {
     "prompt=parts": Feature(row=_as_parts, trainers=ALL),
     "prompt=tool-call": Feature(row=_after_a_call, trainers=("sft",), is_promised=False),
     "lengths=equal": Feature(EVEN, row=_evened, trainers=ALL),
+    "replies=cut": Feature(config={"data.max_response_length": 4}),
     "replies=thoughts": Feature({"texts": THOUGHTS}, trainers=ALL, is_promised=False),
     **{
         f"model={model_type}-{name}": _pictures(model_type, counts)
         for model_type in ("qwen3_5", "qwen2_5_vl")
         for name, counts in {"images": (1, 1, 1, 1), "some-images": (0, 2, 0, 1)}.items()
     },
+    **{f"model={model_type}-videos": _filmed(model_type) for model_type in ("qwen3_5", "qwen2_5_vl")},
     **{f"model={model_type}": Feature({"model": model_type}, trainers=ALL) for model_type in VISION_MODELS},
     "reward=float": _returning("score"),
     "reward=async": Feature({"asynchronous": True}),
@@ -194,6 +209,7 @@ FEATURES: dict[str, Feature] = {
     "tools=failing": _calling(call("fail", "a"), tools=TOOLS[:2]),
     "tools=unknown": _calling(call("absent", "a"), tools=TOOLS[:1]),
     "tools=functions": _calling(f"<tool_call>{next(iter(FUNCTION_CALLS))}</tool_call>", function_tools=FUNCTION_TOOLS),
+    "loop=by-row": Feature({"tools": TOOLS[:1]}, {f"{ROLLOUT}.agent.num_workers": 2}, _with_its_loop),
     "loop=smallest": Feature({"agent_loop": "smallest"}),
 }
 

@@ -41,12 +41,13 @@ class Draft:
             fields, config = fields | feature.plan, config | feature.config
             for number, row in enumerate(rows):
                 feature.row(row, number)
-        if "agent_loop" in fields and any(row.get("images") for row in rows):
+        if "agent_loop" in fields and any(row.get("images") or row.get("videos") for row in rows):
             raise Unsupported("the smallest agent loop takes no images")
         if any(map(DECIDES_THE_SAVES.search, job.settings)):
             fields.pop("exporter", None)
         if job.kind != "sft":
-            config |= {"data.max_prompt_length": 128} if fields["texts"] in (EPISODES, None) else ROOMY
+            is_short = fields["texts"] in (EPISODES, None) and "tools" not in fields
+            config = ({"data.max_prompt_length": 128} if is_short else ROOMY) | config
             config |= PACKED if fields.get("engines") == ["megatron"] else {}
         if fields.get("engines") == ["megatron"] and "resumed" in job.choices:  # Its optimizer loads no float32 model.
             sections = ["engine"] if job.kind == "sft" else MEGATRON_SECTIONS
@@ -107,7 +108,8 @@ class Draft:
         # Weights are handed on in bfloat16 too. Over many tokens, that rounding chooses another expert for one.
         may_have_experts = self.job.made_up_model or "_moe" in str(self.plan.model)
         is_greedy = record["settings"].get("temperature") == 0  # No formula says what a trainer then computes.
-        if is_greedy or (may_have_experts and (is_half or "tools" in map(name_of, self.job.choices))):
+        has_videos = "videos" in self.plan.rows[0]  # The oracles take none.
+        if is_greedy or has_videos or (may_have_experts and (is_half or "tools" in map(name_of, self.job.choices))):
             record.pop("model", None)
             record["settings"].pop("loss", None)
         may_lag = self.plan.config.get("trainer.v1.trainer_mode", "sync") != "sync"
