@@ -94,6 +94,7 @@ def test_two_nodes_give_one_ranks_run_and_a_third_is_refused(toy):
     expect_same_run(run, "nodes")
 
 
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_run(toy, tmp_path):
     dies = "import os, torch\ndef compute_score(**_):\n    return torch.distributed.get_rank() and os._exit(1)\n"
     (file := tmp_path / "dies.py").write_text(dies)
@@ -103,6 +104,7 @@ def test_a_lost_worker_ends_the_run(toy, tmp_path):
     assert "error: worker 1 was lost" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_knows_a_users_estimator_and_a_collective_ends_at_nccl_timeout(toy, tmp_path, monkeypatch):
     (tmp_path / "my_idea.py").write_text(
         "import time, torch\nfrom rlref.algorithms import register_adv_est\n"

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from releases import flags, listed_faults, reproduced, source
 
+from rlconform.findings.faults import release
 from rlconform.rules import AREAS
 from rlconform.stacks import RELEASES
 
@@ -161,3 +162,16 @@ def test_a_planted_fault_is_caught(cli, tmp_path, planted):
     wrong = [case for case in run.cases.values() if case["outcome"] == "failed" and "raised" not in case["reason"]]
     assert run.status == 1
     assert "must" in {case["level"] for case in wrong if "stale" not in case}
+
+
+def test_each_of_trls_trainers_runs_on_one_rank_and_two_and_a_silent_edit_shows(cli, tmp_path):
+    edited = shutil.copytree(source(TRL) / "trl", tmp_path / "fork/trl") / "trainer/dpo_trainer.py"
+    edited.write_text(
+        edited.read_text("utf-8").replace("logsigmoid(self.beta * delta_score)", "logsigmoid(delta_score)"), "utf-8"
+    )
+    trainers = release(TRL)["offers"]["trainers"]
+    cases = [f"--case=sweep.job/{name}/{job}" for name in trainers for job in ("plain", "on=two-ranks")]
+    run = cli("run", "--backend", "trl", "--source", "fork", "--against", source(TRL), "--jobs", "2", *cases)
+    (finding,) = run.report["findings"]
+    assert (len(trainers) > 10, run.status, finding["level"], finding["harm"]) == (True, 0, "should", "biases")
+    assert [name for name, case in run.cases.items() if case["outcome"] != "passed"] == ["sweep.job/dpo/plain"]

@@ -114,12 +114,14 @@ def test_without_the_flag_the_verdict_says_what_was_not_judged(judge, project):
     assert vendored.report["against"]["functions"]["not_run"] == ["tally/trainer.py:TallyTrainer.learn"]
 
 
+@pytest.mark.slow
 def test_a_base_without_the_project_only_tells_which_faults_are_verls(judge):
     cases = ["--case=config.effect/v0/actor_rollout_ref.actor.clip_ratio", "--rule=update.critic"]
     run = judge(*ENTRYPOINT, *cases, "--against", source("verl-0.9.1"))
     assert (run.status, {case["outcome"] for case in run.cases.values()}) == (0, {"known", "unsupported"}), run.out
 
 
+@pytest.mark.slow
 def test_a_project_that_needs_a_key_is_not_judged_until_it_gets_it(judge, project):
     before_the_update(project, 'assert self.config.tally.metric == "count", "name the metric"')
     without, given = (judge(*ENTRYPOINT, "--rule=update.step", *more) for more in ([], ["--set=tally.metric=count"]))

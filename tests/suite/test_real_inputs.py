@@ -66,6 +66,12 @@ def test_trl_gets_real_verdicts(cli):
     assert untested == {"family", "recipe", "device", "vllm", "megatron", "sweep"}
 
 
+def test_generated_jobs_run_on_trls_other_trainers(cli):
+    jobs = ["dpo/given.train_dataset=implicit-preference-as-text", "online-dpo/plug-in=lora", "absent/plain"]
+    run = cli("run", "--backend", "trl", "--python", REFERENCE_PYTHON, *(f"--case=sweep.job/{each}" for each in jobs))
+    assert [run.cases[f"sweep.job/{each}"]["outcome"] for each in jobs] == ["passed", "passed", "unsupported"]
+
+
 def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):
     run = cli("run", "--python", REFERENCE_PYTHON, "--strict", env=gpu_host)
     assert run.status == 0, run.out
