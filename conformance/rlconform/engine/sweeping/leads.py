@@ -58,7 +58,8 @@ class Leads:
         opened = self.opens(choice, ran)
         if opened & self.changed or (readers & ran and not self._edited.isdisjoint([name, *values])):
             return 1
-        return 0.3 if readers & ran else 0.1 if readers or opened & self._near else 0
+        may_lead_anywhere = not is_a_setting(choice)  # The source does not tell where rows or tools go.
+        return 0.3 if readers & ran or may_lead_anywhere else 0.1 if readers or opened & self._near else 0
 
     def _functions_named(self, words: Iterable[str]) -> set[str]:
         return set[str]().union(*(self._named[word] for word in words if len(self._named.get(word, ())) < COMMON))
