@@ -69,7 +69,7 @@ def _values(key: Key, names: Names) -> list[Any]:
     elif isinstance(value, list) or list in kinds or tuple in kinds:
         usual = value if isinstance(value, list) and all(isinstance(each, str) for each in value) else []
         more = [word for word in _words(key, next(iter(usual), None), kinds, doc, names) if word not in usual]
-        found = [[*usual, word] for word in more] + [usual[:1]] * bool(usual[1:])
+        found = [[*usual, word] for word in more if float not in kinds] + [usual[:1]] * bool(usual[1:])
     elif isinstance(value, bool) or (bool in kinds and not isinstance(value, str)):
         found = [True, False]
     elif SPREAD.search(name):

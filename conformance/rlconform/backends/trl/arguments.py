@@ -45,7 +45,7 @@ def parts_for(kind: Kind, model: str, files: list[StoredRows], keys: Settings) -
         parts["teacher_model"] = another_model(model)
     template = keys.pop(TEMPLATE, WITH_MARKERS if keys.get(f"{OWN}.assistant_only_loss") else None)
     if template or ".experimental." in kind.trainer.__module__:  # Several of those load none themselves.
-        parts["processing_class"] = processor_of(model)
+        parts["processing_class"] = processor_of(model, parts)
     if template and not has_vision(model):  # Whose own has the tokens of its images.
         parts["processing_class"].chat_template = chosen(template, _templates()).read_text("utf-8")
     return parts

@@ -177,7 +177,10 @@ class Jobs(Trainers):
         if tools and "tools" not in Kind.named(run.kind).parameters:
             raise Unsupported(f"TRL's {run.kind} has no tools")
         if tools:
-            parts |= {"tools": list(map(as_function, tools)), "processing_class": parsing_calls(processor_of(model))}
+            parts |= {
+                "tools": list(map(as_function, tools)),
+                "processing_class": parsing_calls(processor_of(model, parts)),
+            }
         self._run(run, model, folder, parts, journal, journal.respond if samples else None, held)
         values = {f"{ACTOR}.optim.clip_grad": 1.0} | config
         if run.kind == "RLOO":

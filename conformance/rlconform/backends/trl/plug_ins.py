@@ -18,10 +18,11 @@ LORA = {"lora_rank": 8}
 VALIDATING = {"eval_strategy": "steps", "eval_steps": 1}
 
 
-def processor_of(model: str) -> Any:
+def processor_of(model: str, parts: Settings) -> Any:
+    """A trainer that samples asks for padding on the left."""
     from transformers import AutoProcessor
 
-    return AutoProcessor.from_pretrained(model)
+    return AutoProcessor.from_pretrained(model, padding_side="left" if "reward_funcs" in parts else "right")
 
 
 def _model(path: str, as_a_judge: bool = False) -> Any:
@@ -128,7 +129,7 @@ PLUG_INS = {
     ),
     "reference": PlugIn("ref_model", lambda job: {"ref_model": _model(another_model(job.path))}),
     "loaded-teacher": PlugIn("teacher_model", lambda job: {"teacher_model": _model(job.parts["teacher_model"])}),
-    "tokenizer": PlugIn("processing_class", lambda job: {"processing_class": processor_of(job.path)}, True),
+    "tokenizer": PlugIn("processing_class", lambda job: {"processing_class": processor_of(job.path, job.parts)}, True),
     "training-arguments": PlugIn("args:TrainingArguments", _training_arguments),
     "named-validation": PlugIn(
         "eval_dataset:dict",
@@ -158,7 +159,10 @@ PLUG_INS = {
     "rollout": PlugIn("rollout_func", lambda _: {"rollout_func": _rollout}),
     "environment": PlugIn(
         "environment_factory",
-        lambda job: {"environment_factory": _Environment, "processing_class": parsing_calls(processor_of(job.path))},
+        lambda job: {
+            "environment_factory": _Environment,
+            "processing_class": parsing_calls(processor_of(job.path, job.parts)),
+        },
     ),
     "averaging": PlugIn("callbacks", lambda _: {"callbacks": [_of_trl("trainer", "BEMACallback")(update_freq=1)]}),
 }

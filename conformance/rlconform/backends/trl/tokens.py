@@ -34,7 +34,7 @@ def parsing_calls(processor: Any, format: str = "hermes") -> Any:
     del template["fields"]["reasoning_content"]
     parse, tokenizer.response_template = tokenizer.parse_response, template
     tokenizer.parse_response = lambda ids, prefix, **others: parse(
-        tokenizer.decode(ids), prefix=tokenizer.decode(prefix), **others
+        tokenizer.decode(ids), prefix=tokenizer.decode(prefix).removesuffix("<think>\n"), **others
     )
     return processor
 

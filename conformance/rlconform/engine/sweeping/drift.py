@@ -20,7 +20,8 @@ def numbers_in(entries: Iterable[Entry]) -> dict[Job, Numbers]:
 
 
 def _trains_otherwise(names: Iterable[str]) -> bool:
-    return any(name.startswith((GRADIENT, MOVE)) for name in names)
+    """A gradient that was clipped has another norm only in the log."""
+    return any(name.startswith((GRADIENT, MOVE)) or "grad_norm" in name for name in names)
 
 
 def smallest_that_differ(fork: ByJob, base: ByJob) -> dict[Job, list[str]]:

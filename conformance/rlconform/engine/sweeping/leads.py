@@ -35,10 +35,10 @@ class Leads:
                 below = words_in(*node.body, *node.orelse)
                 for word in words_in(node.test):
                     self._branches[word].append((name, below))
-        self.changed, self._near = set(changed), set(changed)
+        self.changed, self.near = set(changed), set(changed)
         for _ in range(2):  # Their callers, and those of these.
-            names = [word for word, named in self._named.items() if len(named) < COMMON and named & self._near]
-            self._near.update(*(self.readers[word] for word in names if len(self.readers[word]) < COMMON))
+            names = [word for word, named in self._named.items() if len(named) < COMMON and named & self.near]
+            self.near.update(*(self.readers[word] for word in names if len(self.readers[word]) < COMMON))
 
     def is_read(self, choice: str, ran: frozenset[str]) -> bool:
         return not is_a_setting(choice) or not self.readers[terms_of(choice)[0]].isdisjoint(ran)
@@ -59,7 +59,7 @@ class Leads:
         if opened & self.changed or (readers & ran and not self._edited.isdisjoint([name, *values])):
             return 1
         may_lead_anywhere = not is_a_setting(choice)  # The source does not tell where rows or tools go.
-        return 0.3 if readers & ran or may_lead_anywhere else 0.1 if readers or opened & self._near else 0
+        return 0.3 if readers & ran or may_lead_anywhere else 0.1 if readers or opened & self.near else 0
 
     def _functions_named(self, words: Iterable[str]) -> set[str]:
         return set[str]().union(*(self._named[word] for word in words if len(self._named.get(word, ())) < COMMON))

@@ -63,6 +63,8 @@ class Order:
     def _promise(self, candidate: Candidate) -> float:
         job, choice, ran = candidate
         aim = max((self.leads.aim(each, ran) for each in ([choice] if choice else job.choices)), default=0)
+        if not (self.leads.changed <= self._lit or ran.isdisjoint(self.leads.near - self.leads.changed)):
+            aim = max(aim, 0.1)  # It runs a caller, and some changed function has not run yet.
         promise = 1 + AIMED * (4 * aim + min(self.reach(ran), 1))
         if not choice:
             return (3 + promise) / cost_of(job)
