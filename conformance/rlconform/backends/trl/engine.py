@@ -23,7 +23,7 @@ def scripted_vllm(respond: Respond, held: HeldWeights) -> Iterator[None]:
 
     engine = mock.Mock(generate=lambda prompts, sampling_params, **_: [answer(p, sampling_params) for p in prompts])
     engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = held.load
-    engine.reset_prefix_cache = held.clear_cache
+    engine.reset_prefix_cache, engine.llm_engine.model_config.max_model_len = held.clear_cache, 4096
     names: dict[str, Any] = {"LLM": lambda **_: engine, "SamplingParams": dict, "is_vllm_available": lambda **_: True}
     # TRL sets a launcher's variables for vLLM.
     with (

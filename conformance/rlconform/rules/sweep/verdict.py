@@ -30,7 +30,12 @@ OF_THE_ALGORITHM = re.compile(r"algorithm|advantage|loss|reward|objective|entrop
 CHANGES_NO_NUMBER = re.compile("offload|workers|checkpointing|chunk")
 TWINS = {"v0": "v1", "v1": "v0"}
 # The words with which a message names a feature, besides the feature's own.
-WORDS = {"files": "file|format", "rows": "row|column|field", "prompt": "content|message", "model": "architecture"}
+WORDS = {
+    "files": "file|format",
+    "rows": "row|column|field",
+    "prompt": "content|message",
+    "model": "architecture|routing",
+}
 WORDS |= {
     "tools": "tool|schema",
     "reward": "score",
