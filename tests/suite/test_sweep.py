@@ -48,7 +48,7 @@ if settings.data.seed == 3:
 if str(settings.data.train_files).endswith(".jsonl"):
     None.absent"""
     reference_with(folder / "fork", mistakes)
-    choices = ["data.pace=brisk", "data.seed=1", "data.seed=2", "data.seed=3", "files=jsonl"]
+    choices = ["data.pace=brisk", "data.seed=1", "data.seed=2", "data.seed=3", "files=jsonl", "judged=shared"]
     flags = ["--python", REFERENCE_PYTHON, "--source", "fork", *(f"--case={JOB}/{each}" for each in choices)]
     runs = [run_cli("run", *flags, *more, cwd=folder) for more in ([], ["--against", "base"])]
     return {each: [run.cases[f"{JOB}/{each}"] for run in runs] for each in choices} | {"written": outside.exists()}
@@ -69,6 +69,10 @@ def test_only_what_is_known_to_make_sense_has_to_run(verdicts, choice, alone):
 
 def test_a_refusal_that_names_nothing_is_called_that(verdicts):
     assert "without naming the cause" in verdicts["data.seed=1"][0]["reason"]
+
+
+def test_a_refusal_may_name_a_feature_by_one_of_its_keys(verdicts):
+    assert [case["outcome"] for case in verdicts["judged=shared"]] == ["passed", "passed"]
 
 
 def test_a_generated_job_writes_nothing_of_the_users(verdicts):

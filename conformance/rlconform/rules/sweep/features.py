@@ -85,7 +85,7 @@ def _filmed(model_type: str) -> Feature:
         row["videos"] = [{"video": frames}]
         row["prompt"][-1]["content"] = "<video>" + row["prompt"][-1]["content"]
 
-    return Feature({"model": model_type}, {"data.max_prompt_length": 512}, edit, is_promised=False)
+    return Feature({"model": model_type}, {"data.max_prompt_length": 1024}, edit, is_promised=False)
 
 
 def _returning(expression: str, is_promised: bool = True, **plan: Any) -> Feature:

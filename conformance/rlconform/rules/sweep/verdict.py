@@ -34,16 +34,12 @@ WORDS = {
     "files": "file|format",
     "rows": "row|column|field",
     "prompt": "content|message",
-    "model": "architecture|routing",
-}
-WORDS |= {
+    "model": "architecture",
     "tools": "tool|schema",
     "reward": "score",
     "ungrouped": "group",
     "on": "rank|world|parallel",
     "exported": "sav",
-}
-WORDS |= {
     "resumed": "resum|checkpoint",
     "validated": "validation|eval",
     "anchored": "kl|ref",
@@ -182,10 +178,10 @@ def _level(level: str, is_sure: bool) -> dict[str, str]:
 
 
 def _names_a_choice(refusal: Refusal, job: Job) -> bool:
-    """By a word of its name or its value, or by the setting that it needs. A name of one word takes its section's."""
-    words = [WORDS[name] for name in map(name_of, job.choices) if name in WORDS] + [ANOTHER_SETTING] * bool(
-        job.settings
-    )
+    """By a word of its name or value, or by a key that it sets or needs. A name of one word takes its section's."""
+    words = [WORDS[name] for name in map(name_of, job.choices) if name in WORDS]
+    words += [re.escape(key) for feature in map(feature_of, job.features) if feature for key in feature.config]
+    words += [ANOTHER_SETTING] if job.settings else []
     for name, _, value in (choice.lower().partition("=") for choice in job.choices):
         parts = name.split(".")[-1 if "_" in name.rpartition(".")[2] else -2 :]
         words += [word[:STEM] for word in re.findall("[a-z][a-z0-9]+", f"{parts} {value}") if word not in NO_NAMES]
