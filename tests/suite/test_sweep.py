@@ -141,6 +141,7 @@ class Config:
     pad_mode: str = "none"
     schedule: str = "flat"
     rate: float = 1
+    clip_ratio_low: float = 0.2
     limit: typing.Optional[int] = 512
     dump_dir: typing.Optional[str] = None
     push_to_hub: bool = False
@@ -174,6 +175,7 @@ def test_values_come_from_types_documentation_and_registered_names(tmp_path):
         "pad_mode": ["both"],
         "schedule": ["sloped"],
         "rate": [0.5, 0.0],
+        "clip_ratio_low": [0.1],
         "limit": [None, 64],
         "dump_dir": ["FOLDER"],
     }

@@ -415,12 +415,37 @@ def trl_calls_gain_null_arguments():
     workaround="Train on rows that all have images, or that all have none.",
     source="GRPOTrainer._generate_and_score_completions",
     cases=r"rollout\.mixed-media",
-    jobs=r"v0/model=\w+-some-images$",
+    jobs=r"(v0|grpo)/model=\w+-some-images$",
 )
 def trl_rows_without_images_stop_a_vision_run():
     """A row without images is given to the processor as `None`, which it refuses."""
     trainer = trainer_of(pictured_rows(), "trl", QWEN, per_device_train_batch_size=4, max_steps=1)
     return "NoneType" in str(raises(trainer.train))
+
+
+@fault(
+    "A streamed validation set with images stops SFT and DPO",
+    effect="A batch keeps only as many patches of pixels as it has rows, and the first validation raises.",
+    harm="ruins",
+    when="`eval_dataset` is an `IterableDataset`, and `train_dataset` is not",
+    workaround="Set `accelerator_config.dispatch_batches=False`.",
+    source="SFTTrainer.__init__",
+    jobs=r"(sft|dpo)/model=[\w-]+-images,plug-in=streamed-validation$",
+)
+def trl_streamed_validation_cuts_the_pixels():
+    """Only a streamed training set turns off Accelerate's dispatcher, which cuts every tensor to the batch's size."""
+    trl, datasets = map(importlib.import_module, ("trl", "datasets"))
+    black, white = ([{"role": "assistant", "content": text}] for text in ("Black.", "White."))
+    columns = {"SFT": {"messages": [USER, *black]}, "DPO": {"prompt": [USER], "chosen": black, "rejected": white}}
+
+    def validate(kind, **keys):
+        rows = datasets.Dataset.from_list([columns[kind] | {"images": pictured_rows()[0]["images"]}] * 2)
+        config, trainer = getattr(trl, f"{kind}Config")(**ON_CPU, **keys), getattr(trl, f"{kind}Trainer")
+        return raises(trainer(QWEN, args=config, train_dataset=rows, eval_dataset=rows.to_iterable_dataset()).evaluate)
+
+    return all(
+        validate(kind) and not validate(kind, accelerator_config={"dispatch_batches": False}) for kind in columns
+    )
 
 
 @fault(

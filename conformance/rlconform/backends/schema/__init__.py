@@ -18,6 +18,8 @@ NOT_GENERATED = re.compile(
     r"|^(nnodes|n_gpus_per_node|use_v1|logger|report_to|use_cpu|(project|experiment|run)_name)$"
 )
 COUNT = re.compile(r"(size|len|length|steps|keep|turns|seed|factor)$")
+# At 0, a first update's ratio of 1 lies on the clip's edge, and rounding decides which tokens have a gradient.
+CLIP_WIDTH = re.compile(r"(clip_ratio|cliprange|epsilon)(_low|_high|_value)?")
 QUOTED = re.compile(r"""["']([\w.-]+)["']""")
 ELSEWHERE = re.compile(r"\.(custom_\w+|module)\.")  # The name of something in a user's file.
 LISTED = re.compile(r"[\w-]+(?:(?:, |,? or | ?/ ?| \| )[\w-]+)+")
@@ -77,7 +79,8 @@ def _values(key: Key, names: Names) -> list[Any]:
     elif name.endswith("_dir"):
         found = [FOLDER] if value is None else []
     elif isinstance(value, float) or float in kinds:
-        found += [value / 2 if isinstance(value, int | float) and value > 0 else 0.1, 0.0]
+        found += [value / 2 if isinstance(value, int | float) and value > 0 else 0.1]
+        found += [] if CLIP_WIDTH.fullmatch(name) else [0.0]
     elif isinstance(value, int) or (value is None and (int in kinds or COUNT.search(name))):
         found.append(64 if (value or 0) > 64 else 1 if (value or 0) > 1 else 2)
     elif isinstance(value, str | None):

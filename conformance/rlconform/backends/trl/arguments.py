@@ -47,7 +47,9 @@ def parts_for(kind: Kind, model: str, files: list[StoredRows], keys: Settings) -
     if template or ".experimental." in kind.trainer.__module__:  # Several of those load none themselves.
         parts["processing_class"] = processor_of(model, parts)
     if template and not has_vision(model):  # Whose own has the tokens of its images.
-        parts["processing_class"].chat_template = chosen(template, _templates()).read_text("utf-8")
+        tokenizer = parts["processing_class"]
+        tokenizer.chat_template = chosen(template, _templates()).read_text("utf-8")
+        tokenizer.bos_token = tokenizer.bos_token or tokenizer.pad_token  # As the template's own tokenizer has one.
     return parts
 
 

@@ -104,6 +104,10 @@ class Given(NamedTuple):
         return peft.get_peft_model(self.loaded(), self.peft_config())
 
 
+def _streamed(dataset: Any) -> Any:
+    return dataset.to_iterable_dataset() if hasattr(dataset, "to_iterable_dataset") else dataset
+
+
 def _of_trl(module: str, name: str) -> Any:
     return getattr(__import__(f"trl.{module}", fromlist=[name]), name)
 
@@ -138,7 +142,7 @@ PLUG_INS = {
     ),
     "streamed-validation": PlugIn(
         "eval_dataset:Iterable",
-        lambda job: {"eval_dataset": job.parts["train_dataset"].take(4).to_iterable_dataset(), "args": VALIDATING},
+        lambda job: {"eval_dataset": _streamed(job.parts["train_dataset"].take(4)), "args": VALIDATING},
     ),
     "metrics": PlugIn(
         "compute_metrics",

@@ -185,4 +185,5 @@ def _names_a_choice(refusal: Refusal, job: Job) -> bool:
     for name, _, value in (choice.lower().partition("=") for choice in job.choices):
         parts = name.split(".")[-1 if "_" in name.rpartition(".")[2] else -2 :]
         words += [word[:STEM] for word in re.findall("[a-z][a-z0-9]+", f"{parts} {value}") if word not in NO_NAMES]
+        words += ["iterable"] if "streamed" in value else []
     return any(re.search(f"(?<![a-z])({word})", f"{refusal.message} {refusal.line}", re.IGNORECASE) for word in words)
