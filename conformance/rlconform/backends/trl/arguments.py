@@ -50,6 +50,8 @@ def parts_for(kind: Kind, model: str, files: list[StoredRows], keys: Settings) -
         tokenizer = parts["processing_class"]
         tokenizer.chat_template = chosen(template, _templates()).read_text("utf-8")
         tokenizer.bos_token = tokenizer.bos_token or tokenizer.pad_token  # As the template's own tokenizer has one.
+        if hasattr(kind.config, "max_length"):  # Some have a preamble of thousands of bytes.
+            keys.setdefault(f"{OWN}.max_length", 8192)
     return parts
 
 

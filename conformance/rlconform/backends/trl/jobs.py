@@ -143,10 +143,12 @@ class Jobs(Trainers):
         engines: Any = None,
     ) -> None:
         """Of any trainer, which samples by itself if at all."""
+        import accelerate
         import transformers
 
         if ranks > 1:
             take_rank(self.device)
+            accelerate.PartialState(cpu=True)  # The ranks meet.
         transformers.set_seed(0)
         keys.setdefault("trainer.total_training_steps", keys["trainer.total_epochs"])
         parts = parts_for(Kind.named(entrypoint), model, files, keys)

@@ -30,6 +30,7 @@ TEXT, STREAMED = "-as-text", "-streamed"
 
 def dataset_of(files: list[StoredRows]) -> Any:
     """TRL puts a row's images before its text, and has no placeholder for them."""
+    from torch import distributed
     from trl.scripts.utils import DatasetConfig, DatasetMixtureConfig, get_dataset
 
     def without_placeholders(value: Any) -> Any:
@@ -44,6 +45,8 @@ def dataset_of(files: list[StoredRows]) -> Any:
     if any("images_as" in file for file in files):
         raise Unsupported("TRL takes images only as the datasets library decodes them")
     paths = write_files(without_placeholders(files))
+    if distributed.is_initialized():  # Ranks read the same files, and share what is cached beside them.
+        distributed.broadcast_object_list(paths)
     parts = [
         DatasetConfig(path="json" if path.endswith(("json", "jsonl")) else "parquet", data_files=path) for path in paths
     ]
