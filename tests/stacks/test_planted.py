@@ -87,6 +87,8 @@ FAULTS = {
     "the caller's arguments are dropped": ("recipe", SCRIPT, r' "\$@"', ""),
     "an NPU is asked for as a GPU": ("device", "plugin/platform/platform_npu.py", r'return "NPU"', 'return "GPU"'),
 }
+# They are not in a function, so that a rerun is a fresh run.
+REACH_ALL = {"Gemma's upgrade is lost", "the caller's arguments are dropped"}
 REFACTORS = {
     "a function is renamed": (ALGOS, "compute_rloo_outcome_advantage", "leave_one_out_advantage"),
     "a formula is rearranged": (ALGOS, r"pg_losses1 = -advantages \* ratio", "pg_losses1 = (ratio * advantages).neg()"),
@@ -138,25 +140,32 @@ def test_a_fault_is_caught(cli, fork, name):
     assert len([finding for finding in run.report["findings"] if finding["new"]]) == 1
 
 
+def cached_in(folder):
+    """verl reads the test's name, and another value would void all results."""
+    return {"XDG_CACHE_HOME": str(folder), "PYTEST_CURRENT_TEST": ""}
+
+
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     """A cache with the quick tier's results on the unedited copy."""
     folder = tmp_path_factory.mktemp("earlier")
-    run_cli("run", "--backend", "verl", "--source", copy_to(folder), cwd=folder, env={"XDG_CACHE_HOME": str(folder)})
+    run_cli("run", "--backend", "verl", "--source", copy_to(folder), cwd=folder, env=cached_in(folder))
     return folder / "rlconform"
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_rerun_gives_the_outcomes_of_a_fresh_run(cli, fork, earlier, tmp_path, name):
     def outcomes(*flags):
-        run = cli("run", "--backend", "verl", "--source", fork, *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
-        print(f"{name}: {sum('carried_over' in case for case in run.cases.values())} of {len(run.cases)} carried over")
-        return {case["id"]: (case["outcome"], case.get("raised_at")) for case in run.cases.values()}, run
+        run = cli("run", "--backend", "verl", "--source", fork, *flags, env=cached_in(tmp_path))
+        carried = sum("carried_over" in case for case in run.cases.values())
+        print(f"{name}: {carried} of {len(run.cases)} carried over")
+        return {case["id"]: (case["outcome"], case.get("raised_at")) for case in run.cases.values()}, carried
 
     shutil.copytree(earlier, tmp_path / "rlconform")
     edit(fork, *FAULTS[name][1:])
-    rerun, run = outcomes()
-    if any("carried_over" in case for case in run.cases.values()):  # Otherwise it was a fresh run.
+    rerun, carried = outcomes()
+    assert bool(carried) != (name in REACH_ALL)
+    if carried:
         assert rerun == outcomes("--fresh")[0]
 
 
