@@ -87,8 +87,8 @@ FAULTS = {
     "the caller's arguments are dropped": ("recipe", SCRIPT, r' "\$@"', ""),
     "an NPU is asked for as a GPU": ("device", "plugin/platform/platform_npu.py", r'return "NPU"', 'return "GPU"'),
 }
-# They are not in a function, so that a rerun is a fresh run.
-REACH_ALL = {"Gemma's upgrade is lost", "the caller's arguments are dropped"}
+# They are in no function, or in one that runs at an import, so that a rerun is a fresh run.
+REACH_ALL = {"Gemma's upgrade is lost", "the caller's arguments are dropped", "an NPU is asked for as a GPU"}
 REFACTORS = {
     "a function is renamed": (ALGOS, "compute_rloo_outcome_advantage", "leave_one_out_advantage"),
     "a formula is rearranged": (ALGOS, r"pg_losses1 = -advantages \* ratio", "pg_losses1 = (ratio * advantages).neg()"),
