@@ -164,6 +164,7 @@ def test_a_rerun_gives_the_outcomes_of_a_fresh_run(cli, fork, earlier, tmp_path,
     shutil.copytree(earlier, tmp_path / "rlconform")
     edit(fork, *FAULTS[name][1:])
     rerun, carried = outcomes()
+    assert rerun
     assert bool(carried) != (name in REACH_ALL)
     if carried:
         assert rerun == outcomes("--fresh")[0]
