@@ -11,7 +11,7 @@ from rlconform.protocol.engines import ENGINES
 from rlconform.protocol.host import HOST_FAILURE
 from rlconform.protocol.record import Record, RecordedStep
 from rlconform.protocol.request import Settings
-from rlconform.protocol.settings import ACTOR, MEGATRON_SECTIONS, MODEL
+from rlconform.protocol.settings import ACTOR, MEGATRON_SECTIONS, MODEL, ROLLOUT
 from rlconform.protocol.sweep import FOLDER
 from rlconform.protocol.tokens import StoredRows
 from rlconform.protocol.training import Train, Trained
@@ -48,6 +48,8 @@ class Draft:
         if job.kind != "sft":
             is_short = fields["texts"] in (EPISODES, None) and "tools" not in fields
             config = ({"data.max_prompt_length": 128} if is_short else ROOMY) | config
+            if fields.get("engines") == ["vllm"] and not is_short:
+                config[f"{ROLLOUT}.max_model_len"] = sum(ROOMY.values())
             config |= PACKED if fields.get("engines") == ["megatron"] else {}
         if fields.get("engines") == ["megatron"] and "resumed" in job.choices:  # Its optimizer loads no float32 model.
             sections = ["engine"] if job.kind == "sft" else MEGATRON_SECTIONS

@@ -35,7 +35,7 @@ WORDS = {
     "rows": "row|column|field",
     "prompt": "content|message",
     "model": "architecture",
-    "tools": "tool|schema|prompt length",
+    "tools": "tool|schema",
     "reward": "score",
     "ungrouped": "group",
     "on": "rank|world|parallel",
