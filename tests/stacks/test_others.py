@@ -175,3 +175,12 @@ def test_each_of_trls_trainers_runs_on_one_rank_and_two_and_a_silent_edit_shows(
     (finding,) = run.report["findings"]
     assert (len(trainers) > 10, run.status, finding["level"], finding["harm"]) == (True, 0, "should", "biases")
     assert [name for name, case in run.cases.items() if case["outcome"] != "passed"] == ["sweep.job/dpo/plain"]
+
+
+def test_a_script_of_trl_that_drops_its_adapter_shows(cli, tmp_path):
+    edited = shutil.copytree(source(TRL) / "trl", tmp_path / "fork/trl") / "scripts/reward.py"
+    edited.write_text(edited.read_text("utf-8").replace("=get_peft_config(model_args)", "=None"), "utf-8")
+    cases = [f"--case=sweep.job/reward/plug-in={way}" for way in ("flags", "config-file", "flags-with-lora")]
+    run = cli("run", "--backend", "trl", "--source", "fork", "--against", source(TRL), *cases)
+    outcomes = {name.rpartition("=")[2]: case["outcome"] for name, case in run.cases.items()}
+    assert outcomes == {"flags": "passed", "config-file": "passed", "flags-with-lora": "failed"}

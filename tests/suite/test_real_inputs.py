@@ -67,9 +67,10 @@ def test_trl_gets_real_verdicts(cli):
 
 
 def test_generated_jobs_run_on_trls_other_trainers(cli):
-    jobs = ["dpo/given.train_dataset=implicit-preference-as-text", "online-dpo/plug-in=lora", "absent/plain"]
+    jobs = ["dpo/given.train_dataset=implicit-preference-as-text", "online-dpo/plug-in=lora", "kto/plug-in=config-file"]
+    jobs += ["absent/plain"]
     run = cli("run", "--backend", "trl", "--python", REFERENCE_PYTHON, *(f"--case=sweep.job/{each}" for each in jobs))
-    assert [run.cases[f"sweep.job/{each}"]["outcome"] for each in jobs] == ["passed", "passed", "unsupported"]
+    assert [run.cases[f"sweep.job/{each}"]["outcome"] for each in jobs] == [*["passed"] * 3, "unsupported"]
 
 
 def test_a_gpu_host_does_not_change_a_cpu_verdict(cli, gpu_host):

@@ -12,8 +12,9 @@ from rlconform.backends.schema.names import Names
 from rlconform.backends.trl.kinds import Kind
 from rlconform.backends.trl.plug_ins import another_model, any_reward, plug_ins_of, processor_of
 from rlconform.backends.trl.rows import forms_for, in_form
+from rlconform.backends.trl.scripts import launches_of
 from rlconform.backends.trl.settings import OWN, rl_run, run_of
-from rlconform.backends.trl.trainers import ON_THE_CPU
+from rlconform.backends.trl.trainers import USUAL
 from rlconform.protocol.request import Settings
 from rlconform.protocol.sweep import Schema
 from rlconform.protocol.tokens import StoredRows
@@ -59,14 +60,14 @@ class Arguments(Adapter):
     def list_settings(self, entrypoint: str, config: Settings, engines: Any = None) -> Schema:
         """Of those that come from transformers, only the ones that TRL's own code has a word for."""
         keys, with_laws = {key: config[key] for key in config if not key.startswith("reward.")}, entrypoint == "v0"
-        given = ON_THE_CPU | (rl_run(keys) if with_laws else run_of(entrypoint, keys)).arguments
+        given = USUAL | (rl_run(keys) if with_laws else run_of(entrypoint, keys)).arguments
         names, found = self.once("names", lambda: Names(self.folders)), {}
         free = names.attributes - OURS - (OF_THE_LAWS if with_laws else set())
         for kind in map(Kind.named, ["rloo", "grpo"] if with_laws else [entrypoint]):
             for key in keys_of_dataclass(kind.config, OWN):
                 if (name := key.name.partition(".")[2]) in free:
                     found[name] = replace(key, value=given.get(name, key.value))
-        schema = schema_of(found.values(), names, plug_ins_of(kind, with_laws))
+        schema = schema_of(found.values(), names, [*plug_ins_of(kind, with_laws), *launches_of(entrypoint)])
         given_as: dict[str, list[Any]] = {FORM: forms_for(kind)[1:], TEMPLATE: [*_templates()]}
         schema["settings"] |= {"algorithm.adv_estimator": ["rloo"]} if with_laws else given_as
         return schema | {"text_only": not any(map(kind.reads, ("pixel_values", "images")))}

@@ -16,11 +16,13 @@ from rlconform.backends.keys import require_first_trainer
 from rlconform.backends.trl.arguments import parts_for
 from rlconform.backends.trl.engine import scripted_vllm
 from rlconform.backends.trl.kinds import Kind
+from rlconform.backends.trl.logs import logger_for
 from rlconform.backends.trl.plug_ins import plugged_in, processor_of
 from rlconform.backends.trl.rows import dataset_of
+from rlconform.backends.trl.scripts import LAUNCHES, launch
 from rlconform.backends.trl.settings import Run, rl_run, run_of
 from rlconform.backends.trl.tokens import as_function, parsing_calls
-from rlconform.backends.trl.trainers import Respond, Trainers, script_sampler
+from rlconform.backends.trl.trainers import USUAL, Respond, Trainers, script_sampler
 from rlconform.backends.watch import SAMPLING, Watch
 from rlconform.protocol import NotAdapted, Unsupported
 from rlconform.protocol.jobs import Job
@@ -32,17 +34,6 @@ from rlconform.recording.rows import BatchRow
 from rlconform.standins.host import take_rank
 
 REWARD_FILE = "reward.custom_reward_function.path"
-METRICS = {
-    "rewards/score/mean": "critic/score/mean",
-    "entropy": "actor/entropy",
-    "kl": "actor/kl_loss",
-    "grad_norm": "actor/grad_norm",
-    "clip_ratio/region_mean": "actor/pg_clipfrac",
-    "eval_loss": "val/loss",
-}
-LENGTHS = {
-    f"completions/{of}_length": f"response_length/{of}" for of in ("mean", "min", "max")
-}  # Without tools' output.
 COLUMNS = {"ref_log_prob": "ref_per_token_logps", "rollout_log_probs": "sampling_per_token_logps"}
 
 
@@ -57,25 +48,10 @@ class Jobs(Trainers):
         respond: Respond | None,
         held: HeldWeights | None = None,
     ) -> None:
-        from transformers import TrainerCallback
-
-        class Logger(TrainerCallback):
-            def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
-                step, within = divmod(state.global_step, run.updates)
-                logged.update({name: logs[key] for key, name in names.items() if key in logs})
-                if logged and not within:
-                    watch.log(step, dict(logged))
-                    logged.clear()
-                watch.metrics |= {key: value for key, value in logs.items() if not key.startswith("eval_")}
-
-            def on_evaluate(self, *_: Any, metrics: Any, **__: Any) -> None:
-                watch.metrics |= metrics  # The best model is chosen by these.
-
-        logged: dict[str, float] = {}
-        names = METRICS if "tools" in parts else METRICS | LENGTHS
+        logger = logger_for(watch, run.updates, "tools" in parts)
         use_vllm = bool(held or run.arguments.get("vllm_importance_sampling_correction"))
         arguments = run.arguments | {"output_dir": folder} | ({"use_vllm": True} if use_vllm else {})
-        parts = {"peft_config": run.lora} | parts | {"callbacks": [Logger(), *parts.get("callbacks", ())]}
+        parts = {"peft_config": run.lora} | parts | {"callbacks": [logger, *parts.get("callbacks", ())]}
         with watch, ExitStack() as patches:
             if respond and use_vllm:
                 patches.enter_context(scripted_vllm(respond, held or HeldWeights(model)))
@@ -153,8 +129,15 @@ class Jobs(Trainers):
         keys.setdefault("trainer.total_training_steps", keys["trainer.total_epochs"])
         parts = parts_for(Kind.named(entrypoint), model, files, keys)
         parts["eval_dataset"] = parts["train_dataset"] if validation else None
-        parts = plugged_in(plug_ins, parts, model, is_a_judge=entrypoint == "reward")
-        self._run(run_of(entrypoint, keys, ranks), model, folder, parts, watch, None)
+        run = run_of(entrypoint, keys, ranks)
+        if ways := [name for name in plug_ins if name in LAUNCHES]:
+            latest = transformers.trainer_utils.get_last_checkpoint(folder) if _checkpoints(folder) else None
+            arguments = USUAL | run.arguments | {"output_dir": folder, "resume_from_checkpoint": latest}
+            with watch:
+                launch(ways[0], entrypoint, model, parts, arguments, logger_for(watch, run.updates))
+        else:
+            parts = plugged_in(plug_ins, parts, model, is_a_judge=entrypoint == "reward")
+            self._run(run, model, folder, parts, watch, None)
 
     def run_job(
         self,

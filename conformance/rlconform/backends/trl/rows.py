@@ -1,7 +1,9 @@
 """Stored rows as TRL's datasets, in each of the types and formats that it documents."""
 
 import itertools
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rlconform.backends.keys import chosen
@@ -28,9 +30,25 @@ TYPES: dict[str, Callable[[list[Message], list[Message], list[Message]], Columns
 TEXT, STREAMED = "-as-text", "-streamed"
 
 
+def _of_the_first_rank(paths: list[str]) -> list[str]:
+    """Ranks read the same files, and share what is cached beside them."""
+    from torch import distributed
+
+    if distributed.is_initialized():
+        distributed.broadcast_object_list(paths)
+    return paths
+
+
+def as_a_folder(rows: Any) -> str:
+    """With the rows of that dataset in two splits, for `load_dataset`."""
+    folder = tempfile.mkdtemp(dir=Path.cwd())
+    for split in ("train", "test"):
+        rows.to_parquet(f"{folder}/{split}.parquet")
+    return _of_the_first_rank([folder])[0]
+
+
 def dataset_of(files: list[StoredRows]) -> Any:
     """TRL puts a row's images before its text, and has no placeholder for them."""
-    from torch import distributed
     from trl.scripts.utils import DatasetConfig, DatasetMixtureConfig, get_dataset
 
     def without_placeholders(value: Any) -> Any:
@@ -44,9 +62,7 @@ def dataset_of(files: list[StoredRows]) -> Any:
         raise Unsupported("TRL takes no videos")
     if any("images_as" in file for file in files):
         raise Unsupported("TRL takes images only as the datasets library decodes them")
-    paths = write_files(without_placeholders(files))
-    if distributed.is_initialized():  # Ranks read the same files, and share what is cached beside them.
-        distributed.broadcast_object_list(paths)
+    paths = _of_the_first_rank(write_files(without_placeholders(files)))
     parts = [
         DatasetConfig(path="json" if path.endswith(("json", "jsonl")) else "parquet", data_files=path) for path in paths
     ]

@@ -7,8 +7,9 @@ from typing import Any
 from rlconform.adapting.adapter import stack_call
 from rlconform.backends.intercept import forget_custom_code
 from rlconform.backends.keys import require_first_trainer, translated
+from rlconform.backends.trl.scripts import flags_of
 from rlconform.backends.trl.settings import OPTIMIZER, SAMPLER
-from rlconform.backends.trl.trainers import ON_THE_CPU, Trainers
+from rlconform.backends.trl.trainers import USUAL, Trainers
 from rlconform.protocol import Unsupported
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, ROLLOUT
@@ -35,10 +36,6 @@ def _parsed(kind: str, command: list[str]) -> Any:
         return trl.TrlParser([getattr(trl, f"{kind}Config")]).parse_args_and_config(command)[0]
 
 
-def _flags(arguments: Settings) -> list[str]:
-    return [f"--{name}={value}" for name, value in arguments.items()]
-
-
 class Startup(Trainers):
     def configure(self, route: str, sections: dict[str, Settings], keys: dict[str, list[str]]) -> Settings:
         import trl
@@ -49,7 +46,7 @@ class Startup(Trainers):
             for key, name in NAMES.get(part, {}).items()
             if key in sections[part]
         }
-        given |= ON_THE_CPU | {"per_device_train_batch_size": given.get("num_generations", 8)}
+        given |= USUAL | {"per_device_train_batch_size": given.get("num_generations", 8)}
         if route == "dataclass":
             config = trl.GRPOConfig(**given)
         elif route == "yaml":
@@ -58,7 +55,7 @@ class Startup(Trainers):
             (file := Path("config.yaml")).write_text(yaml.safe_dump(given))
             config = _parsed("GRPO", ["--config", str(file)])
         else:
-            config = _parsed("GRPO", _flags(given))
+            config = _parsed("GRPO", [*flags_of(given)])
         read = {
             part: {key: getattr(config, name) for key, name in NAMES.get(part, {}).items() if key in keys[part]}
             for part in keys
@@ -69,7 +66,7 @@ class Startup(Trainers):
         """TRL's flags are flat, and it has none of these names."""
         require_first_trainer(entrypoint)
         flags = [f"--{argument.rpartition('.')[2]}" for argument in command]
-        _parsed("SFT" if entrypoint == "sft" else "GRPO", [*_flags(ON_THE_CPU), *flags])
+        _parsed("SFT" if entrypoint == "sft" else "GRPO", [*flags_of(USUAL), *flags])
 
     def wire(self, entrypoint: str, model: Settings, data: Settings | None = None, **others: Any) -> Wiring:
         from rlconform.oracles.loading import observe

@@ -11,7 +11,8 @@ from rlconform.protocol.request import Settings
 from rlconform.resources import LLAMA
 from rlconform.standins import SAMPLER
 
-ON_THE_CPU = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+USUAL: Settings = {"output_dir": "trl", "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+USUAL |= {"disable_tqdm": True, "logging_steps": 1}
 Respond = Callable[[list[int], Mapping[str, Any]], tuple[list[int], list[float]]]
 
 
@@ -22,8 +23,7 @@ class Trainers(Adapter):
         """`arguments` are for its config, and `parts` for the trainer itself."""
         import datasets
 
-        of_the_kind, parts = Kind.named(kind), dict(parts or {})
-        common: Settings = {"disable_tqdm": True, "logging_steps": 1}
+        of_the_kind, parts, common = Kind.named(kind), dict(parts or {}), dict(USUAL)
         config_class = parts.pop("config_class", of_the_kind.config)
         if isinstance(model, str) and "model_init_kwargs" in config_class.__dataclass_fields__:
             common["model_init_kwargs"] = {"dtype": "float32"}
@@ -32,7 +32,7 @@ class Trainers(Adapter):
         if isinstance(rows, list | None):
             rows = datasets.Dataset.from_list(rows or [{"prompt": "?", "score": 0.0}] * 8)
         with stack_call():
-            config = config_class(**ON_THE_CPU | common | arguments | parts.pop("args", {}))
+            config = config_class(**common | arguments | parts.pop("args", {}))
         trainer = of_the_kind.trainer(model=model, args=config, train_dataset=rows, **parts)
         trainer.model.train()
         return trainer
