@@ -77,6 +77,12 @@ FAULTS = {
         r"\1",
     ),
     "the SFT mask is not shifted": ("update", LOSSES, r"shifts=-1", "shifts=0"),
+    "a colocated worker's sync is not awaited": (
+        "sync",
+        "single_controller/ray/base.py",
+        r"async_func if inspect.iscoroutinefunction\(method\) else func",
+        "func",
+    ),
     "the schedule is not restored": (
         "run",
         "utils/checkpoint/fsdp_checkpoint_manager.py",

@@ -60,6 +60,17 @@ def _among_the_actors() -> bool:
     return threading.current_thread().name == "actors"
 
 
+async def _answer_of(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Ray awaits a method only if it is declared `async`, and has to pickle what any other returns."""
+    value = function(*args, **kwargs)
+    if inspect.iscoroutinefunction(function):
+        return await value
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError(f"cannot pickle 'coroutine' object: {function.__qualname__} returns one, and is not async")
+    return value
+
+
 def submit(function: Any, /, *args: Any, **kwargs: Any) -> Result:
     """Run it in the actors' event loop. A caller from outside gets its result once the tasks it started are done."""
     outside, result = not _among_the_actors(), Result()
@@ -67,8 +78,7 @@ def submit(function: Any, /, *args: Any, **kwargs: Any) -> Result:
     async def run() -> None:
         try:
             earlier = asyncio.all_tasks()
-            value = function(*args, **kwargs)
-            value = await value if inspect.isawaitable(value) else value
+            value = await _answer_of(function, *args, **kwargs)
             while outside and (started := asyncio.all_tasks() - earlier):
                 await asyncio.wait(started)
             result.set_result(value)
@@ -85,8 +95,7 @@ def _serve(function: Any, /, *args: Any, **kwargs: Any) -> Result:
 
     async def run() -> None:
         try:
-            value = function(*args, **kwargs)
-            result.set_result(await value if inspect.isawaitable(value) else value)
+            result.set_result(await _answer_of(function, *args, **kwargs))
         except BaseException as error:
             result.set_exception(error)
 

@@ -36,8 +36,9 @@ class Cluster:
 class WorkerGroup:
     """The workers of one role. Of several ranks, each runs the same trainer and its own share of each call."""
 
-    def __init__(self, cluster: Cluster, role: str, worker: Any) -> None:
-        self._cluster, self._role, self._worker = cluster, role, worker
+    def __init__(self, cluster: Cluster, role: str, worker: Any, actor: Any = None) -> None:
+        """Colocated roles share an `actor`, which passes each call on to the role's worker."""
+        self._cluster, self._role, self._worker, self._actor = cluster, role, worker, actor
         self._dispatch_info = dict[str, Any]()
         self.world_size, self._rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
 
@@ -66,8 +67,11 @@ class WorkerGroup:
             return list(range(self.world_size))
         return self._of_all_ranks(self._worker._query_dispatch_info(mesh))
 
+    def _method(self, name: str) -> Any:
+        return getattr(self._actor, f"{self._role}_{name}", getattr(self._worker, name, None))
+
     def __getattr__(self, name: str) -> Any:
-        method = getattr(self._worker, name, None)
+        method = self._method(name)
         registration = getattr(method, self._cluster.stack.public("MAGIC_ATTR"), None)
         if registration is None:
             raise AttributeError(f"a worker group has no attribute {name!r}", name=name, obj=self)
@@ -94,7 +98,7 @@ class WorkerGroup:
         if name in UPDATES:
             role = "critic" if "critic" in self._role else "actor"
             self._cluster.before_update(role, data.batch if hasattr(data, "meta_info") else data)
-        method = getattr(self._worker, name)
+        method = self._method(name)
         mode = getattr(method, self._cluster.stack.public("MAGIC_ATTR"))["dispatch_mode"]
         mesh = next(iter(getattr(mode["dispatch_fn"], "args", ())), None) if isinstance(mode, dict) else None
         data = data if queue else copy_of(data)
@@ -147,7 +151,7 @@ def _worker_groups(cluster: Cluster) -> Iterator[Any]:
                     _give_an_engine(worker, cluster.stack.member(worker, "_build_rollout"))
 
     def spawn(group: Any, prefix_set: Any) -> dict[str, WorkerGroup]:
-        spawned = {role: WorkerGroup(cluster, role, group.local.worker_dict[role]) for role in prefix_set}
+        spawned = {role: WorkerGroup(cluster, role, group.local.worker_dict[role], group.local) for role in prefix_set}
         cluster.groups |= spawned
         return spawned
 
