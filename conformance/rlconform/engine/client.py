@@ -48,6 +48,7 @@ def worker_environment(folder: Path) -> dict[str, str]:
     if path := environment.get("PYTHONPATH"):  # The worker has another working directory.
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in path.split(os.pathsep))
     caches = {"HF_MODULES_CACHE": str(folder / "modules"), "HF_DATASETS_CACHE": str(folder / "datasets")}
+    caches["VLLM_CACHE_ROOT"] = str(folder / "vllm")
     caches["TMPDIR"] = str(folder)  # verl leaves a lock there for each checkpoint.
     return environment | WORKER_ENVIRONMENT | caches
 
