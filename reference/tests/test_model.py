@@ -1,6 +1,8 @@
 """The fast paths against the plain ones, and the sampler."""
 
+import json
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -29,6 +31,15 @@ def test_a_shared_prompt_gives_the_plain_paths_gradients(checkpoint, checkpointi
         loss = (output["log_probs"] * torch.arange(18)).sum() + output["entropy"].sum()
         gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(scorer.parameters()))]))
     assert (gradients[0] - gradients[1]).norm() < 1e-5 * gradients[1].norm()
+
+
+def test_the_stop_tokens_embedding_learns_where_it_also_pads(checkpoint, tmp_path):
+    settings = shutil.copytree(checkpoint("llama"), tmp_path / "model") / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"pad_token": None}))
+    config = HFModelConfig(path=str(settings.parent))
+    scorer, stop = Scorer(config).train(), config.tokenizer.eos_token_id
+    scorer([Sample([50, stop, 51], [100], [1])], 1.0, False)["log_probs"].sum().backward()
+    assert scorer.model.get_input_embeddings().weight.grad[stop].any()
 
 
 def test_a_model_with_linear_attention_takes_the_plain_path(checkpoint):

@@ -58,6 +58,7 @@ class HFModelConfig(Section):
             self.hf_config_path = self.hf_config_path or self.path
             self.local_hf_config_path = copy_to_local(self.hf_config_path, use_shm=self.use_shm)
             self.hf_config = self._load(AutoConfig, self.local_hf_config_path, "config.json")
+            self.saved_pad_id = getattr(self.hf_config.get_text_config(), "pad_token_id", None)
             self.generation_config = self._load_generation_config()
         with self._loading("tokenizer_path" if self.tokenizer_path else "path"):
             self.tokenizer_path = self.tokenizer_path or self.path

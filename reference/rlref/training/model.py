@@ -53,6 +53,9 @@ def load_model(model_config: HFModelConfig, dtype: Any = "auto", needs_head: boo
         problem = f"{len(missing)} weights would be random, such as {missing[0]}, since {model_config.path} lacks them."
         raise UsageError(f"{problem}{others or ' Check that it is whole, and that its config fits.'}")
     model.unexpected_keys = set(about["unexpected_keys"])
+    # The pad token's embedding gets no gradient, and a tokenizer that has none pads with its stop token.
+    if (embedding := model.get_input_embeddings()).padding_idx != model_config.saved_pad_id:
+        embedding.padding_idx = None
     # A head is padded with rows that have no token. A media placeholder without features would crash the model.
     rows = set(range(model.get_output_embeddings().weight.shape[0]))
     tokens = set(model_config.tokenizer.get_vocab().values()) if model_config.tokenizer else rows
