@@ -126,6 +126,9 @@ class PlugIn(NamedTuple):
 
 PLUG_INS = {
     "loaded-model": PlugIn("model", lambda job: {"model": job.loaded()}, True),
+    "model-options": PlugIn(
+        "model:str", lambda _: {"args": {"model_init_kwargs": {"attn_implementation": "eager"}}}, True
+    ),
     "peft-model": PlugIn("peft_config", lambda job: {"model": job.with_lora()}),
     "lora": PlugIn("peft_config", lambda job: {"peft_config": job.peft_config()}),
     "prompt-tuning": PlugIn(

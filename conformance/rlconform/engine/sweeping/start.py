@@ -24,7 +24,7 @@ from rlconform.rules.sweep.jobs import Draft
 from rlconform.testing import Oracle, Scope
 
 SEES = re.compile(rf"model=({'|'.join(VISION)})(-|$)")
-ON_ENGINES = ("qwen3", "qwen3_moe")  # For these the stand-ins have the kernels.
+ON_ENGINES = ("qwen3", "qwen3_moe", "tied", "own-tokenizer")  # For these the stand-ins have the kernels.
 
 
 def _roots(scope: Scope) -> Iterator[Job]:

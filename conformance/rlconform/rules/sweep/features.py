@@ -4,12 +4,13 @@ import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rlconform.protocol.request import Settings
 from rlconform.protocol.settings import ACTOR, MODEL, ROLLOUT
 from rlconform.rules.rollout.plugins import FUNCTION_CALLS, FUNCTION_TOOLS
-from rlconform.rules.shared.checkpoints import VISION_MODELS
+from rlconform.rules.shared import checkpoints
 from rlconform.rules.shared.jobs import TEXTS
 from rlconform.rules.tokens.conversations import TOOLS, conversation, image, sized_for, tool_schema
 from rlconform.rules.tokens.loop import call
@@ -27,6 +28,7 @@ class Feature:
     row: Callable[[StoredRow, int], object] = lambda *_: None  # Edits the row with that number.
     trainers: tuple[str, ...] = RL
     is_promised: bool = True  # By verl's documentation. Otherwise it is only what people have.
+    edit: Callable[[Path], None] | None = None  # Of the plainest checkpoint.
 
 
 def _cells(column: str, *values: Any, trainers: tuple[str, ...] = RL, is_promised: bool = True) -> Feature:
@@ -88,6 +90,10 @@ def _filmed(model_type: str) -> Feature:
     return Feature({"model": model_type}, {"data.max_prompt_length": 1024}, edit, is_promised=False)
 
 
+def _saved_with(edit: Callable[[Path], None], config: Settings | None = None) -> Feature:
+    return Feature(config=config or {}, trainers=ALL, is_promised=False, edit=edit)
+
+
 def _returning(expression: str, is_promised: bool = True, **plan: Any) -> Feature:
     return Feature({"reward": f"return {expression}", **plan}, is_promised=is_promised)
 
@@ -117,6 +123,7 @@ JUDGED = {f"reward.reward_model.{key}": value for key, value in JUDGE.items()}
 ROUTED = {f"{ROLLOUT}.enable_rollout_routing_replay": True, f"{ROLLOUT}.moe_load_balance_metrics_interval": 1}
 PROFILED: Settings = {"global_profiler.tool": "torch", "global_profiler.steps": [1], f"{ACTOR}.profiler.enable": True}
 PROFILED |= {f"{ACTOR}.profiler.all_ranks": True, f"{ACTOR}.profiler.tool_config.torch.contents": ["cpu"]}
+TRUSTED: Settings = {f"{MODEL}.trust_remote_code": True}
 EVEN = {"texts": [["ab", "cd"]] * len(EPISODES), "reward": "return sum(solution_str.encode()) % 8 / 4", "rewards": {}}
 THOUGHTS = [[f"<think>\n{first}\n</think>\n\n{second}", first] for first, second in EPISODES]
 ODD = "len(solution_str) % 2"
@@ -182,7 +189,13 @@ FEATURES: dict[str, Feature] = {
         for name, counts in {"images": (1, 1, 1, 1), "some-images": (0, 2, 0, 1)}.items()
     },
     **{f"model={model_type}-videos": _filmed(model_type) for model_type in ("qwen3_5", "qwen2_5_vl")},
-    **{f"model={model_type}": Feature({"model": model_type}, trainers=ALL) for model_type in VISION_MODELS},
+    **{f"model={model_type}": Feature({"model": model_type}, trainers=ALL) for model_type in checkpoints.VISION_MODELS},
+    "model=own-tokenizer": _saved_with(checkpoints.custom_code, TRUSTED),
+    "model=own-code": _saved_with(checkpoints.new_architecture, TRUSTED),
+    "model=tied": _saved_with(checkpoints.tied),
+    "model=no-pad-token": _saved_with(checkpoints.no_pad_token),
+    "model=no-generation-config": _saved_with(checkpoints.no_generation_config),
+    "model=template-in-tokenizer": _saved_with(checkpoints.template_in_tokenizer),
     "reward=float": _returning("score"),
     "reward=async": Feature({"asynchronous": True}),
     "reward=int": _returning("int(8 * score)", rewards={}),

@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rlconform.errors import BackendError
@@ -35,10 +37,12 @@ class Draft:
         self.job, self._files = job, files
         rows, config = [stored_row(number) for number in range(len(EPISODES))], Settings()
         fields: dict[str, Any] = {"texts": EPISODES}
+        edits = list[Callable[[Path], None]]()
         for choice in sorted(job.features, key=lambda choice: name_of(choice) == "on"):
             if not (feature := feature_of(choice)) or job.kind not in feature.trainers:
                 raise Unsupported(f"{choice} is not for the {job.entrypoint} trainer")
             fields, config = fields | feature.plan, config | feature.config
+            edits += [feature.edit] if feature.edit else []
             for number, row in enumerate(rows):
                 feature.row(row, number)
         if "agent_loop" in fields and any(row.get("images") or row.get("videos") for row in rows):
@@ -55,7 +59,7 @@ class Draft:
             sections = ["engine"] if job.kind == "sft" else MEGATRON_SECTIONS
             config |= {f"{section}.dtype": "bfloat16" for section in sections}
         settings = {key: f"$FOLDER/{key}" if value == FOLDER else value for key, value in job.settings.items()}
-        fields["model"] = _checkpoint(fields.get("model", "llama"), files, oracle)
+        fields["model"] = _checkpoint(fields.get("model", "llama"), edits, files, oracle)
         self.plan = Plan(job.entrypoint, config | settings, rows=rows, steps=STEPS, any_rows=True, **fields)
 
     def require_its_stack(self, backend: Backend) -> None:
@@ -135,9 +139,9 @@ def _record_of_sft(answers: list[Trained]) -> Record:
     return {"settings": {}, "steps": steps}
 
 
-def _checkpoint(model_type: str, files: Workspace, oracle: Oracle) -> str:
+def _checkpoint(model_type: str, edits: list[Callable[[Path], None]], files: Workspace, oracle: Oracle) -> str:
     if (FIXTURES / "checkpoints" / model_type).exists():
-        return files.checkpoint(model_type, small_weights)
+        return files.checkpoint(model_type, small_weights, *edits)
     fixture = {"qwen2_vl": "qwen2_5_vl", "qwen3_vl": "qwen3_5", "qwen3_vl_moe": "qwen3_5"}.get(model_type, "llama")
     folder = files.checkpoint(fixture, name=f"tiny-{model_type}")
     try:
