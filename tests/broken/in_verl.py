@@ -37,6 +37,13 @@ IN_VERL = [
         "if final_output.reward_score is None and enable_async_reward:",
         "if enable_async_reward:",
     ),
+    Fault(
+        "run.bad-step",
+        "the optimizer always steps",
+        "workers/engine/fsdp/transformer_impl.py",
+        "if not torch.isfinite(grad_norm):",
+        "if False:",
+    ),
     Fault("sync.engine-arguments", "a key is left out", VLLM, '"max_num_seqs": self', '"max_seqs": self'),
     Fault("sync.engine-seeds", "all replicas have one", VLLM, '"seed": self.replica_rank + ', '"seed": '),
     Fault("sync.engine-lora", "the rank is not passed", VLLM, "get_vllm_max_lora_rank(lora_rank)", "8"),

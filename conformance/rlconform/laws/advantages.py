@@ -71,8 +71,6 @@ def _follow_it_in_a_real_run(record: Record) -> None:
     if settings["estimator"] not in WITHIN_GROUPS or settings["group_size"] < 2:
         raise Unsupported(f"the advantages of {settings['estimator']} depend on more than a group's rewards")
     for step in record["steps"]:
-        if _not_finite(step) is not None:
-            raise Unsupported("a reward is not finite")
         rows: Any = [{"rewards": [sum(row["rewards"])], "mask": [1], "group": row["group"]} for row in step["rows"]]
         earned = defaultdict[int, list[float]](list)
         for row in rows:
@@ -108,6 +106,8 @@ def follow_the_formula(record: Record, oracle: Oracle) -> None:
     name, size = record["settings"]["estimator"], record["settings"]["group_size"]
     if name not in ADVANTAGES or name in NEED_MORE or record["settings"].get("rejects_tokens"):
         raise Unsupported(f"the record does not decide the advantages of {name}")
+    if any(_not_finite(step) is not None for step in record["steps"]):
+        raise Unsupported("a reward is not finite")
     if is_real(record):
         _follow_it_in_a_real_run(record)
         return

@@ -8,13 +8,15 @@ from rlconform.protocol.settings import ACTOR
 from rlconform.protocol.training import Move, Step
 from rlconform.rules.data.rows import sft_row
 from rlconform.rules.run.runs import PROMPTS, SAMPLER_LOG_PROB, SAMPLES, VARIANTS, Run, score
-from rlconform.rules.shared.jobs import Plan, each_sample, text_of
+from rlconform.rules.shared.batches import finite
+from rlconform.rules.shared.jobs import PATIENCE, Plan, each_sample, text_of
 from rlconform.rules.shared.offered import BOTH, default_trainer, with_feature
 from rlconform.rules.shared.policies import two_steps
 from rlconform.testing import Backend, Oracle, Workspace, agrees, cases, expect, require, rule
 from rlconform.testing.tolerances import FLOAT32, LOG_PROBS, SAME_RUN
 
 PLAIN_LOOP = "A plain loop over the same samples, with AdamW and the papers' formulas"
+FIRST_IS_NAN = "return numpy.nan if vars(compute_score).setdefault('first', call) is call else score"
 COSINE = {"lr_scheduler_type": "cosine", "min_lr_ratio": 0.2, "lr_warmup_steps": -1, "lr_warmup_steps_ratio": 0.25}
 UNCLIPPED = {f"{ACTOR}.optim.clip_grad": 1000.0}  # A clipped gradient hides a wrong scale.
 LOOPS: dict[str, dict[str, Any]] = {
@@ -165,3 +167,17 @@ def failed_save(backend: Backend, files: Workspace, entrypoint: str) -> None:
     refusal = run.attempt("space|disk", disk_full_after=2).refusal
     require(refusal, "the failed save went unnoticed", expected="an error", observed="none")
     expect("steps after resuming", run.steps(), Run(backend, files, entrypoint).all_steps()[1:], SAME_RUN)
+
+
+@rule("run.bad-step", level="should", source="One NaN in the weights reaches every later step", harm="ruins")
+@cases(entrypoint=default_trainer, tier="full")
+def bad_step(backend: Backend, files: Workspace, entrypoint: str) -> None:
+    """One reward of NaN is refused, or costs a job at most its own step. The next update is finite.
+
+    Otherwise the job goes on sampling from weights that are no numbers, and saves them over its last good checkpoint.
+    """
+    job, control = Plan(entrypoint, reward=FIRST_IS_NAN, steps=2).request(files), Plan(entrypoint).request(files)
+    reply = backend.attempt(job, control=control, cause="nan|finite", patience=PATIENCE)
+    if not reply.refusal:
+        moves = [update["move"] for entry in reply.answer["logged"] for update in entry["actor"]]
+        require(moves and finite(moves), "the weights do not survive a NaN", expected="finite moves", observed=moves)
