@@ -25,6 +25,7 @@ PASSES_BLAME = True
 RAY = StandIn("Ray", "its actors and tasks run in this process, and reach no service")
 NAMED: dict[str, "Actor"] = {}
 NODE = {"NodeID": "0" * 54 + "01", "Alive": True, "Resources": {"CPU": 1}}
+TURN = 1.0  # In seconds. A call in a thread that takes longer may be waiting for the event loop.
 
 
 def in_process(actor_class: Any) -> Any:
@@ -39,6 +40,15 @@ class Result(concurrent.futures.Future):
         return asyncio.wrap_future(self).__await__()
 
 
+class _InTurn(concurrent.futures.ThreadPoolExecutor):
+    """Calls end in the order in which they began, so that no race decides a row's text or its micro-batch."""
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        future = super().submit(function, *args, **kwargs)
+        concurrent.futures.wait([future], timeout=TURN)
+        return future
+
+
 @functools.cache
 def _loop(name: str) -> asyncio.AbstractEventLoop:
     from rlconform.standins.hardware import redirected
@@ -49,6 +59,8 @@ def _loop(name: str) -> asyncio.AbstractEventLoop:
             loop.run_forever()
 
     loop = asyncio.new_event_loop()
+    if name == "actors":
+        loop.set_default_executor(_InTurn())
     threading.Thread(target=serve, name=name, daemon=True).start()
     return loop
 

@@ -25,6 +25,11 @@ BATCHES = {
 }
 
 
+def texts_in(batches: str) -> list[list[str]]:
+    """The sampler cannot tell a row that pads from its prompt's others, and so all of those get one text."""
+    return [[texts[1]] * len(texts) for texts in TEXTS] if batches.startswith("padded") else TEXTS
+
+
 def accuracy(text: str) -> float:
     return len(text) % 2
 
@@ -48,7 +53,7 @@ def reported(backend: Backend, files: Workspace, entrypoint: str, batches: str, 
     """By data source."""
     config = {f"{ROLLOUT}.val_kwargs.{key}": value for key, value in SAMPLING.items()} | BATCHES[batches]
     config |= {"trainer.val_only": True, "trainer.val_before_train": True}
-    metrics = Plan(entrypoint, config, TEXTS).run(backend, files).metrics(0)
+    metrics = Plan(entrypoint, config, texts_in(batches)).run(backend, files).metrics(0)
     if metrics and not any("@" in key for key in metrics):
         raise Unsupported("the stack has no metrics over several samples of a prompt")
     return {key.split("/")[1]: value for key, value in metrics.items() if key.endswith(f"/{name}")}
@@ -62,13 +67,14 @@ def means(backend: Backend, files: Workspace, entrypoint: str, batches: str) -> 
 
     That holds however the validation set is batched. A row that pads a batch must not be counted.
     """
-    rewards = by_source(lambda prompt: fmean(score_of(prompt, text) for text in TEXTS[prompt]))
+    texts = texts_in(batches)
+    rewards = by_source(lambda prompt: fmean(score_of(prompt, text) for text in texts[prompt]))
     expect("reward/mean@4", reported(backend, files, entrypoint, batches, "reward/mean@4"), rewards, FLOAT32)
-    right = by_source(lambda prompt: fmean(map(accuracy, TEXTS[prompt])))
+    right = by_source(lambda prompt: fmean(map(accuracy, texts[prompt])))
     expect("acc/mean@4", reported(backend, files, entrypoint, batches, "acc/mean@4"), right, FLOAT32)
     seen = reported(backend, files, entrypoint, batches, "acc/std@4")
     # Either estimate of the deviation is sound.
-    deviations = [by_source(lambda prompt: of(map(accuracy, TEXTS[prompt]))) for of in (pstdev, stdev)]  # noqa: B023
+    deviations = [by_source(lambda prompt: of(map(accuracy, texts[prompt]))) for of in (pstdev, stdev)]  # noqa: B023
     expect(
         "acc/std@4", seen, next((each for each in deviations if agrees(seen, each, FLOAT32)), deviations[0]), FLOAT32
     )
