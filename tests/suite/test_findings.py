@@ -170,3 +170,10 @@ def test_a_fault_that_takes_a_library_lends_its_name_to_no_failure_without_it(pe
     case["observed"] = "the first weights"
     backend = {"path": "/verl", "version": "0.9.1", "libraries": {"peft": peft}}
     assert [each and each.name for _, each in failures({"backend": backend, "cases": [case]})] == [fault]
+
+
+def test_of_generated_jobs_with_one_suspect_the_one_with_the_fewest_choices_is_shown():
+    runs = {"sweep.job/v1/dumped,lora": ["verl/a.py:f"], "sweep.job/v1/resumed": ["verl/a.py:f", "verl/a.py:g"]}
+    jobs = [case(name, params={"entrypoint": "v1", "choices": name.rpartition("/")[2]}) for name in runs]
+    (finding,) = findings(jobs, runs, changed=["verl/a.py:f"])
+    assert finding["cases"][0] == "sweep.job/v1/resumed"

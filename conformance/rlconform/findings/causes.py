@@ -28,8 +28,9 @@ def broken_rule(case: Entry) -> str:
 
 
 def smallest_first(cases: Iterable[Entry], runs: Runs) -> list[Entry]:
-    def size(case: Entry) -> tuple[bool, int, int]:
-        return case["level"] != "must", len(runs.get(case["id"], ())), len(json.dumps(case.get("input")))
+    def size(case: Entry) -> tuple[bool, int, int, int]:
+        choices = str(case["params"].get("choices")).count(",")  # Of a generated job.
+        return case["level"] != "must", choices, len(runs.get(case["id"], ())), len(json.dumps(case.get("input")))
 
     return sorted(cases, key=size)
 
