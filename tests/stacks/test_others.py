@@ -184,3 +184,11 @@ def test_a_script_of_trl_that_drops_its_adapter_shows(cli, tmp_path):
     run = cli("run", "--backend", "trl", "--source", "fork", "--against", source(TRL), *cases)
     outcomes = {name.rpartition("=")[2]: case["outcome"] for name, case in run.cases.items()}
     assert outcomes == {"flags": "passed", "config-file": "passed", "flags-with-lora": "failed"}
+
+
+def test_a_trainer_of_trl_that_does_not_average_its_micro_batches_shows(cli, tmp_path):
+    edited = shutil.copytree(source(TRL) / "trl", tmp_path / "fork/trl") / "trainer/dpo_trainer.py"
+    edited.write_text(edited.read_text("utf-8").replace("scaled_for_ga = False", "scaled_for_ga = True"), "utf-8")
+    cases = [f"--case=sweep.job/dpo/{job}" for job in ("plain", "args.gradient_accumulation_steps=2")]
+    run = cli("run", "--backend", "trl", "--source", "fork", "--against", source(TRL), *cases)
+    assert [name for name, case in run.cases.items() if case["outcome"] != "passed"] == [cases[1].partition("=")[2]]

@@ -142,7 +142,9 @@ def run_of(kind: str, config: Settings, ranks: int = 1) -> Run:
     """Of any trainer, from the keys of SFT."""
     own = _own_arguments(kind, keys := dict(config))
     arguments = _optimizer_arguments(section(keys, "optim")) | _schedule_arguments(keys, 1)
-    arguments["per_device_train_batch_size"] = keys.pop("data.train_batch_size") // ranks
+    size, parts = keys.pop("data.train_batch_size") // ranks, own.get("gradient_accumulation_steps", 1)
+    # An epoch of one batch accumulates nothing. Some trainers need two rows in each part.
+    arguments["per_device_train_batch_size"] = size // parts if 1 < parts <= size // 2 else size
     arguments |= {name: value for name, value in FEW_SAMPLES.items() if name in Kind.named(kind).arguments}
     return Run(kind, arguments | translated(keys, PLAIN) | own)
 
