@@ -33,6 +33,11 @@ def unsupported():
     raise Unsupported("no builder here")
 
 
+def wrapped():
+    with stack_call():
+        raise RuntimeError("error in call to target") from Unsupported("no service here")
+
+
 TROUBLES = {
     "exit": lambda: os._exit(3),
     "segfault": lambda: ctypes.string_at(0),
@@ -44,6 +49,7 @@ TROUBLES = {
     "refuse": refuse,
     "markup": lambda: refuse(MARKUP),
     "unsupported": unsupported,
+    "wrapped": wrapped,
 }
 
 

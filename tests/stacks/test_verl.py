@@ -284,6 +284,11 @@ def test_a_users_script_and_checkpoint_are_checked_against_verl(cli, tmp_path):
     assert run.status == 0, run.out
 
 
+def test_each_entrypoint_loads_a_model_from_the_hub(cli):
+    run = cli("run", "--backend=verl", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--rule=wiring.plain-load")
+    assert outcomes(run, "wiring.plain-load/") == {"passed"}, run.out
+
+
 @pytest.mark.slow
 def test_the_reference_has_the_same_goldens_on_verls_transformers(cli):
     areas = [f"--rule={area}" for area in ("wiring.plain-load", "tokens", "update")]

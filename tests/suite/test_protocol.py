@@ -57,6 +57,11 @@ def test_unsupported_is_no_pass(toy):
     assert toy("unsupported!").status == 125
 
 
+def test_what_the_adapter_declines_is_no_fault_of_a_stack_that_wraps_it(toy):
+    case = toy("wrapped").cases[TROUBLED]
+    assert (case["outcome"], case["reason"]) == ("unsupported", "no service here")
+
+
 def test_a_missing_operation_is_unsupported(toy):
     run = toy("", "--rule", "wiring.datasets")
     assert {case["reason"] for case in run.cases.values()} == {"the adapter has no `wire` operation"}

@@ -64,8 +64,14 @@ def host_failure(error: BaseException) -> str:
     return next((found[0] for found in map(HOST_FAILURE.search, texts) if found), "")
 
 
+def _unwrapped(error: BaseException) -> BaseException:
+    """What a stand-in declines is still its answer when the stack, or Hydra, has raised another error from it."""
+    return next((each for each in _chain(error) if isinstance(each, Unsupported)), error)
+
+
 def stack_raised(error: BaseException, adapter: Adapter | None) -> bool:
     """Whether it is the stack's answer to a request. A module that does not import has given none."""
+    error = _unwrapped(error)
     if host_failure(error) or NO_KERNEL.search(str(error.__cause__ or error)):
         return False
     if isinstance(error, StackRaised):
@@ -172,7 +178,7 @@ def blame(error: BaseException, adapter: Adapter | None) -> dict[str, Any]:
         return {"error": f"the host failed, and not the stack: {failure}", "replace": True}
     if isinstance(error, WrongUsage):
         return {"error": str(error), "usage": True}
-    if isinstance(error, Unsupported):
+    if isinstance(error := _unwrapped(error), Unsupported):
         obstacle = {"obstacle": [error.raised, error.advice]} if isinstance(error, Obstructed) else {}
         return {"unsupported": str(error), "cause": error.cause, **obstacle}
     traceback.print_exception((error.__cause__ or error) if isinstance(error, StackRaised) else error)

@@ -187,6 +187,7 @@ os.register_at_fork(after_in_child=_callers_loop.cache_clear)
 
 @contextmanager
 def ray_in_process() -> Iterator[None]:
+    import huggingface_hub.constants
     import ray
 
     devices = {kind: [os.environ.get(VISIBLE[name]) or "0"] for kind, name in (("GPU", "cuda"), ("NPU", "npu"))}
@@ -201,6 +202,7 @@ def ray_in_process() -> Iterator[None]:
         RAY.patch(ray.util, get_node_ip_address=lambda: "127.0.0.1"),
         RAY.patch(ray, is_initialized=_unless_vllm_asks, get_runtime_context=lambda: context),
         RAY.patch(socket.socket, connect=connect_within_the_host),
+        tap(huggingface_hub.constants, HF_HUB_OFFLINE=True),  # An oracle has fetched a model that is named by its id.
         tap(pprint.PrettyPrinter, pprint=do_nothing),  # It would print the whole config.
     ):
         yield
