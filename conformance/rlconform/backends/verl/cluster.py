@@ -84,7 +84,7 @@ class WorkerGroup:
             if args and any(hasattr(args[0], mark) for mark in ("meta_info", "batch_size", "partition_id")):
                 result = self._on_batch(name, *args, **kwargs)
             else:
-                result = [method(*args, **kwargs)] * self.world_size  # type: ignore[misc]
+                result = [method(*args, **kwargs)] * self.world_size
             return result if registration["blocking"] else types.SimpleNamespace(get=lambda: result, futures=[])
 
         return call
