@@ -77,12 +77,6 @@ FAULTS = {
         r"\1",
     ),
     "the SFT mask is not shifted": ("update", LOSSES, r"shifts=-1", "shifts=0"),
-    "a colocated worker's sync is not awaited": (
-        "sync",
-        "single_controller/ray/base.py",
-        r"async_func if inspect.iscoroutinefunction\(method\) else func",
-        "func",
-    ),
     "the schedule is not restored": (
         "run",
         "utils/checkpoint/fsdp_checkpoint_manager.py",
@@ -144,6 +138,15 @@ def test_a_fault_is_caught(cli, fork, name):
     assert run.status == 1
     assert {(case["outcome"], case["level"]) for case in objections(run)} >= {("failed", "must")}
     assert len([finding for finding in run.report["findings"] if finding["new"]]) == 1
+
+
+def test_a_colocated_workers_sync_that_is_not_awaited_stops_each_route_at_its_own_line(cli, fork):
+    edit(
+        fork, "single_controller/ray/base.py", r"async_func if inspect.iscoroutinefunction\(method\) else func", "func"
+    )
+    run = cli("run", "--backend", "verl", "--source", fork, "--against", source("verl-0.9.1"), "--rule", "sync")
+    assert run.status == 1
+    assert ["cannot pickle 'coroutine'" in finding["title"] for finding in run.report["findings"]] == [True, True]
 
 
 def cached_in(folder):
