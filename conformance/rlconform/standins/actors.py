@@ -41,7 +41,7 @@ class Result(concurrent.futures.Future):
 
 
 class _InTurn(concurrent.futures.ThreadPoolExecutor):
-    """Calls end in the order in which they began, so that no race decides a row's text or its micro-batch."""
+    """Calls within a `TURN` end in the order in which they began, so that no race decides a row's micro-batch."""
 
     def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         future = super().submit(function, *args, **kwargs)
